@@ -1,0 +1,154 @@
+//! The tasks that run an engine.
+//!
+//! ```text
+//! thread towline-accept    accept                 the session cache; starts and stops connections
+//!                           ├─ listener ADDR      one for each `listen`
+//!                           │   └─ handshake ADDR one for each incoming socket
+//!                           └─ dial ADDR          one for each attempt of a session
+//! threads towline-io-N     worker N               starts the tasks below on its thread
+//!                           └─ connection ADDR    control stream, slicing, credit, deadlines
+//!                               └─ lane N ADDR    its shards: 0 on its thread, the rest on others
+//! ```
+//!
+//! Stopping goes down the tree and is awaited on the way back up: a connection ends after its
+//! shards, the accept actor after the connections, and the workers after that.
+
+mod accept;
+mod connection;
+mod handle;
+mod handshake;
+mod inbox;
+mod link;
+mod listener;
+mod task;
+mod worker;
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use tokio::sync::{Semaphore, oneshot};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use handle::{Command, Handle};
+pub(crate) use inbox::{Letter, News};
+pub(crate) use listener::Listening;
+
+use self::accept::Request;
+use self::inbox::Inbox;
+use self::worker::Workers;
+use crate::address::Address;
+use crate::config::{Config, IoDriver, Transport};
+use crate::error::{Error, Result};
+use crate::limits;
+use crate::memory::Grants;
+
+/// What every actor of one engine shares.
+struct Context {
+    config: Config,
+    transports: Vec<Transport>,
+    grants: Arc<Grants>,
+    inbox: Inbox,
+    workers: Workers,
+    /// The accept thread's runtime, which also resolves names and reads files.
+    accept_runtime: tokio::runtime::Handle,
+    connections: Arc<Semaphore>,
+    handshakes: Arc<Semaphore>,
+}
+
+/// An engine's threads. Dropping it stops them and waits for them.
+pub(crate) struct Actors {
+    mailbox: flume::Sender<Request>,
+    letters: async_channel::Receiver<Letter>,
+    driver: IoDriver,
+    _threads: Threads,
+}
+
+#[derive(Default)]
+struct Threads {
+    stop: CancellationToken,
+    handles: Vec<JoinHandle<()>>,
+}
+
+impl Threads {
+    fn spawn(&mut self, name: String, main: impl FnOnce() + Send + 'static) -> Result<()> {
+        let thread = std::thread::Builder::new().name(name).spawn(main);
+        self.handles.push(thread.map_err(|error| Error::io("cannot start a thread", &error))?);
+        Ok(())
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.stop.cancel();
+        // A lender or a waker may hold the last handle, and drop it on one of these very threads.
+        let this_thread = std::thread::current().id();
+        if self.handles.iter().all(|handle| handle.thread().id() != this_thread) {
+            self.handles.drain(..).for_each(|handle| drop(handle.join()));
+        }
+    }
+}
+
+impl Actors {
+    pub(crate) fn start(
+        config: Config,
+        transports: Vec<Transport>,
+        grants: Arc<Grants>,
+    ) -> Result<Self> {
+        let (workers, mut worker_threads, driver) = Workers::start(&config)?;
+        let runtime = (tokio::runtime::Builder::new_current_thread()
+            .thread_name("towline-blocking"))
+        .enable_all()
+        .build()
+        .map_err(|error| Error::io("cannot start a runtime", &error))?;
+        let (inbox, letters) = Inbox::new();
+        let context = Context {
+            connections: Arc::new(Semaphore::new(config.max_connections)),
+            handshakes: Arc::new(Semaphore::new(limits::HANDSHAKES)),
+            accept_runtime: runtime.handle().clone(),
+            config,
+            transports,
+            grants,
+            inbox,
+            workers,
+        };
+        let (mailbox, requests) = flume::bounded(limits::MAILBOX);
+        let mut threads = Threads::default();
+        let actor =
+            accept::Accept::new(context, mailbox.clone()).run(requests, threads.stop.clone());
+        let stop_workers = worker_threads.stop.clone().drop_guard();
+        let runtime = task::Detaching::new(runtime);
+        threads.spawn("towline-accept".into(), move || {
+            runtime.run("accept", actor);
+            drop(stop_workers);
+        })?;
+        // From here it is the accept thread that stops the workers, once every connection has ended.
+        threads.handles.append(&mut worker_threads.handles);
+        worker_threads.stop = CancellationToken::new();
+        Ok(Self { mailbox, letters, driver, _threads: threads })
+    }
+
+    pub(crate) fn driver(&self) -> IoDriver {
+        self.driver
+    }
+
+    pub(crate) fn letters(&self) -> async_channel::Receiver<Letter> {
+        self.letters.clone()
+    }
+
+    pub(crate) async fn session(&self, address: Address) -> Result<Arc<Handle>> {
+        self.ask(|reply| Request::Session { address, reply }).await
+    }
+
+    pub(crate) async fn listen(&self, address: Address) -> Result<Arc<Listening>> {
+        self.ask(|reply| Request::Listen { address, reply }).await
+    }
+
+    async fn ask<T>(
+        &self,
+        request: impl FnOnce(oneshot::Sender<Result<T>>) -> Request,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.mailbox.send_async(request(reply)).await.map_err(|_| Error::engine_stopped())?;
+        answer.await.map_err(|_| Error::engine_stopped())?
+    }
+}

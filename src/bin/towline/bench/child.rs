@@ -1,0 +1,56 @@
+//! The second process of a benchmark on one host.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail};
+use towline::Transport;
+
+use super::target::BANNER;
+
+pub struct Child(std::process::Child);
+
+impl Child {
+    /// Also gives the address where it listens.
+    pub fn start(transport: Transport) -> Result<(String, Self)> {
+        let mut command =
+            Command::new(std::env::current_exe().context("cannot find this program")?);
+        command.args([
+            "bench",
+            "--child",
+            "--listen",
+            "127.0.0.1:0",
+            "--transport",
+            &transport.to_string(),
+        ]);
+        // Its complaints join its output, so that a failure to start becomes our one line.
+        let (output, input) = io::pipe()?;
+        command
+            .stdin(Stdio::piped())
+            .stdout(input.try_clone()?)
+            .stderr(input)
+            .env("TOWLINE_LOG", "off");
+        let child = Self(command.spawn().context("cannot start a second process")?);
+        drop(command);
+        let mut said = String::new();
+        for line in BufReader::new(output.take(1 << 16)).lines() {
+            said = line?;
+            if let Some(address) = said.strip_prefix(BANNER) {
+                return Ok((address.to_owned(), child));
+            }
+        }
+        bail!("the second process did not start: {}", said.trim_start_matches("towline: "))
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// In the child: ends when the parent has, however that happened.
+pub async fn orphaned() {
+    let _ = tokio::task::spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink())).await;
+}

@@ -1,0 +1,109 @@
+//! The end of a benchmark that starts and times the transfers.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use towline::{
+    Batch, Connection, Descriptor, Engine, ErrorKind, Notification, Notifications, Region,
+    Transport,
+};
+
+use super::target::{MARKER, Reply, Request};
+use super::workload::{Layout, Op, POOL, Workload};
+
+/// How long the target may take to fill or verify its blocks.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Bounds the memory of a long run of short transfers.
+const MAX_SAMPLES: usize = 1 << 24;
+
+pub struct Initiator {
+    peer: Connection,
+    replies: Notifications,
+    pool: Region,
+}
+
+impl Initiator {
+    pub async fn connect(engine: &Engine, address: &str) -> Result<Self> {
+        let peer = engine.session(address).await?;
+        match peer.lookup(MARKER).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                bail!("{} is not running `towline bench --listen`", peer.peer_address())
+            }
+            found => found?,
+        };
+        Ok(Self { peer, replies: engine.notifications(), pool: engine.alloc(POOL)? })
+    }
+
+    pub fn transport(&self) -> Result<Transport> {
+        self.peer.stats().transport.context("the target has gone")
+    }
+
+    async fn ask(&self, request: Request) -> Result<Descriptor> {
+        self.peer.notify(rmp_serde::to_vec_named(&request)?).await?;
+        match tokio::time::timeout(PATIENCE, self.replies.recv()).await {
+            Ok(Some(Notification::Arrived { payload, .. })) => {
+                rmp_serde::from_slice::<Reply>(&payload)?
+                    .map_err(|why| anyhow!("the target says: {why}"))
+            }
+            Ok(Some(Notification::PeerLost { error, .. })) => Err(error.into()),
+            _ => bail!("the target did not answer"),
+        }
+    }
+
+    /// The median time of one transfer, from building its batch to its bytes being in place.
+    pub async fn measure(
+        &self,
+        workload: Workload,
+        op: Op,
+        duration: Duration,
+    ) -> Result<Duration> {
+        let layout = || Layout { workload, seed: fastrand::u64(..) };
+        let (here, there) = (layout(), layout());
+        // A single transfer is verified by itself first: repeats would hide one that skips a block.
+        self.verified_round(op, here, there, Duration::ZERO).await?;
+        let mut samples = self.verified_round(op, here, there, duration).await?;
+        let middle = samples.len() / 2;
+        Ok(*samples.select_nth_unstable(middle).1)
+    }
+
+    async fn verified_round(
+        &self,
+        op: Op,
+        here: Layout,
+        there: Layout,
+        duration: Duration,
+    ) -> Result<Vec<Duration>> {
+        let seed = fastrand::u64(..);
+        let remote = match op {
+            Op::Write => {
+                here.fill(&self.pool, seed)?;
+                self.ask(Request::Pool).await?
+            }
+            Op::Read => self.ask(Request::Fill { layout: there, seed }).await?,
+        };
+        let (places, len) = (
+            here.places().into_iter().zip(there.places()).collect::<Vec<_>>(),
+            here.workload.shape().1,
+        );
+
+        let (began, mut samples) = (Instant::now(), Vec::new());
+        while samples.is_empty() || (began.elapsed() < duration && samples.len() < MAX_SAMPLES) {
+            let start = Instant::now();
+            let mut batch = Batch::with_capacity(places.len());
+            for &(local, far) in &places {
+                batch.push(&self.pool, local, &remote, far, len);
+            }
+            match op {
+                Op::Write => self.peer.write(batch).await?,
+                Op::Read => self.peer.read(batch).await?,
+            };
+            samples.push(start.elapsed());
+        }
+
+        match op {
+            Op::Write => drop(self.ask(Request::Verify { layout: there, seed }).await?),
+            Op::Read => here.verify(&self.pool, seed)?,
+        }
+        Ok(samples)
+    }
+}

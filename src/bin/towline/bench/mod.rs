@@ -1,0 +1,117 @@
+//! `towline bench`
+
+mod child;
+mod initiator;
+mod report;
+mod target;
+mod workload;
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use clap::ValueEnum;
+use towline::{Config, Engine, Transport};
+
+use self::child::Child;
+use self::initiator::Initiator;
+use self::report::Row;
+use self::workload::{Op, Workload, name};
+use crate::terminal::progress_bar;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where `towline bench --listen` waits [default: start a second process on this host]
+    #[arg(value_name = "ADDR")]
+    address: Option<String>,
+    /// Be the far end for other hosts, at HOST:PORT
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["address", "workload", "op", "seconds", "json"])]
+    pub listen: Option<String>,
+    /// Any of verbs, local and tcp [default: all that work]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    transport: Vec<Transport>,
+    /// Any of weights, kv32k, kv4k, token and ping [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = choice::<Workload>)]
+    workload: Vec<Workload>,
+    /// Any of write and read [default: both]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = choice::<Op>)]
+    op: Vec<Op>,
+    /// How long to measure each row
+    #[arg(long, default_value = "1", value_parser = seconds, allow_negative_numbers = true)]
+    seconds: Duration,
+    /// Print JSON, with the median seconds per transfer
+    #[arg(long)]
+    json: bool,
+    /// Exit when standard input closes, so as not to outlive the parent
+    #[arg(long, hide = true, requires = "listen")]
+    child: bool,
+}
+
+fn choice<T: ValueEnum>(text: &str) -> Result<T> {
+    T::from_str(text.trim(), true).map_err(|_| {
+        let names: Vec<String> = T::value_variants().iter().map(name).collect();
+        anyhow!("it takes {}", names.join(", "))
+    })
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    let number = text.trim().trim_end_matches(['s', 'S']).trim_end().parse().ok();
+    let number = number.filter(|seconds: &f64| (0.0..=3600.0).contains(seconds));
+    number
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| anyhow!("it takes a number from 0 to 3600, such as 0.5"))
+}
+
+/// Those of `all` that were chosen, each once, or all of them if none was.
+fn chosen<T: Copy + PartialEq>(all: &[T], chosen: &[T]) -> Vec<T> {
+    all.iter().copied().filter(|value| chosen.is_empty() || chosen.contains(value)).collect()
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let mut config = Config::from_env()?;
+    for transport in &options.transport {
+        transport
+            .probe()
+            .map_err(|reason| anyhow!("the {transport} transport is unavailable: {reason}"))?;
+    }
+    if !options.transport.is_empty() {
+        config.transports = options.transport.clone();
+    }
+    let engine = Engine::new(config.clone())?;
+    if let Some(address) = &options.listen {
+        return tokio::select! {
+            result = target::run(&engine, address) => result,
+            () = child::orphaned(), if options.child => Ok(()),
+        };
+    }
+    let driver = engine.io_driver();
+    drop(engine);
+
+    let mut transports = chosen(Transport::ALL, &config.transports);
+    transports.retain(|transport| transport.probe().is_ok());
+    let workloads = chosen(Workload::value_variants(), &options.workload);
+    let ops = chosen(Op::value_variants(), &options.op);
+    let bar = progress_bar(
+        (transports.len() * workloads.len() * ops.len()) as u64,
+        "{msg:20} [{wide_bar}] {pos}/{len}",
+    )?;
+    let mut rows = Vec::new();
+    for transport in transports {
+        config.transports = vec![transport];
+        let (address, _child) = match &options.address {
+            Some(address) => (address.clone(), None),
+            None => Child::start(transport).map(|(address, child)| (address, Some(child)))?,
+        };
+        let engine = Engine::new(config.clone())?;
+        let initiator = Initiator::connect(&engine, &address).await?;
+        for &workload in &workloads {
+            for &op in &ops {
+                bar.set_message(format!("{transport} {} {}", name(&workload), name(&op)));
+                let median = initiator.measure(workload, op, options.seconds).await?;
+                rows.push(Row::new(initiator.transport()?, workload, op, median));
+                bar.inc(1);
+            }
+        }
+    }
+    drop(bar);
+    if options.json { report::json(&rows) } else { report::table(&rows, &config, driver) }
+}

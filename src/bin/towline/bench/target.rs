@@ -1,0 +1,66 @@
+//! The passive end of a benchmark, and the requests that it takes as notifications.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use towline::{Access, Descriptor, Engine, EngineId, Grant, Notification, Region};
+
+use super::workload::{Layout, POOL};
+use crate::terminal::say;
+
+/// Published so that a client can tell a benchmark target from any other engine.
+pub const MARKER: &str = "towline bench 1";
+pub const BANNER: &str = "waiting for `towline bench` on ";
+/// Each has a pool of its own, so that they cannot spoil each other's bytes.
+const CLIENTS: usize = 8;
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    Fill { layout: Layout, seed: u64 },
+    Verify { layout: Layout, seed: u64 },
+    Pool,
+}
+
+/// The client's pool, or what went wrong.
+pub type Reply = Result<Descriptor, String>;
+
+pub async fn run(engine: &Engine, address: &str) -> Result<()> {
+    let _marker = engine.alloc(0)?.grant(.., Access::Read)?.publish(MARKER)?;
+    say(format_args!("{BANNER}{}", engine.listen(address).await?.local_addr()))?;
+    let (notifications, mut pools) = (engine.notifications(), HashMap::new());
+    while let Some(notification) = notifications.recv().await {
+        match notification {
+            Notification::Arrived { peer, connection, payload, .. } => {
+                let reply: Reply =
+                    obey(engine, &mut pools, peer, &payload).map_err(|error| format!("{error:#}"));
+                connection.notify(rmp_serde::to_vec_named(&reply)?).detach().await;
+            }
+            Notification::PeerLost { peer, .. } => drop(pools.remove(&peer)),
+            _ => {}
+        }
+    }
+    bail!("the engine has stopped")
+}
+
+fn obey(
+    engine: &Engine,
+    pools: &mut HashMap<EngineId, (Region, Grant)>,
+    peer: EngineId,
+    request: &[u8],
+) -> Result<Descriptor> {
+    let request = rmp_serde::from_slice(request).context("the request is from another version")?;
+    if !pools.contains_key(&peer) {
+        ensure!(pools.len() < CLIENTS, "it is serving {CLIENTS} benchmarks already");
+        let pool = engine.alloc(POOL)?;
+        let grant = pool.grant(.., Access::ReadWrite)?;
+        pools.insert(peer, (pool, grant));
+    }
+    let (pool, grant) = &pools[&peer];
+    match request {
+        Request::Fill { layout, seed } => layout.fill(pool, seed)?,
+        Request::Verify { layout, seed } => layout.verify(pool, seed)?,
+        Request::Pool => {}
+    }
+    Ok(grant.descriptor())
+}

@@ -1,0 +1,34 @@
+//! Where the engine's tracing goes.
+
+use std::io::IsTerminal;
+
+use anyhow::{Result, anyhow};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+/// A client is silent by default, so that its failure is one line.
+pub fn start(is_server: bool) -> Result<()> {
+    let typed = std::env::var_os("TOWLINE_LOG").unwrap_or_default();
+    let level = match typed.to_string_lossy().trim() {
+        "" if is_server => LevelFilter::WARN,
+        "" => LevelFilter::OFF,
+        level => level.parse().map_err(|_| {
+            anyhow!("TOWLINE_LOG is {typed:?}, but it takes off, error, warn, info, debug or trace")
+        })?,
+    };
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal());
+    let subscriber = tracing_subscriber::registry()
+        .with(lines.with_filter(Targets::new().with_target("towline", level)));
+    // Only a server, since two processes on one host cannot share the console's port.
+    #[cfg(all(feature = "console", tokio_unstable))]
+    let subscriber = subscriber.with(is_server.then(console_subscriber::spawn));
+    #[cfg(all(feature = "console", not(tokio_unstable)))]
+    if is_server {
+        crate::terminal::complain(
+            "tokio-console needs a build with RUSTFLAGS=\"--cfg tokio_unstable\"",
+        );
+    }
+    Ok(subscriber.try_init()?)
+}

@@ -1,0 +1,124 @@
+//! The `towline` command. It uses only the library's public API.
+
+mod bench;
+mod info;
+mod logging;
+mod ls;
+mod output_file;
+mod pull;
+mod serve;
+mod terminal;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::error::ErrorKind as ClapError;
+use clap::{Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Moves bytes between the memory of two processes.
+///
+/// TOWLINE_* variables change the engine's settings, and `towline info` shows them.
+/// TOWLINE_LOG=debug prints what the engine does.
+#[derive(Parser)]
+#[command(name = "towline", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure transfers between two processes, checking every byte
+    Bench(bench::Options),
+    /// Publish files read-only under their file names
+    Serve(serve::Options),
+    /// List what a peer publishes
+    Ls(ls::Options),
+    /// Fetch a published file
+    Pull(pull::Options),
+    /// Show which drivers and transports work here, and the settings
+    Info,
+}
+
+impl Command {
+    /// Whether a signal is how it is meant to end.
+    fn is_server(&self) -> bool {
+        matches!(self, Command::Serve(_) | Command::Bench(bench::Options { listen: Some(_), .. }))
+    }
+
+    async fn run(self) -> Result<()> {
+        match self {
+            Command::Bench(options) => bench::run(options).await,
+            Command::Serve(options) => serve::run(options).await,
+            Command::Ls(options) => ls::run(options).await,
+            Command::Pull(options) => pull::run(options).await,
+            Command::Info => info::run(),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error)
+            if !error.use_stderr()
+                || error.kind() == ClapError::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
+            error.exit()
+        }
+        Err(error) => {
+            terminal::complain(&usage_error(&error));
+            return ExitCode::from(2);
+        }
+    };
+    match run(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<terminal::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::complain(&format!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// clap's message and tips on one line, without its usage text.
+fn usage_error(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let paragraphs = text.trim_start_matches("error: ").split("\n\n");
+    let said =
+        paragraphs.take_while(|text| !text.starts_with("Usage:") && !text.starts_with("For more"));
+    let said: Vec<String> =
+        said.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    format!("{} (see --help)", said.join("; "))
+}
+
+fn run(command: Command) -> Result<()> {
+    let is_server = command.is_server();
+    logging::start(is_server)?;
+    if is_server {
+        raise_descriptor_limit();
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        // Dropping the command is what removes its temporary files and stops its child.
+        tokio::select! {
+            result = command.run() => return result,
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        anyhow::ensure!(is_server, "interrupted");
+        Ok(())
+    });
+    runtime.shutdown_background();
+    result
+}
+
+/// The usual soft limit of 1,024 would be about 200 peers.
+fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

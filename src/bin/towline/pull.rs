@@ -1,0 +1,109 @@
+//! `towline pull`
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{HumanBytes, ProgressBar};
+use tokio::task::spawn_blocking;
+use towline::{Batch, Config, Connection, Descriptor, Engine, ErrorKind};
+use unicode_normalization::UnicodeNormalization;
+
+use crate::output_file::OutputFile;
+use crate::terminal::{note, printable, progress_bar};
+
+/// Reads of this size, this many at a time, keep the network busy while the disk is written.
+const CHUNK: u64 = 4 << 20;
+const CHUNKS: u64 = 8;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Where the peer listens, as HOST:PORT
+    #[arg(value_name = "ADDR")]
+    address: String,
+    /// The name, as `towline ls` shows it
+    name: String,
+    /// The file to write, or the directory to put it in [default: NAME]
+    out: Option<PathBuf>,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let engine = Engine::new(Config::from_env()?)?;
+    let peer = engine.session(&options.address).await?;
+    let remote = find(&peer, &options.name).await?;
+    let path = destination(&options.name, options.out)?;
+    let writing = || format!("cannot write {}", path.display());
+
+    let (began, target) = (Instant::now(), path.clone());
+    let out = spawn_blocking(move || OutputFile::create(&target, remote.len()))
+        .await?
+        .with_context(writing)?;
+    let bar =
+        progress_bar(remote.len(), "[{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
+    let pulled = copy(&engine, &peer, &remote, &out, &bar).await;
+    pulled.with_context(|| format!("cannot pull {:?} to {}", options.name, path.display()))?;
+    out.commit().await.with_context(writing)?;
+    drop(bar);
+    let (shown, size) = (printable(&path.to_string_lossy()), HumanBytes(remote.len()));
+    note(format_args!("pulled {shown} ({size}) in {:.2} s", began.elapsed().as_secs_f64()));
+    Ok(())
+}
+
+/// An accent can be one character or two, and file systems differ in which they keep.
+async fn find(peer: &Connection, name: &str) -> Result<Descriptor> {
+    for spelling in [name.to_owned(), name.nfc().collect(), name.nfd().collect()] {
+        match peer.lookup(&spelling).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            found => return Ok(found?),
+        }
+    }
+    let address = peer.peer_address();
+    anyhow::bail!(
+        "{address} publishes nothing named {name:?}; `towline ls {address}` lists its names"
+    )
+}
+
+fn destination(name: &str, out: Option<PathBuf>) -> Result<PathBuf> {
+    let directory = match out {
+        Some(out) if out.is_dir() => out,
+        Some(out) => {
+            ensure!(
+                !out.as_os_str().as_encoded_bytes().ends_with(b"/"),
+                "there is no directory {}",
+                out.display()
+            );
+            return Ok(out);
+        }
+        None => PathBuf::new(),
+    };
+    // The peer chose the name, so it must not choose the directory.
+    let is_plain = Path::new(name).file_name().is_some_and(|file_name| file_name == name);
+    ensure!(is_plain, "{name:?} is not a plain file name, so give a file to write as OUT");
+    Ok(directory.join(name))
+}
+
+async fn copy(
+    engine: &Engine,
+    peer: &Connection,
+    remote: &Descriptor,
+    out: &OutputFile,
+    bar: &ProgressBar,
+) -> Result<()> {
+    let ring = engine.alloc(CHUNKS * CHUNK)?;
+    let mut reads = (0..remote.len().div_ceil(CHUNK)).map(|index| {
+        let (slot, from) = (index % CHUNKS * CHUNK, index * CHUNK);
+        (slot, peer.read(Batch::single(&ring, slot, remote, from, CHUNK.min(remote.len() - from))))
+    });
+    let mut running: VecDeque<_> = reads.by_ref().take(CHUNKS as usize).collect();
+    let mut bytes = Vec::new();
+    while let Some((slot, read)) = running.pop_front() {
+        let len = read.await?;
+        bytes.resize(len as usize, 0);
+        ring.copy_out(slot, &mut bytes)?;
+        running.extend(reads.next());
+        bytes = out.append(bytes).await?;
+        bar.inc(len);
+    }
+    Ok(())
+}

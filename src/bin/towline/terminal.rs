@@ -1,0 +1,54 @@
+//! Output for people.
+
+use std::fmt;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Whoever read our output has had enough, as `head` does. That is not a failure.
+#[derive(Debug)]
+pub struct ReaderLeft;
+
+impl fmt::Display for ReaderLeft {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the output was closed")
+    }
+}
+
+/// Prints a line of the result. Unlike `println!`, it does not panic.
+pub fn say(line: impl fmt::Display) -> Result<()> {
+    writeln!(io::stdout(), "{line}").map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => anyhow::anyhow!(ReaderLeft),
+        _ => anyhow::Error::new(error).context("cannot write the output"),
+    })
+}
+
+/// Prints a line that is not part of the result.
+pub fn note(line: impl fmt::Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+pub fn complain(message: &str) {
+    note(format_args!("towline: {}", printable(message)));
+}
+
+/// Escapes whatever could move the cursor, start a line or reorder the text.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
+
+/// Draws only on a terminal, and leaves nothing behind.
+pub fn progress_bar(len: u64, template: &str) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template(template)?.progress_chars("=> ");
+    Ok(ProgressBar::new(len).with_style(style).with_finish(ProgressFinish::AndClear))
+}

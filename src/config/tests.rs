@@ -1,0 +1,60 @@
+use super::*;
+
+fn with(variable: &str, value: &str) -> Result<Config> {
+    Config::from_variables(|name| (name == variable).then(|| value.into()))
+}
+
+#[test]
+fn sizes_are_read_as_people_type_them() {
+    for text in ["64KiB", "64k", " 64 KB ", "65536", "65_536", "0.0625M"] {
+        assert_eq!(with("TOWLINE_TCP_SLICE_SIZE", text).unwrap().tcp_slice_size, 65536, "{text}");
+    }
+}
+
+#[test]
+fn durations_are_read_as_people_type_them() {
+    for text in ["90", "90s", "1.5 MIN", "90000ms", "90 seconds"] {
+        assert_eq!(
+            with("TOWLINE_TIMEOUT", text).unwrap().timeout,
+            Duration::from_secs(90),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn names_ignore_case_and_spaces() {
+    let transports = with("TOWLINE_TRANSPORTS", " TCP, Local ").unwrap().transports;
+    assert_eq!(transports, [Transport::Tcp, Transport::Local]);
+    assert_eq!(with("TOWLINE_IO", "Epoll\n").unwrap().io, Some(IoDriver::Epoll));
+    assert_eq!(with("TOWLINE_IO", "AUTO").unwrap().io, None);
+    assert_eq!(with("TOWLINE_IO", " ").unwrap(), Config::default());
+}
+
+#[test]
+fn a_bad_value_names_the_variable_and_what_it_accepts() {
+    for setting in SETTINGS {
+        for bad in ["?", "-1", ",", "99999999999999999999999"] {
+            let message = with(setting.variable, bad).unwrap_err().to_string();
+            assert!(
+                message.contains(setting.variable) && message.contains(setting.accepts),
+                "{message}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_bad_field_is_named() {
+    let config = Config { tcp_lanes: 0, ..Config::default() };
+    assert!(config.validate().unwrap_err().to_string().contains("Config::tcp_lanes"));
+    Config::default().validate().unwrap();
+}
+
+#[test]
+fn every_variable_has_one_row_in_the_manual() {
+    let manual = include_str!("../../docs/configuration.md");
+    for Setting { variable, .. } in SETTINGS {
+        assert_eq!(manual.matches(&format!("| `{variable}` |")).count(), 1, "{variable}");
+    }
+}

@@ -1,0 +1,181 @@
+use std::fmt;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
+
+use crate::actors::Handle;
+use crate::memory::Plan;
+use crate::protocol::Work;
+use crate::wire::control::{Page, Query};
+use crate::{
+    Access, Batch, Blocks, Descriptor, EngineId, Error, ErrorKind, Published, Result, Stats,
+    Transfer, limits,
+};
+
+/// A cheap, cloneable handle to one peer. Either end can start transfers.
+///
+/// One from [`Engine::session`](crate::Engine::session) reconnects when it is next used. An accepted
+/// one ends when the peer is lost, and the peer's next link is a new connection. Dropping handles
+/// closes nothing.
+///
+/// Transfers start at the call, from any thread, and run side by side in no particular order. To
+/// order two, await the first or [`flush`](Self::flush).
+#[derive(Clone)]
+pub struct Connection(Arc<Handle>);
+
+impl Connection {
+    pub(crate) fn new(handle: Arc<Handle>) -> Self {
+        Self(handle)
+    }
+
+    fn start(&self, work: Work, plan: Plan, notice: Option<Vec<u8>>) -> Transfer {
+        Transfer::new(self.0.start(work, plan, notice), Arc::clone(&self.0))
+    }
+
+    pub(crate) fn connected(&self) -> Transfer {
+        self.start(Work::Connect, Plan::default(), None)
+    }
+
+    /// Copies each local block to its place in the peer's memory.
+    pub fn write(&self, batch: Batch) -> Transfer {
+        self.start(Work::Write, batch.plan, batch.notice)
+    }
+
+    /// Fills each local block from its place in the peer's memory.
+    pub fn read(&self, batch: Batch) -> Transfer {
+        self.start(Work::Read, batch.plan, batch.notice)
+    }
+
+    /// Sends a message. It succeeds once the bytes are in the blocks of the peer's
+    /// [`recv`](Self::recv), and times out if the peer posts none.
+    pub fn send(&self, message: Blocks) -> Transfer {
+        self.start(Work::Send, message.plan, None)
+    }
+
+    /// Receives a message straight into `buffer`, and gives its length. Messages fill receives in
+    /// the order in which each were started.
+    ///
+    /// It waits for a message without a timeout, unless the transfer is given one. Cancelling it
+    /// loses no message; if one had begun to arrive, its send fails. A message that does not fit
+    /// fails at both ends with [`MessageTooLarge`](ErrorKind::MessageTooLarge).
+    pub fn recv(&self, buffer: Blocks) -> Transfer {
+        self.start(Work::Receive, buffer.plan, None)
+    }
+
+    /// Sends a notification of up to 64 KiB on its own, after those sent this way before it.
+    ///
+    /// It succeeds once the peer has queued it. It does not wait for unfinished transfers: for that,
+    /// attach it with [`Batch::notify`].
+    pub fn notify(&self, payload: impl AsRef<[u8]>) -> Transfer {
+        self.start(Work::Notify, Plan::default(), Some(payload.as_ref().to_vec()))
+    }
+
+    /// Ends when every write, read, send and notification started so far has ended.
+    ///
+    /// It fails if a [detached](Transfer::detach) transfer has failed since the last flush. The
+    /// others report through their own handles.
+    pub fn flush(&self) -> Transfer {
+        self.start(Work::Flush, Plan::default(), None)
+    }
+
+    /// Asks the peer for the grant that it publishes as `name` right now.
+    ///
+    /// Cancel-safe.
+    pub async fn lookup(&self, name: &str) -> Result<Descriptor> {
+        crate::grant::check_name(name)?;
+        self.find(Query::Name { name: name.to_owned() }, || format!("no grant is named {name:?}"))
+            .await
+    }
+
+    /// Asks the peer for a published grant that allows `access` to the `len` bytes at its virtual
+    /// `address`. [`Descriptor::offset_of`] then turns addresses into offsets.
+    ///
+    /// Cancel-safe.
+    pub async fn lookup_address(
+        &self,
+        address: u64,
+        len: u64,
+        access: Access,
+    ) -> Result<Descriptor> {
+        let missing =
+            || format!("no published grant gives {access} access to {len} bytes at {address:#x}");
+        self.find(Query::Address { address, len, access }, missing).await
+    }
+
+    /// Asks the peer for all that it publishes, oldest first.
+    ///
+    /// Cancel-safe.
+    pub async fn published(&self) -> Result<Vec<Published>> {
+        let (mut rows, mut next) = (Vec::<Published>::new(), Some(0));
+        while let Some(from) = next {
+            let page = self.ask(Query::List { from }).await?;
+            if let (Some(earlier), Some(later)) = (rows.last(), page.rows.first())
+                && earlier.descriptor.engine != later.descriptor.engine
+            {
+                return Err(self.error(Error::new(
+                    ErrorKind::ConnectionLost,
+                    "the peer restarted during the listing",
+                )));
+            }
+            if rows.len() > limits::GRANTS || (page.rows.is_empty() && page.next.is_some()) {
+                return Err(self.error(Error::protocol("a listing without end")));
+            }
+            rows.extend(page.rows);
+            next = page.next;
+        }
+        Ok(rows)
+    }
+
+    async fn find(&self, query: Query, missing: impl FnOnce() -> String) -> Result<Descriptor> {
+        let found = self.ask(query).await?.rows.first().map(|row| row.descriptor);
+        found.ok_or_else(|| self.error(Error::new(ErrorKind::NotFound, missing())))
+    }
+
+    async fn ask(&self, query: Query) -> Result<Page> {
+        let reply = Arc::new(OnceLock::new());
+        self.start(Work::Query(query, Arc::clone(&reply)), Plan::default(), None).await?;
+        Ok(reply.get().cloned().unwrap_or_default())
+    }
+
+    fn error(&self, error: Error) -> Error {
+        error.with_peer(&self.0.ledger.peer)
+    }
+
+    /// The engine at the other end, while connected.
+    pub fn peer_id(&self) -> Option<EngineId> {
+        self.0.ledger.tally.lock().link.map(|(peer, _)| peer)
+    }
+
+    /// The address that was dialled, or that the peer came from.
+    pub fn peer_address(&self) -> &str {
+        &self.0.ledger.peer
+    }
+
+    /// What has happened on this connection so far.
+    pub fn stats(&self) -> Stats {
+        let ledger = &self.0.ledger;
+        let [sent, received] =
+            [&ledger.bytes_sent, &ledger.bytes_received].map(|n| n.load(Ordering::Relaxed));
+        ledger.tally.lock().snapshot(sent, received)
+    }
+
+    /// Closes the connection for good, for all clones, and takes it out of the session cache.
+    ///
+    /// Unfinished transfers fail with [`Closed`](ErrorKind::Closed); [`flush`](Self::flush) first to
+    /// let them finish. It begins at the call. When the future ends, the connection touches no memory.
+    ///
+    /// Cancel-safe: call it again to wait again.
+    pub fn close(&self) -> impl Future<Output = ()> + Send + use<> {
+        let closer = self.0.closer();
+        closer.close(Error::new(ErrorKind::Closed, "the connection was closed"));
+        closer.exited()
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("address", &self.peer_address())
+            .field("id", &self.peer_id())
+            .finish()
+    }
+}

@@ -1,0 +1,102 @@
+use std::fmt;
+use std::fs::File;
+use std::sync::Arc;
+
+use crate::actors::Actors;
+use crate::address::Address;
+use crate::id::{self, EngineId};
+use crate::memory::{GrantedFile, Grants, Memory, Target};
+use crate::{
+    Access, Config, Connection, Grant, IoDriver, Listener, Notifications, Region, Result, transport,
+};
+
+/// Owns the threads, the grants and the session cache. Clones share them.
+///
+/// It listens only when asked, and many may live in one process. Dropping the last clone fails
+/// every unfinished transfer with [`Closed`](crate::ErrorKind::Closed) and joins the threads. That
+/// waits for no peer, so it is fine inside an async task.
+#[derive(Clone)]
+pub struct Engine {
+    pub(crate) grants: Arc<Grants>,
+    actors: Arc<Actors>,
+}
+
+impl Engine {
+    /// Starts an engine with a new random id.
+    pub fn new(config: Config) -> Result<Self> {
+        config.validate()?;
+        let transports = transport::usable(&config.transports)?;
+        if let Some(name) = &config.tcp_congestion {
+            transport::tcp::probe_congestion(name)?;
+        }
+        let grants = Grants::new(EngineId(id::random()?));
+        let actors = Actors::start(config, transports.clone(), Arc::clone(&grants))?;
+        tracing::info!(id = %grants.engine(), driver = %actors.driver(), ?transports, "engine started");
+        Ok(Self { grants, actors: Arc::new(actors) })
+    }
+
+    /// What peers know this engine by.
+    pub fn id(&self) -> EngineId {
+        self.grants.engine()
+    }
+
+    /// The driver that it chose, or was given.
+    pub fn io_driver(&self) -> IoDriver {
+        self.actors.driver()
+    }
+
+    /// Allocates `len` zeroed bytes as a region. Pages take up memory only once they are touched.
+    ///
+    /// To register memory of your own, see [`lend`](Self::lend).
+    pub fn alloc(&self, len: u64) -> Result<Region> {
+        Memory::allocate(self.id(), len).map(|memory| Region::new(self, memory))
+    }
+
+    /// Grants the right to read a regular file, which may be larger than memory.
+    ///
+    /// Once the file's size or modification time changes, reads fail with
+    /// [`FileChanged`](crate::ErrorKind::FileChanged), so that nobody gets a mixture of two versions.
+    pub fn grant_file(&self, file: File) -> Result<Grant> {
+        Grant::new(&self.grants, Target::File(GrantedFile::new(file)?), Access::Read)
+    }
+
+    /// Lets peers connect at `address`, such as `"[::]:7400"` for every IPv4 and IPv6 interface.
+    /// Port 0 picks a free port.
+    ///
+    /// Whoever can reach the address can use every published grant.
+    ///
+    /// Not cancel-safe: a dropped call may leave the engine listening.
+    pub async fn listen(&self, address: impl ToString) -> Result<Listener> {
+        self.actors.listen(Address::parse(&address.to_string())?).await.map(Listener::new)
+    }
+
+    /// The connection to whoever listens at `address`, from the cache or freshly dialled.
+    ///
+    /// Concurrent callers share one dial. The connection can be kept for ever: after a loss, the
+    /// next operation on it dials again.
+    ///
+    /// Cancel-safe.
+    pub async fn session(&self, address: impl ToString) -> Result<Connection> {
+        let connection =
+            Connection::new(self.actors.session(Address::parse(&address.to_string())?).await?);
+        connection.connected().await?;
+        Ok(connection)
+    }
+
+    /// The stream of notifications and lost peers, from all connections.
+    ///
+    /// They queue from the engine's start, so none is missed by calling this late. Streams of one
+    /// engine share the queue, and each item goes to one of them.
+    pub fn notifications(&self) -> Notifications {
+        Notifications::new(self.actors.letters())
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine")
+            .field("id", &self.id())
+            .field("io_driver", &self.io_driver())
+            .finish()
+    }
+}

@@ -1,0 +1,141 @@
+//! The one error type.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// A result whose error is an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, with which peer, and whether a retry can help. It prints as one line.
+#[derive(Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+    peer: Option<Arc<str>>,
+}
+
+/// The cause of an [`Error`], for programs to match on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, address or setting is malformed.
+    InvalidInput,
+    /// A size or count is above its limit.
+    LimitExceeded,
+    /// The peer publishes no such grant.
+    NotFound,
+    /// The name is already published, or the port is taken.
+    AlreadyExists,
+    /// A block reaches outside its region or grant.
+    OutOfBounds,
+    /// The grant or region does not allow this direction.
+    AccessDenied,
+    /// The grant is revoked, or never existed.
+    Revoked,
+    /// A local region is deregistered.
+    Deregistered,
+    /// The descriptor is from another engine than the peer, usually one that ran there earlier.
+    PeerRestarted,
+    /// A message is longer than the blocks posted to receive it.
+    MessageTooLarge,
+    /// A granted file has changed since it was granted.
+    FileChanged,
+    /// The transfer was cancelled, or its handle dropped.
+    Cancelled,
+    /// Nothing moved for the whole timeout, or a deadline passed. Retryable.
+    TimedOut,
+    /// Nothing listens at the address, or the peer has no room for a connection. Retryable.
+    Refused,
+    /// The name does not resolve, or there is no route. Retryable.
+    Unreachable,
+    /// The peer closed the connection, died or fell silent. Retryable.
+    ConnectionLost,
+    /// This side closed the connection, the listener or the engine.
+    Closed,
+    /// The peer speaks another version of the protocol.
+    WrongVersion,
+    /// The peer broke the protocol, or is not Towline.
+    Protocol,
+    /// No allowed driver or transport works.
+    Unsupported,
+    /// The operating system refused something.
+    Io,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Arc<str>>) -> Self {
+        Self { kind, message: message.into(), peer: None }
+    }
+
+    pub(crate) fn invalid(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn protocol(what: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Protocol, format!("protocol violation: {what}"))
+    }
+
+    pub(crate) fn engine_stopped() -> Self {
+        Self::new(ErrorKind::Closed, "the engine has stopped")
+    }
+
+    pub(crate) fn io(doing: impl fmt::Display, error: &io::Error) -> Self {
+        use io::ErrorKind as Os;
+        let kind = match error.kind() {
+            Os::ConnectionRefused => ErrorKind::Refused,
+            Os::HostUnreachable | Os::NetworkUnreachable | Os::NetworkDown => {
+                ErrorKind::Unreachable
+            }
+            Os::TimedOut => ErrorKind::TimedOut,
+            Os::AddrInUse => ErrorKind::AlreadyExists,
+            Os::ConnectionReset
+            | Os::ConnectionAborted
+            | Os::NotConnected
+            | Os::BrokenPipe
+            | Os::UnexpectedEof => ErrorKind::ConnectionLost,
+            _ => ErrorKind::Io,
+        };
+        Self::new(kind, format!("{doing}: {error}"))
+    }
+
+    pub(crate) fn with_peer(self, peer: &Arc<str>) -> Self {
+        Self { peer: Some(Arc::clone(peer)), ..self }
+    }
+
+    pub(crate) fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The address of the peer, if the error concerns one.
+    pub fn peer(&self) -> Option<&str> {
+        self.peer.as_deref()
+    }
+
+    /// Whether the same call, unchanged, may succeed later.
+    pub fn is_retryable(&self) -> bool {
+        use ErrorKind::{ConnectionLost, Refused, TimedOut, Unreachable};
+        matches!(self.kind, TimedOut | Refused | Unreachable | ConnectionLost)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.peer {
+            Some(peer) => write!(f, "peer {peer}: {}", self.message),
+            None => f.write_str(&self.message),
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind)
+    }
+}
+
+impl std::error::Error for Error {}

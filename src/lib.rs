@@ -1,0 +1,83 @@
+//! Towline moves bytes between the memory of two processes.
+//!
+//! One side registers a [`Region`] and makes a [`Grant`] on it. The other side starts a
+//! [`Transfer`] of a [`Batch`] of blocks over a [`Connection`], and awaits it. The side that owns
+//! the memory runs no code of its own while the bytes move.
+//!
+//! ```
+//! use towline::{Access, Batch, Config, Engine, Notification};
+//!
+//! # futures::executor::block_on(async {
+//! // The owner of the destination.
+//! let decode = Engine::new(Config::from_env()?)?;
+//! let cache = decode.alloc(1 << 20)?;
+//! let grant = cache.grant(.., Access::Write)?.publish("kv")?;
+//! let address = decode.listen("127.0.0.1:0").await?.local_addr();
+//!
+//! // The writer, usually in another process.
+//! let prefill = Engine::new(Config::from_env()?)?;
+//! let source = prefill.alloc(1 << 20)?;
+//! source.copy_in(0, b"keys and values")?;
+//! let peer = prefill.session(address).await?;
+//! let remote = peer.lookup("kv").await?;
+//! let mut batch = Batch::new();
+//! batch.push(&source, 0, &remote, 4096, 4); // from, to, length
+//! batch.push(&source, 9, &remote, 8192, 6);
+//! peer.write(batch.notify("request 1")).await?;
+//!
+//! // The owner again.
+//! let arrived = decode.notifications().recv().await;
+//! assert!(matches!(arrived, Some(Notification::Arrived { payload, .. }) if payload == b"request 1"));
+//! grant.revoke().await; // from here on no peer's byte can land
+//! let mut values = [0; 6];
+//! cache.copy_out(8192, &mut values)?;
+//! assert_eq!(&values, b"values");
+//! # towline::Result::<()>::Ok(()) }).unwrap();
+//! ```
+//!
+//! The engine has its own threads, so its futures work on any executor.
+//!
+#![doc = include_str!("../docs/promises.md")]
+#![warn(missing_docs, missing_debug_implementations)]
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("Towline runs on 64-bit Linux only");
+
+mod batch;
+mod config;
+mod connection;
+mod descriptor;
+mod engine;
+mod error;
+mod grant;
+mod listener;
+mod notification;
+mod region;
+mod stats;
+mod transfer;
+
+#[path = "../actors/mod.rs"]
+mod actors;
+mod address;
+mod id;
+mod interner;
+mod limits;
+mod memory;
+mod protocol;
+mod sync;
+mod transport;
+mod wire;
+
+pub use batch::{Batch, Blocks};
+pub use config::{Config, IoDriver, Transport};
+pub use connection::Connection;
+pub use descriptor::{Access, Descriptor, Published};
+pub use engine::Engine;
+pub use error::{Error, ErrorKind, Result};
+pub use grant::Grant;
+pub use id::EngineId;
+pub use listener::Listener;
+pub use notification::{Notification, Notifications};
+pub use region::{Allocation, Region};
+pub use stats::{Latency, Stats};
+pub use transfer::{Progress, Transfer};

@@ -1,0 +1,39 @@
+//! Fixed limits. `docs/limits.md` lists them for users.
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+// What callers meet.
+pub(crate) const BATCH_BLOCKS: usize = 1 << 24;
+pub(crate) const BATCH_BYTES: u64 = 1 << 62;
+pub(crate) const NOTIFICATION_BYTES: usize = 64 * KIB;
+pub(crate) const NAME_BYTES: usize = KIB;
+pub(crate) const GRANTS: usize = 1 << 22;
+pub(crate) const DETACHED_TRANSFERS: usize = 4096;
+pub(crate) const LISTENERS: usize = 256;
+
+// Part of the wire protocol: a peer that passes one is cut off.
+pub(crate) const LANES: usize = 16;
+pub(crate) const SLICE_BYTES: usize = 4 * MIB;
+pub(crate) const SLICE_BLOCKS: usize = 4096;
+pub(crate) const SLICES_PER_SHARD: usize = 128;
+pub(crate) const CONTROL_BYTES: usize = 128 * KIB;
+pub(crate) const OPEN_QUERIES: usize = 64;
+pub(crate) const OPEN_OFFERS: usize = 1024;
+/// The credit that one connection has for unread notifications.
+pub(crate) const NOTICE_WINDOW: u64 = 4 * MIB as u64;
+/// What a notification costs beyond its payload.
+pub(crate) const NOTICE_OVERHEAD: u64 = 256;
+
+// The engine's own queues.
+pub(crate) const MAILBOX: usize = 1024;
+pub(crate) const HANDSHAKES: usize = 1024;
+/// Above this much unread in the whole engine, no connection gets fresh credit.
+pub(crate) const INBOX_BYTES: u64 = 256 * MIB as u64;
+pub(crate) const UNREAD_LOSSES: usize = 16_384;
+/// Notices of failed transfers that wait for credit, counted as credit is.
+pub(crate) const UNSENT_FAILURE_BYTES: u64 = 64 * MIB as u64;
+/// Unsent control messages. The windows above keep an honest peer to a third of this.
+pub(crate) const CONTROL_BACKLOG: usize = 32 * MIB;
+/// Characters kept of a text that a peer sent.
+pub(crate) const PEER_TEXT: usize = 512;

@@ -1,0 +1,156 @@
+//! The memory behind a region.
+//!
+//! The bytes are valid for as long as the `Memory` lives and its gate is not quiet, so a lease on
+//! the gate is the right to touch them. Others may be writing at the same time, so no reference to
+//! them is ever made.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use memmap2::{Advice, MmapMut};
+use parking_lot::Mutex;
+
+use super::fits;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::EngineId;
+use crate::sync::{Gate, Lease};
+
+pub(crate) struct Memory {
+    engine: EngineId,
+    base: *mut u8,
+    len: u64,
+    writable: bool,
+    gate: Arc<Gate>,
+    mapping: Mutex<Option<MmapMut>>,
+    lender: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+// SAFETY: `base` belongs to no thread, and is used only for racy copies under a lease.
+unsafe impl Send for Memory {}
+// SAFETY: as above; every other field is `Sync`.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    pub(crate) fn allocate(engine: EngineId, len: u64) -> Result<Self> {
+        let mut mapping = MmapMut::map_anon(len as usize)
+            .map_err(|error| Error::io(format_args!("cannot allocate {len} bytes"), &error))?;
+        // Scattered blocks miss the TLB otherwise. It is only a hint, so a refusal is no error.
+        let _ = mapping.advise(Advice::HugePage);
+        Ok(Self {
+            engine,
+            base: mapping.as_mut_ptr(),
+            len,
+            writable: true,
+            gate: Gate::new(),
+            mapping: Mutex::new(Some(mapping)),
+            lender: Mutex::new(None),
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The `len` bytes at `base` must stay valid for reads, and for writes if `writable`, until
+    /// `lender` is dropped.
+    pub(crate) unsafe fn lent(
+        engine: EngineId,
+        base: *mut u8,
+        len: u64,
+        writable: bool,
+        lender: Box<dyn Any + Send>,
+    ) -> Result<Self> {
+        if base.is_null() || !fits(base as u64, len, u64::MAX) || len > isize::MAX as u64 {
+            return Err(Error::invalid(format!("cannot lend {len} bytes at address {base:p}")));
+        }
+        let (mapping, lender) = (Mutex::new(None), Mutex::new(Some(lender)));
+        Ok(Self { engine, base, len, writable, gate: Gate::new(), mapping, lender })
+    }
+
+    pub(crate) fn engine(&self) -> EngineId {
+        self.engine
+    }
+
+    #[inline]
+    pub(crate) fn base(&self) -> *mut u8 {
+        self.base
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub(crate) fn gate(&self) -> &Arc<Gate> {
+        &self.gate
+    }
+
+    pub(crate) fn deregistered() -> Error {
+        Error::new(ErrorKind::Deregistered, "the local region is deregistered")
+    }
+
+    pub(crate) fn read_only() -> Error {
+        Error::new(ErrorKind::AccessDenied, "the local region was lent read-only")
+    }
+
+    pub(crate) fn copy_in(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        if !self.writable {
+            return Err(Self::read_only());
+        }
+        let (at, _lease) = self.enter(offset, bytes.len())?;
+        // SAFETY: the range is in bounds, writable and leased. `bytes` is a reference, and none
+        // may point into a region.
+        unsafe { racy_copy(bytes.as_ptr(), at, bytes.len()) };
+        Ok(())
+    }
+
+    pub(crate) fn copy_out(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        let (at, _lease) = self.enter(offset, bytes.len())?;
+        // SAFETY: as in `copy_in`.
+        unsafe { racy_copy(at, bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    fn enter(&self, offset: u64, len: usize) -> Result<(*mut u8, Lease)> {
+        if !fits(offset, len as u64, self.len) {
+            let message =
+                format!("{len} bytes at {offset} do not fit a region of {} bytes", self.len);
+            return Err(Error::new(ErrorKind::OutOfBounds, message));
+        }
+        let lease = self.gate.enter().ok_or_else(Self::deregistered)?;
+        Ok((self.base.wrapping_add(offset as usize), lease))
+    }
+
+    /// Lets go of the owner of lent memory. Does nothing until the gate is quiet.
+    pub(crate) fn release_lender(&self) {
+        if self.gate.is_quiet() {
+            let _lender = self.lender.lock().take();
+        }
+    }
+
+    /// Gives away allocated memory, once. Gives nothing until the gate is quiet.
+    pub(crate) fn take_mapping(&self) -> Option<MmapMut> {
+        self.gate.is_quiet().then(|| self.mapping.lock().take())?
+    }
+}
+
+/// Copies bytes that others may be writing. A race tears the bytes, and does nothing worse.
+///
+/// The compiler may assume that `ptr::copy` does not race. It can assume nothing about a foreign
+/// function that it cannot identify, which to Rust is then a loop of relaxed one-byte atomics.
+///
+/// # Safety
+///
+/// `from` must be valid for reads and `to` for writes of `len` bytes, and they must not overlap.
+#[inline]
+pub(super) unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) {
+    type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    static MEMCPY: Copy = libc::memcpy;
+    // SAFETY: the static is valid to read, and the caller upholds what `memcpy` requires.
+    unsafe { (&raw const MEMCPY).read_volatile()(to.cast(), from.cast(), len) };
+}

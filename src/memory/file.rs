@@ -1,0 +1,64 @@
+//! A file granted for reading.
+//!
+//! It is read with `pread` and not mapped: a mapped file that shrinks raises SIGBUS, or reads as
+//! zeros in its last page, and a page fault would stall a network thread on the disk.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::time::SystemTime;
+
+use crate::error::{Error, ErrorKind, Result};
+
+pub(crate) struct GrantedFile {
+    file: File,
+    stamp: Stamp,
+}
+
+type Stamp = (u64, SystemTime);
+
+fn stamp(file: &File) -> io::Result<Stamp> {
+    let metadata = file.metadata()?;
+    Ok((metadata.len(), metadata.modified()?))
+}
+
+impl GrantedFile {
+    pub(crate) fn new(file: File) -> Result<Self> {
+        let unreadable = |error| Error::io("cannot read the file", &error);
+        if !file.metadata().map_err(unreadable)?.is_file() {
+            return Err(Error::invalid("only a regular file can be granted"));
+        }
+        let stamp = stamp(&file).map_err(unreadable)?;
+        // Finds a file that is open only for writing, and those of /proc, whose size is made up.
+        if file.read_at(&mut [0], stamp.0).map_err(unreadable)? != 0 {
+            return Err(Error::new(
+                ErrorKind::FileChanged,
+                "the file is longer than its size says",
+            ));
+        }
+        Ok(Self { file, stamp })
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.stamp.0
+    }
+
+    pub(crate) fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), ErrorKind> {
+        self.file.read_exact_at(out, offset).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => ErrorKind::FileChanged,
+            _ => {
+                tracing::warn!(%error, "cannot read a granted file");
+                ErrorKind::Io
+            }
+        })
+    }
+
+    /// Call it after reading, so that a reader never gets a mixture of two versions.
+    pub(crate) fn check_unchanged(&self) -> Result<(), ErrorKind> {
+        match stamp(&self.file) {
+            Ok(now) if now == self.stamp => Ok(()),
+            Ok(_) => Err(ErrorKind::FileChanged),
+            Err(_) => Err(ErrorKind::Io),
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! Registered memory, the grants on it, and the only ways in which the engine touches it.
+
+mod backing;
+mod file;
+mod grants;
+mod plan;
+mod request;
+mod scatter;
+
+pub(crate) use backing::Memory;
+pub(crate) use file::GrantedFile;
+pub(crate) use grants::{Entry, Grants, Issued, Target};
+pub(crate) use plan::Plan;
+pub(crate) use request::Request;
+pub(crate) use scatter::Scatter;
+
+/// Whether `len` bytes at `offset` lie within `size` bytes.
+#[inline]
+pub(crate) fn fits(offset: u64, len: u64, size: u64) -> bool {
+    offset <= size && len <= size - offset
+}

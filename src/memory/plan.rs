@@ -1,0 +1,153 @@
+//! The checked list of blocks behind a batch or a message.
+
+use std::sync::Arc;
+
+use super::{Memory, Scatter, fits};
+use crate::descriptor::{Access, Descriptor};
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::{EngineId, GrantId};
+use crate::interner::Interner;
+use crate::limits;
+use crate::wire::slicing::{Block, Cut};
+
+#[derive(Clone, Default)]
+pub(crate) struct Plan {
+    /// In a message, `remote` is the block's position in the message.
+    blocks: Vec<Block>,
+    regions: Interner<usize, Arc<Memory>>,
+    grants: Interner<GrantId, Descriptor>,
+    pushed: usize,
+    bytes: u64,
+    /// The first bad block. It fails the whole transfer before anything moves.
+    fault: Option<Error>,
+}
+
+impl Plan {
+    pub(crate) fn with_capacity(blocks: usize) -> Self {
+        Self { blocks: Vec::with_capacity(blocks.min(limits::BATCH_BLOCKS)), ..Self::default() }
+    }
+
+    /// Adds a block of a batch or, without `remote`, the next block of a message.
+    #[inline]
+    pub(crate) fn push(
+        &mut self,
+        memory: &Arc<Memory>,
+        local: u64,
+        remote: Option<(&Descriptor, u64)>,
+        len: u64,
+    ) {
+        self.pushed += 1;
+        if !fits(local, len, memory.len()) {
+            return self.out_of_bounds("local region", local, len, memory.len());
+        }
+        if self.pushed > limits::BATCH_BLOCKS || len > limits::BATCH_BYTES - self.bytes {
+            return self.too_large();
+        }
+        let (grant, remote) = match remote {
+            Some((descriptor, offset)) if !fits(offset, len, descriptor.len) => {
+                return self.out_of_bounds("grant", offset, len, descriptor.len);
+            }
+            Some((descriptor, offset)) => {
+                (self.grants.index(descriptor.grant, || *descriptor), offset)
+            }
+            None => (0, self.bytes),
+        };
+        let region = self.regions.index(Arc::as_ptr(memory).addr(), || Arc::clone(memory));
+        self.bytes += len;
+        match self.blocks.last_mut() {
+            Some(last)
+                if (last.local + last.len, last.remote + last.len) == (local, remote)
+                    && (last.region, last.grant) == (region, grant) =>
+            {
+                last.len += len;
+            }
+            _ if len == 0 => {}
+            _ => self.blocks.push(Block { region, grant, local, remote, len }),
+        }
+    }
+
+    #[cold]
+    fn out_of_bounds(&mut self, place: &str, offset: u64, len: u64, size: u64) {
+        let block = self.pushed - 1;
+        self.fault.get_or_insert_with(|| {
+            let message = format!(
+                "block {block}: {len} bytes at {offset} do not fit a {place} of {size} bytes"
+            );
+            Error::new(ErrorKind::OutOfBounds, message)
+        });
+    }
+
+    #[cold]
+    fn too_large(&mut self) {
+        self.fault.get_or_insert_with(|| {
+            let (blocks, bytes) = (limits::BATCH_BLOCKS, limits::BATCH_BYTES);
+            let message = format!("a transfer holds at most {blocks} blocks and {bytes} bytes");
+            Error::new(ErrorKind::LimitExceeded, message)
+        });
+    }
+
+    pub(crate) fn pushed(&self) -> usize {
+        self.pushed
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub(crate) fn blocks(&self) -> &[Block] {
+        &self.blocks
+    }
+
+    #[inline]
+    pub(crate) fn grant_of(&self, block: &Block) -> GrantId {
+        self.grants.values()[block.grant as usize].grant
+    }
+
+    /// Checks that `engine` may use the local blocks, as a destination if `written`.
+    pub(crate) fn check_local(&self, engine: EngineId, written: bool) -> Result<()> {
+        if let Some(fault) = &self.fault {
+            return Err(fault.clone());
+        }
+        for memory in self.regions.values() {
+            if memory.engine() != engine {
+                return Err(Error::invalid("a local region belongs to another engine"));
+            } else if memory.gate().is_closed() {
+                return Err(Memory::deregistered());
+            } else if written && !memory.is_writable() {
+                return Err(Memory::read_only());
+            }
+        }
+        Ok(())
+    }
+
+    /// Spares the round trip where the descriptors already show that `peer` would refuse.
+    pub(crate) fn check_remote(&self, peer: EngineId, wanted: Access) -> Result<()> {
+        for Descriptor { engine, access, .. } in self.grants.values() {
+            if *engine != peer {
+                let message = format!(
+                    "the descriptor is from engine {engine}, but the peer is engine {peer}: \
+                     it has restarted, or is another peer"
+                );
+                return Err(Error::new(ErrorKind::PeerRestarted, message));
+            } else if !access.allows(wanted) {
+                let message = format!("cannot {wanted} under a {access}-only grant");
+                return Err(Error::new(ErrorKind::AccessDenied, message));
+            }
+        }
+        Ok(())
+    }
+
+    /// The stretch of a message that starts at `offset`. The message must hold it.
+    pub(crate) fn stretch(&self, offset: u64, len: u64) -> Cut {
+        let block = self.blocks.partition_point(|block| block.remote <= offset) - 1;
+        Cut::new(block, offset - self.blocks[block].remote, len)
+    }
+
+    /// Appends the local side of `cut`.
+    pub(crate) fn place(&self, cut: Cut, scatter: &mut Scatter) {
+        let regions = self.regions.values();
+        for piece in cut.pieces(&self.blocks) {
+            scatter.push(&regions[piece.region as usize], piece.local, piece.len);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! A peer's request, checked against the grants before any byte is touched.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::{Entry, Grants, Scatter, Target, fits};
+use crate::descriptor::Access;
+use crate::error::ErrorKind;
+use crate::wire::frame::{Extent, Table};
+
+/// Every grant exists and allows the access, and every extent lies within its grant.
+pub(crate) struct Request<'a> {
+    table: Table<'a>,
+    entries: Vec<Arc<Entry>>,
+}
+
+impl<'a> Request<'a> {
+    pub(crate) fn check(
+        grants: &Grants,
+        table: Table<'a>,
+        wanted: Access,
+    ) -> Result<Self, ErrorKind> {
+        let entries = grants.get(table.keys()).ok_or(ErrorKind::Revoked)?;
+        if !entries.iter().all(|entry| entry.descriptor.access.allows(wanted)) {
+            return Err(ErrorKind::AccessDenied);
+        }
+        let request = Self { table, entries };
+        let in_bounds = |(entry, extent): (&Entry, Extent)| {
+            fits(extent.offset, extent.len.into(), entry.descriptor.len)
+        };
+        if !request.extents().all(in_bounds) {
+            return Err(ErrorKind::OutOfBounds);
+        }
+        Ok(request)
+    }
+
+    fn extents(&self) -> impl Iterator<Item = (&Entry, Extent)> {
+        self.table.extents().map(|extent| (&*self.entries[usize::from(extent.key)], extent))
+    }
+
+    /// Whether it must go through `read_blocking` and not `place`. Files are never writable.
+    pub(crate) fn reads_a_file(&self) -> bool {
+        self.entries.iter().any(|entry| matches!(entry.target, Target::File(_)))
+    }
+
+    pub(crate) fn place(&self, scatter: &mut Scatter) {
+        self.entries.iter().for_each(|entry| scatter.require(&entry.gate));
+        self.extents().for_each(|(entry, extent)| place(entry, extent, scatter));
+    }
+
+    /// Appends the requested bytes to `out`, waiting for the disk where it must.
+    pub(crate) fn read_blocking(&self, out: &mut Vec<u8>) -> Result<(), ErrorKind> {
+        let leases: Option<Vec<_>> = self.entries.iter().map(|entry| entry.gate.enter()).collect();
+        let _leases = leases.ok_or(ErrorKind::Revoked)?;
+        out.reserve(self.table.bytes() as usize);
+        let mut scatter = Scatter::default();
+        for (entry, extent) in self.extents() {
+            let (start, len) = (out.len(), extent.len as usize);
+            if let Target::File(file) = &entry.target {
+                out.resize(start + len, 0);
+                file.read(extent.offset, &mut out[start..])?;
+            } else {
+                place(entry, extent, &mut scatter);
+                if !scatter.enter() {
+                    return Err(ErrorKind::Revoked);
+                }
+                scatter.copy_out(out, len);
+                scatter.clear();
+            }
+        }
+        self.entries.iter().try_for_each(|entry| match &entry.target {
+            Target::File(file) => file.check_unchanged(),
+            _ => Ok(()),
+        })
+    }
+}
+
+#[inline]
+fn place(entry: &Entry, extent: Extent, scatter: &mut Scatter) {
+    let len = u64::from(extent.len);
+    match &entry.target {
+        Target::Range { memory, start, .. } => scatter.push(memory, start + extent.offset, len),
+        Target::Message { plan, served } => {
+            served.fetch_add(len, Ordering::Relaxed);
+            plan.place(plan.stretch(extent.offset, len), scatter);
+        }
+        Target::File(_) => unreachable!("files have no place in memory"),
+    }
+}

@@ -1,0 +1,176 @@
+//! The bytes of one slice, as places in registered memory, and the leases needed to touch them.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::task::Poll;
+
+use super::backing::{Memory, racy_copy};
+use super::fits;
+use crate::interner::Interner;
+use crate::sync::{Gate, Lease, Watch};
+
+/// How many spans ahead to prefetch when copying.
+const PREFETCH_SPANS: usize = 8;
+/// Beyond this much of a span, the processor's own prefetcher has caught on.
+const PREFETCH_BYTES: usize = 256;
+
+/// A cursor over spans of memory.
+///
+/// Every span lies within one of `memories`, and `leases` is either empty or covers all of them.
+/// The methods that reach the bytes panic unless it does.
+#[derive(Default)]
+pub(crate) struct Scatter {
+    spans: Vec<libc::iovec>,
+    /// The first span that is not used up.
+    next: usize,
+    remaining: usize,
+    read_only: bool,
+    memories: Interner<*const Memory, Arc<Memory>>,
+    /// The gates of the grants, or of the transfer, under which the memory is used.
+    permits: Vec<Arc<Gate>>,
+    leases: Vec<Lease>,
+}
+
+impl Scatter {
+    pub(crate) fn clear(&mut self) {
+        self.leave();
+        self.spans.clear();
+        self.memories.clear();
+        self.permits.clear();
+        (self.next, self.remaining, self.read_only) = (0, 0, false);
+    }
+
+    pub(crate) fn require(&mut self, permit: &Arc<Gate>) {
+        self.leave();
+        self.permits.push(Arc::clone(permit));
+    }
+
+    /// Appends a range that the caller has checked, merging it with its neighbour.
+    #[inline]
+    pub(crate) fn push(&mut self, memory: &Arc<Memory>, offset: u64, len: u64) {
+        assert!(fits(offset, len, memory.len()) && self.leases.is_empty() && self.next == 0);
+        self.memories.index(Arc::as_ptr(memory), || Arc::clone(memory));
+        self.read_only |= !memory.is_writable();
+        let (start, len) = (memory.base().wrapping_add(offset as usize).cast(), len as usize);
+        self.remaining += len;
+        // Adjacent regions may merge too: spans reach only the kernel and `racy_copy`.
+        match self.spans.last_mut() {
+            Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == start => {
+                last.iov_len += len
+            }
+            _ => self.spans.push(libc::iovec { iov_base: start, iov_len: len }),
+        }
+    }
+
+    pub(crate) fn remaining(&self) -> usize {
+        self.remaining
+    }
+
+    pub(crate) fn mean_span(&self) -> usize {
+        self.remaining / (self.spans.len() - self.next).max(1)
+    }
+
+    fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
+        self.permits.iter().chain(self.memories.values().iter().map(|memory| memory.gate()))
+    }
+
+    /// Takes every lease, or none if a gate is closed.
+    pub(crate) fn enter(&mut self) -> bool {
+        let mut leases = std::mem::take(&mut self.leases);
+        leases.clear();
+        let open = self.gates().all(|gate| gate.enter().map(|lease| leases.push(lease)).is_some());
+        if open {
+            self.leases = leases;
+        }
+        open
+    }
+
+    pub(crate) fn leave(&mut self) {
+        self.leases.clear();
+    }
+
+    /// Ends when somebody wants the leases back.
+    pub(crate) fn recalled(&self) -> impl Future<Output = ()> + use<> {
+        let mut watches: Vec<Watch> = self.gates().map(Gate::watch).collect();
+        std::future::poll_fn(move |cx| {
+            let closed = watches.iter_mut().any(|watch| watch.poll_closed(cx).is_ready());
+            if closed { Poll::Ready(()) } else { Poll::Pending }
+        })
+    }
+
+    /// The remaining spans, valid for reads until this is changed or dropped.
+    pub(crate) fn source(&self) -> &[libc::iovec] {
+        assert!(self.remaining == 0 || !self.leases.is_empty());
+        &self.spans[self.next..]
+    }
+
+    /// The remaining spans, valid for writes until this is changed or dropped.
+    pub(crate) fn destination(&self) -> &[libc::iovec] {
+        assert!(!self.read_only);
+        self.source()
+    }
+
+    /// Steps over bytes that the kernel has copied.
+    pub(crate) fn advance(&mut self, len: usize) {
+        self.walk::<false>(len, |_, _, _| {});
+    }
+
+    /// Appends the next `len` bytes to `out`.
+    pub(crate) fn copy_out(&mut self, out: &mut Vec<u8>, len: usize) {
+        self.source();
+        out.reserve(len);
+        let to = out.spare_capacity_mut().as_mut_ptr().cast::<u8>();
+        // SAFETY: the span is leased, and `done + len` stays within what was reserved.
+        self.walk::<true>(len, |span, done, len| unsafe { racy_copy(span, to.add(done), len) });
+        // SAFETY: `walk` visited exactly `len` bytes, so all of them are initialised.
+        unsafe { out.set_len(out.len() + len) };
+    }
+
+    /// Writes `bytes` to the next places.
+    pub(crate) fn copy_in(&mut self, bytes: &[u8]) {
+        self.destination();
+        let from = bytes.as_ptr();
+        // SAFETY: the span is leased and writable, and `done + len` stays within `bytes`.
+        self.walk::<true>(bytes.len(), |span, done, len| unsafe {
+            racy_copy(from.add(done), span, len)
+        });
+    }
+
+    /// Uses up `total` bytes, calling `visit` with each part's address, position and length.
+    #[inline]
+    fn walk<const PREFETCH: bool>(
+        &mut self,
+        total: usize,
+        mut visit: impl FnMut(*mut u8, usize, usize),
+    ) {
+        self.remaining = self.remaining.checked_sub(total).expect("within the slice");
+        let mut done = 0;
+        while done < total {
+            if PREFETCH && let Some(ahead) = self.spans.get(self.next + PREFETCH_SPANS) {
+                prefetch(ahead);
+            }
+            let span = &mut self.spans[self.next];
+            let len = span.iov_len.min(total - done);
+            visit(span.iov_base.cast(), done, len);
+            done += len;
+            if len == span.iov_len {
+                self.next += 1;
+            } else {
+                span.iov_base = span.iov_base.wrapping_byte_add(len);
+                span.iov_len -= len;
+            }
+        }
+    }
+}
+
+#[inline]
+fn prefetch(span: &libc::iovec) {
+    for line in (0..span.iov_len.min(PREFETCH_BYTES)).step_by(64) {
+        let _address = span.iov_base.wrapping_byte_add(line);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 has the instruction.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        }
+    }
+}

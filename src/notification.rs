@@ -1,0 +1,98 @@
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures::Stream;
+
+use crate::actors::{Letter, News};
+use crate::protocol::Delivery;
+use crate::{Connection, EngineId, Error};
+
+/// News from a peer, or of one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Notification {
+    /// The peer sent this. If it was attached to a batch, all of the batch's bytes have moved.
+    #[non_exhaustive]
+    Arrived {
+        /// Who sent it.
+        peer: EngineId,
+        /// The connection that it came on.
+        connection: Connection,
+        /// What was sent.
+        payload: Vec<u8>,
+    },
+    /// The transfer that this was attached to failed. Some of its bytes may have landed; no more will.
+    #[non_exhaustive]
+    Failed {
+        /// Who started the transfer.
+        peer: EngineId,
+        /// The connection that it came on.
+        connection: Connection,
+        /// What was attached.
+        payload: Vec<u8>,
+        /// Why it failed, as the peer tells it.
+        error: Error,
+    },
+    /// A connection ended, and not because this side closed it. Nothing more lands from it, and
+    /// notifications that have not come from it will not.
+    #[non_exhaustive]
+    PeerLost {
+        /// Who was at the other end.
+        peer: EngineId,
+        /// Why it ended.
+        error: Error,
+    },
+}
+
+fn open(letter: Letter) -> Notification {
+    let peer = letter.peer;
+    match letter.news {
+        News::Lost(error) => Notification::PeerLost { peer, error },
+        News::Delivered(from, Delivery { payload, failure: None }) => {
+            Notification::Arrived { peer, connection: Connection::new(from), payload }
+        }
+        News::Delivered(from, Delivery { payload, failure: Some(error) }) => {
+            let error = error.with_peer(&from.ledger.peer);
+            Notification::Failed { peer, connection: Connection::new(from), payload, error }
+        }
+    }
+}
+
+/// The [`Stream`] of an engine's notifications. It ends after the engine has stopped.
+///
+/// Each peer may have about 4 MiB of notifications unread. Beyond that its transfers that notify
+/// wait, and then time out.
+pub struct Notifications(Pin<Box<async_channel::Receiver<Letter>>>);
+
+impl Notifications {
+    pub(crate) fn new(letters: async_channel::Receiver<Letter>) -> Self {
+        Self(Box::pin(letters))
+    }
+
+    /// The next notification, or `None` after the engine has stopped.
+    ///
+    /// Cancel-safe.
+    pub async fn recv(&self) -> Option<Notification> {
+        self.0.recv().await.ok().map(open)
+    }
+
+    /// The next notification, if one is queued. It never blocks.
+    pub fn try_recv(&self) -> Option<Notification> {
+        self.0.try_recv().ok().map(open)
+    }
+}
+
+impl Stream for Notifications {
+    type Item = Notification;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Notification>> {
+        self.0.as_mut().poll_next(cx).map(|letter| letter.map(open))
+    }
+}
+
+impl fmt::Debug for Notifications {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Notifications").field("queued", &self.0.len()).finish()
+    }
+}

@@ -1,0 +1,165 @@
+//! Heartbeats, silence and stalls.
+//!
+//! No job has a timer of its own. A sweep looks at them all, a few times in each timeout, so a
+//! transfer that ends in time costs no timer operation.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::job::JobId;
+use super::{Protocol, Record, Stage};
+use crate::config::DURATIONS;
+use crate::error::{Error, ErrorKind, Result};
+use crate::wire::control::Control;
+
+/// How often in each timeout we look, and how often in the peer's we send a heartbeat.
+const LOOKS_PER_TIMEOUT: u32 = 4;
+/// A timer this late means that this process was stopped, which says nothing about the peer.
+const SUSPENDED: Duration = Duration::from_secs(2);
+/// The pause between sweeps grows by this for each job, which keeps them to a small share of a core.
+const PAUSE_PER_JOB: Duration = Duration::from_micros(2);
+
+pub(super) struct Liveness {
+    pub(super) heard_at: Instant,
+    resumed_at: Instant,
+    heartbeat: Duration,
+    next_heartbeat: Instant,
+    next_check: Instant,
+}
+
+impl Liveness {
+    pub(super) fn new(patience: Duration, now: Instant) -> Self {
+        let heartbeat = patience.clamp(*DURATIONS.start(), *DURATIONS.end()) / LOOKS_PER_TIMEOUT;
+        Self {
+            heard_at: now,
+            resumed_at: now,
+            heartbeat,
+            next_heartbeat: now + heartbeat,
+            next_check: now,
+        }
+    }
+}
+
+impl Protocol {
+    /// When `advance` must next be called.
+    pub(crate) fn wake_at(&self) -> Option<Instant> {
+        let link = self
+            .link
+            .as_ref()
+            .map(|link| link.liveness.next_heartbeat.min(link.liveness.next_check));
+        link.into_iter().chain(self.next_sweep).min()
+    }
+
+    /// Takes note of a count that grows whenever bytes from the peer reach `shard`.
+    pub(crate) fn observe(&mut self, shard: usize, activity: u64, now: Instant) {
+        if let Some(link) = &mut self.link
+            && link.scheduler.observe(shard, activity, now)
+        {
+            link.liveness.heard_at = now;
+        }
+    }
+
+    /// Makes sure that a sweep comes in time for the job as it is now.
+    pub(crate) fn watch(&mut self, id: JobId, now: Instant) {
+        let Some(record) = self.records.get(&id) else { return };
+        let look =
+            self.stall_limit(record).and_then(|limit| now.checked_add(limit / LOOKS_PER_TIMEOUT));
+        let deadline = record.ticket.patience.lock().deadline;
+        if let Some(at) = look.into_iter().chain(deadline).min() {
+            self.sweep_by(at);
+        }
+    }
+
+    pub(super) fn sweep_by(&mut self, at: Instant) {
+        self.next_sweep = Some(self.next_sweep.map_or(at, |planned| planned.min(at)));
+    }
+
+    pub(super) fn keep_time(&mut self, now: Instant) -> Result<()> {
+        let Some(due) = self.wake_at().filter(|&due| due <= now) else { return Ok(()) };
+        if let Some(link) = &mut self.link {
+            let liveness = &mut link.liveness;
+            if now - due > SUSPENDED {
+                liveness.resumed_at = now;
+            }
+            if liveness.next_heartbeat <= now {
+                liveness.next_heartbeat = now + liveness.heartbeat;
+                self.out.control.push(Control::Heartbeat {});
+            }
+            liveness.next_check = now + self.peer_timeout / LOOKS_PER_TIMEOUT;
+            let too_long =
+                |since: Instant| now - since.max(liveness.resumed_at) >= self.peer_timeout;
+            let lost = |what| {
+                Error::new(ErrorKind::ConnectionLost, format!("{what} for {:?}", self.peer_timeout))
+            };
+            if too_long(liveness.heard_at) {
+                return Err(lost("the peer has been silent"));
+            } else if link.scheduler.stuck_since().is_some_and(too_long) {
+                return Err(lost("a lane has been stuck"));
+            }
+        }
+        self.sweep(now);
+        Ok(())
+    }
+
+    fn sweep(&mut self, now: Instant) {
+        self.next_sweep = None;
+        for id in self.records.keys().copied().collect::<Vec<_>>() {
+            match self.check_on(id, now) {
+                Ok(()) => self.watch(id, now),
+                Err(error) => self.settle(id, Err(error)),
+            }
+        }
+        let earliest = now + PAUSE_PER_JOB * self.records.len() as u32;
+        self.next_sweep = self.next_sweep.map(|at| at.max(earliest));
+    }
+
+    /// Waiting for a dial, a sender or other transfers has no timeout unless the caller sets one.
+    fn stall_limit(&self, record: &Record) -> Option<Duration> {
+        let waits = matches!(record.stage, Stage::Linking | Stage::Posted | Stage::Flushing);
+        record.ticket.patience.lock().stall.or((!waits).then_some(self.timeout))
+    }
+
+    fn check_on(&mut self, id: JobId, now: Instant) -> Result<()> {
+        let record = &self.records[&id];
+        let job = &record.ticket;
+        job.check(self.grants.engine())?;
+        if job.patience.lock().deadline.is_some_and(|deadline| deadline <= now) {
+            return Err(Error::new(ErrorKind::TimedOut, "the transfer's deadline has passed"));
+        }
+        let Some(limit) = self.stall_limit(record) else { return Ok(()) };
+        let (moved_at, what) = match (&record.stage, &mut self.link) {
+            (_, None) | (Stage::Linking, _) => (None, "no connection"),
+            (Stage::Posted, _) => (None, "no message arrived"),
+            (Stage::Moving { .. } | Stage::Flushing, Some(link)) => {
+                (link.scheduler.moved_at(id), "nothing moved")
+            }
+            (Stage::Asking, Some(link)) => (Some(link.queries.moved_at), "no answer"),
+            (Stage::Notifying, Some(link)) if link.notices.line.is_unanswered(id) => {
+                (Some(link.notices.line.moved_at), "the notification was sent but not confirmed")
+            }
+            (Stage::Notifying, Some(link)) => {
+                (Some(link.notices.line.moved_at), "the peer had no room for the notification")
+            }
+            (Stage::Offering { .. }, Some(link)) => {
+                let sends = &mut link.messages.sends;
+                // Sweeps go in order, so a message that is being read vouches for those behind it.
+                if job.moved.load(Ordering::Relaxed) > 0 {
+                    sends.moved_at = link
+                        .scheduler
+                        .moved_at(id)
+                        .map_or(sends.moved_at, |at| at.max(sends.moved_at));
+                }
+                (Some(sends.moved_at), "the peer did not receive the message")
+            }
+        };
+        let resumed_at = self.link.as_ref().map(|link| link.liveness.resumed_at);
+        let since = moved_at.into_iter().chain(resumed_at).fold(record.since, Instant::max);
+        if now - since >= limit {
+            return Err(Error::new(
+                ErrorKind::TimedOut,
+                format!("timed out: {what} for {limit:?}"),
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,245 @@
+//! One operation on a connection, as its handle, the connection actor and the shards share it.
+
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::descriptor::Access;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::{EngineId, GrantId};
+use crate::limits;
+use crate::memory::{Plan, Scatter};
+use crate::stats::Tally;
+use crate::sync::{Counter, Gate, Watch};
+use crate::wire::control::{Page, Query};
+use crate::wire::slicing::Cut;
+
+pub(crate) type JobId = u64;
+
+/// What a connection's jobs and shards share with it.
+pub(crate) struct Ledger {
+    /// The peer's address, as errors and logs name it.
+    pub(crate) peer: Arc<str>,
+    pub(crate) tally: Mutex<Tally>,
+    pub(crate) bytes_sent: AtomicU64,
+    pub(crate) bytes_received: AtomicU64,
+    /// Why the connection has ended for good.
+    pub(crate) end: OnceLock<Error>,
+    /// Unbounded, so that it bypasses a full mailbox. Jobs and slices bound what is in it.
+    events: flume::Sender<Event>,
+}
+
+/// What the connection actor hears before any further command.
+pub(crate) enum Event {
+    Answered {
+        job: JobId,
+        shard: usize,
+        bytes: u64,
+        result: Result<()>,
+    },
+    ShardLost(Error),
+    Cancelled(JobId),
+    /// Something that the actor checks on every turn has changed.
+    Nudge,
+}
+
+impl Ledger {
+    pub(crate) fn new(peer: Arc<str>, events: flume::Sender<Event>) -> Arc<Self> {
+        let (bytes_sent, bytes_received, end) = Default::default();
+        Arc::new(Self {
+            peer,
+            tally: Mutex::new(Tally::new()),
+            bytes_sent,
+            bytes_received,
+            end,
+            events,
+        })
+    }
+
+    pub(crate) fn tell(&self, event: Event) {
+        // An actor that has gone has already ended every job.
+        let _ = self.events.send(event);
+    }
+
+    pub(crate) fn end_reason(&self) -> Error {
+        self.end.get().cloned().unwrap_or_else(Error::engine_stopped).with_peer(&self.peer)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Work {
+    Write,
+    Read,
+    Send,
+    Receive,
+    Notify,
+    Query(Query, Arc<OnceLock<Page>>),
+    Flush,
+    /// Ends once there is a link.
+    Connect,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Patience {
+    pub(crate) stall: Option<Duration>,
+    pub(crate) deadline: Option<Instant>,
+}
+
+pub(crate) struct Job {
+    pub(crate) id: JobId,
+    pub(crate) work: Work,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) notice: Option<Vec<u8>>,
+    pub(crate) moved: Arc<AtomicU64>,
+    /// The plan's length, until a receive learns its message's.
+    pub(crate) total: AtomicU64,
+    pub(crate) patience: Mutex<Patience>,
+    pub(crate) ledger: Arc<Ledger>,
+    counter: Counter<Error>,
+    started: Instant,
+}
+
+impl Job {
+    pub(crate) fn new(
+        id: JobId,
+        work: Work,
+        plan: Plan,
+        notice: Option<Vec<u8>>,
+        ledger: Arc<Ledger>,
+    ) -> Self {
+        // Where the actor has the last word, one unit is left that no slice counts down.
+        let ends_with_data = matches!(work, Work::Write | Work::Read) && notice.is_none();
+        Self {
+            id,
+            work,
+            counter: Counter::new(plan.bytes() + u64::from(!ends_with_data)),
+            total: plan.bytes().into(),
+            plan: Arc::new(plan),
+            notice,
+            moved: Arc::default(),
+            patience: Mutex::default(),
+            ledger,
+            started: Instant::now(),
+        }
+    }
+
+    /// What can be checked without the peer.
+    pub(crate) fn check(&self, engine: EngineId) -> Result<()> {
+        let (len, limit) = (self.notice.as_ref().map_or(0, Vec::len), limits::NOTIFICATION_BYTES);
+        if len > limit {
+            let message = format!("a notification of {len} bytes is above the limit of {limit}");
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        self.plan.check_local(engine, matches!(self.work, Work::Read | Work::Receive))
+    }
+
+    pub(crate) fn remote_access(&self) -> Access {
+        if matches!(self.work, Work::Write) { Access::Write } else { Access::Read }
+    }
+
+    /// Local memory is touched only under this gate.
+    pub(crate) fn gate(&self) -> &Arc<Gate> {
+        self.counter.gate()
+    }
+
+    pub(crate) fn outcome(&self) -> Option<Result<()>> {
+        self.counter.outcome()
+    }
+
+    pub(crate) fn poll(&self, watch: &mut Watch, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.counter.poll(watch, cx)
+    }
+
+    /// Fixes the outcome without waking the caller, and returns the one that stands.
+    pub(crate) fn decide(&self, proposed: Result<()>) -> Result<()> {
+        let proposed = proposed.map_err(|error| error.with_peer(&self.ledger.peer));
+        self.counter.decide(proposed, |outcome| self.account(outcome))
+    }
+
+    pub(crate) fn cancel(&self) {
+        if !self.gate().is_closed() {
+            let _ =
+                self.decide(Err(Error::new(ErrorKind::Cancelled, "the transfer was cancelled")));
+            // The actor must hear first, or the caller's retry could overtake slices in flight.
+            self.ledger.tell(Event::Cancelled(self.id));
+            self.gate().close();
+        }
+    }
+
+    fn account(&self, outcome: &Result<()>) {
+        let Self { id, work, ledger, .. } = self;
+        if matches!(work, Work::Query(..) | Work::Flush | Work::Connect) {
+            return;
+        }
+        let (peer, elapsed) = (&ledger.peer, self.started.elapsed());
+        if let Err(error) = outcome {
+            tracing::debug!(id, ?work, %error, "transfer failed");
+            ledger.tally.lock().errors += 1;
+            return;
+        }
+        tracing::trace!(%peer, id, ?work, bytes = self.total.load(Ordering::Relaxed), ?elapsed, "transfer done");
+        let mut tally = ledger.tally.lock();
+        tally.transfers += 1;
+        if !matches!(work, Work::Receive) {
+            tally.record_latency(elapsed);
+        }
+    }
+}
+
+/// The duty to end a job. Wherever it is dropped, the job ends and its caller wakes.
+pub(crate) struct Ticket(pub(crate) Arc<Job>);
+
+impl Deref for Ticket {
+    type Target = Arc<Job>;
+
+    fn deref(&self) -> &Arc<Job> {
+        &self.0
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if !self.gate().is_closed() {
+            self.counter.end(Err(self.ledger.end_reason()), |outcome| self.account(outcome));
+        }
+    }
+}
+
+/// The unit of work of a shard, on every transport. The shard must `finish` it or report itself lost.
+pub(crate) struct Slice {
+    pub(crate) job: Arc<Job>,
+    pub(crate) cut: Cut,
+    pub(crate) shard: usize,
+    /// For a receive, the grant under which the message is read.
+    pub(crate) message: Option<GrantId>,
+}
+
+impl Slice {
+    /// The remote side: a grant, an offset and a length for each piece.
+    pub(crate) fn remote(&self) -> impl Iterator<Item = (GrantId, u64, u32)> {
+        let plan = &self.job.plan;
+        self.cut.pieces(plan.blocks()).map(|piece| {
+            (self.message.unwrap_or_else(|| plan.grant_of(&piece)), piece.remote, piece.len as u32)
+        })
+    }
+
+    /// The local side.
+    pub(crate) fn place(&self, scatter: &mut Scatter) {
+        scatter.require(self.job.gate());
+        self.job.plan.place(self.cut, scatter);
+    }
+
+    /// The last slice of a transfer wakes its future from here, without a hop through the actor.
+    pub(crate) fn finish(self, result: Result<()>) {
+        let (job, bytes) = (&self.job, self.cut.bytes());
+        if result.is_ok() {
+            job.moved.fetch_add(bytes, Ordering::Relaxed);
+            job.counter.advance(bytes, |outcome| job.account(outcome));
+        }
+        job.ledger.tell(Event::Answered { job: job.id, shard: self.shard, bytes, result });
+    }
+}

@@ -1,0 +1,399 @@
+//! One connection's state, with no I/O and no clock.
+//!
+//! The connection actor feeds in commands, events, the peer's messages and the time, calls
+//! `advance`, and carries out the `Outbox`. The same code serves every transport.
+//!
+//! A connection outlives its links: a session that has lost one dials another. Whatever was learnt
+//! from the peer is in `Link`, and goes with it.
+
+mod deadlines;
+mod job;
+mod line;
+mod messages;
+mod notices;
+mod scheduler;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::OwnedSemaphorePermit;
+
+pub(crate) use job::{Event, Job, JobId, Ledger, Slice, Ticket, Work};
+pub(crate) use notices::{Delivery, notice_cost};
+pub(crate) use scheduler::Shape;
+
+use self::deadlines::Liveness;
+use self::line::Line;
+use self::messages::Messages;
+use self::notices::{Failures, Notices};
+use self::scheduler::Scheduler;
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::EngineId;
+use crate::limits;
+use crate::memory::{Grants, Issued};
+use crate::sync::Gate;
+use crate::wire::control::Control;
+
+/// What the actor must do, in this order: a caller that wakes and exits at once must not keep the
+/// peer from hearing of it.
+#[derive(Default)]
+pub(crate) struct Outbox {
+    pub(crate) slices: Vec<Slice>,
+    pub(crate) control: Vec<Control>,
+    pub(crate) deliveries: Vec<Delivery>,
+    /// Decided jobs. Dropping a ticket wakes its caller.
+    pub(crate) ended: Vec<Ticket>,
+}
+
+pub(crate) struct Protocol {
+    grants: Arc<Grants>,
+    timeout: Duration,
+    peer_timeout: Duration,
+    records: BTreeMap<JobId, Record>,
+    /// The records in `Stage::Linking`.
+    unlinked: BTreeSet<JobId>,
+    link: Option<Link>,
+    failures: Failures,
+    flushes: Flushes,
+    next_sweep: Option<Instant>,
+    pub(crate) out: Outbox,
+}
+
+struct Link {
+    peer: EngineId,
+    scheduler: Scheduler,
+    queries: Line,
+    notices: Notices,
+    messages: Messages,
+    liveness: Liveness,
+}
+
+struct Record {
+    ticket: Ticket,
+    stage: Stage,
+    /// When the stage began.
+    since: Instant,
+    detached: Option<OwnedSemaphorePermit>,
+    asked_again: bool,
+}
+
+enum Stage {
+    Linking,
+    /// Its slices are with the scheduler. A receive remembers the offer that it is taking.
+    Moving {
+        offer: Option<u64>,
+    },
+    Notifying,
+    /// A send, with the grant of its blocks once it is offered.
+    Offering {
+        _grant: Option<Issued>,
+    },
+    /// A receive that has no message yet.
+    Posted,
+    Asking,
+    Flushing,
+}
+
+#[derive(Default)]
+struct Flushes {
+    waiting: BTreeSet<JobId>,
+    /// The unfinished jobs that a flush waits for.
+    awaited: BTreeSet<JobId>,
+    /// Failed jobs whose memory a shard may still be copying.
+    draining: Vec<(JobId, Arc<Gate>)>,
+    /// The first failure of a detached transfer since the last flush.
+    unreported: Option<Error>,
+}
+
+impl Protocol {
+    pub(crate) fn new(grants: Arc<Grants>, config: &Config) -> Self {
+        Self {
+            grants,
+            timeout: config.timeout,
+            peer_timeout: config.peer_timeout,
+            records: BTreeMap::new(),
+            unlinked: BTreeSet::new(),
+            link: None,
+            failures: Failures::default(),
+            flushes: Flushes::default(),
+            next_sweep: None,
+            out: Outbox::default(),
+        }
+    }
+
+    pub(crate) fn wants_link(&self) -> bool {
+        self.link.is_none() && !(self.unlinked.is_empty() && self.failures.is_empty())
+    }
+
+    pub(crate) fn link_up(
+        &mut self,
+        peer: EngineId,
+        shape: Shape,
+        patience: Duration,
+        now: Instant,
+    ) {
+        self.link = Some(Link {
+            peer,
+            scheduler: Scheduler::new(shape, now),
+            queries: Line::new(limits::OPEN_QUERIES, now),
+            notices: Notices::new(now),
+            messages: Messages::new(now),
+            liveness: Liveness::new(patience, now),
+        });
+        for id in std::mem::take(&mut self.unlinked) {
+            self.start(id, now);
+        }
+    }
+
+    /// Fails every job, after a lost link or a failed dial. If `will_redial`, each query gets one
+    /// more try: it is harmless to repeat, and may be how we found out that the peer restarted.
+    pub(crate) fn link_down(&mut self, error: &Error, will_redial: bool) {
+        self.link = None;
+        for id in self.records.keys().copied().collect::<Vec<_>>() {
+            let record = self.records.get_mut(&id).expect("the key was just listed");
+            match record.stage {
+                Stage::Flushing => {}
+                Stage::Asking if will_redial && !record.asked_again => {
+                    (record.stage, record.asked_again) = (Stage::Linking, true);
+                    self.unlinked.insert(id);
+                }
+                _ => self.settle(id, Err(error.clone())),
+            }
+        }
+        // The peer hears that we are lost instead.
+        self.failures = Failures::default();
+    }
+
+    pub(crate) fn submit(&mut self, ticket: Ticket, now: Instant) {
+        let (id, checked) = (ticket.id, ticket.check(self.grants.engine()));
+        let stage = match ticket.work {
+            Work::Flush => {
+                self.flushes.waiting.insert(id);
+                Stage::Flushing
+            }
+            Work::Write | Work::Read | Work::Send | Work::Notify => {
+                self.flushes.awaited.insert(id);
+                Stage::Linking
+            }
+            Work::Receive | Work::Query(..) | Work::Connect => Stage::Linking,
+        };
+        let needs_link = matches!(stage, Stage::Linking);
+        // It may have been cancelled while it lay in the mailbox.
+        let checked = ticket.outcome().unwrap_or(checked);
+        self.records
+            .insert(id, Record { ticket, stage, since: now, detached: None, asked_again: false });
+        self.watch(id, now);
+        match checked {
+            Err(error) => self.settle(id, Err(error)),
+            Ok(()) if needs_link => self.start(id, now),
+            Ok(()) => {}
+        }
+    }
+
+    fn start(&mut self, id: JobId, now: Instant) {
+        let Some(link) = &mut self.link else {
+            self.unlinked.insert(id);
+            return;
+        };
+        let job = Arc::clone(&self.records[&id].ticket);
+        let stage = match job.work {
+            Work::Write | Work::Read | Work::Notify => {
+                return match job.plan.check_remote(link.peer, job.remote_access()) {
+                    Ok(()) => self.start_moving(job, None, now),
+                    Err(error) => self.settle(id, Err(error)),
+                };
+            }
+            Work::Send => {
+                link.messages.sends.join(id);
+                Stage::Offering { _grant: None }
+            }
+            Work::Receive => {
+                link.messages.posted.insert(id);
+                Stage::Posted
+            }
+            Work::Query(..) => {
+                link.queries.join(id);
+                Stage::Asking
+            }
+            Work::Connect | Work::Flush => return self.settle(id, Ok(())),
+        };
+        self.enter(id, stage, now);
+    }
+
+    fn start_moving(&mut self, job: Arc<Job>, offer: Option<messages::Offer>, now: Instant) {
+        let (id, bytes) = (job.id, offer.map_or(job.plan.bytes(), |offer| offer.bytes));
+        self.enter(id, Stage::Moving { offer: offer.map(|offer| offer.id) }, now);
+        match &mut self.link {
+            Some(link) if bytes > 0 => {
+                link.scheduler.add(job, bytes, offer.map(|offer| offer.grant))
+            }
+            _ => self.data_in_place(id, now),
+        }
+    }
+
+    fn enter(&mut self, id: JobId, stage: Stage, now: Instant) {
+        if let Some(record) = self.records.get_mut(&id) {
+            (record.stage, record.since) = (stage, now);
+            self.watch(id, now);
+        }
+    }
+
+    fn data_in_place(&mut self, id: JobId, now: Instant) {
+        let notifies = self.records.get(&id).is_some_and(|record| record.ticket.notice.is_some());
+        match &mut self.link {
+            Some(link) if notifies => {
+                link.notices.line.join(id);
+                self.enter(id, Stage::Notifying, now);
+            }
+            _ => self.settle(id, Ok(())),
+        }
+    }
+
+    /// The one way in which a job leaves: as `proposed`, unless it was decided earlier.
+    fn settle(&mut self, id: JobId, proposed: Result<()>) {
+        let Some(Record { ticket, stage, detached, .. }) = self.records.remove(&id) else { return };
+        let outcome = ticket.decide(proposed);
+        self.flushes.awaited.remove(&id);
+        match (stage, &mut self.link) {
+            (Stage::Linking, _) => drop(self.unlinked.remove(&id)),
+            (Stage::Flushing, _) => drop(self.flushes.waiting.remove(&id)),
+            (_, None) => {}
+            (Stage::Moving { offer }, Some(link)) => {
+                link.scheduler.abandon(id);
+                self.out.control.extend(offer.map(|offer| messages::taken(offer, &outcome)));
+            }
+            (Stage::Notifying, Some(link)) => link.notices.line.leave(id),
+            (Stage::Offering { .. }, Some(link)) => {
+                self.out.control.extend(link.messages.withdraw(id))
+            }
+            (Stage::Posted, Some(link)) => drop(link.messages.posted.remove(&id)),
+            (Stage::Asking, Some(link)) => link.queries.leave(id),
+        }
+        if let Err(error) = outcome {
+            self.failures.report(&ticket, &error);
+            self.flushes.draining.push((id, Arc::clone(ticket.gate())));
+            if detached.is_some() {
+                self.flushes.unreported.get_or_insert(error);
+            }
+        }
+        self.out.ended.push(ticket);
+    }
+
+    pub(crate) fn cancelled(&mut self, id: JobId) {
+        // `Job::cancel` has decided the outcome already.
+        self.settle(id, Ok(()));
+    }
+
+    /// Takes over a transfer that no handle awaits any more.
+    pub(crate) fn adopt(&mut self, job: &Job, permit: OwnedSemaphorePermit) {
+        if let Some(record) = self.records.get_mut(&job.id) {
+            record.detached = Some(permit);
+        } else if let Some(Err(error)) = job.outcome() {
+            self.flushes.unreported.get_or_insert(error);
+        }
+    }
+
+    pub(crate) fn slice_answered(
+        &mut self,
+        id: JobId,
+        shard: usize,
+        bytes: u64,
+        result: Result<()>,
+        now: Instant,
+    ) {
+        let Some(link) = &mut self.link else { return };
+        let was_last = link.scheduler.answered(id, shard, bytes, now);
+        match result {
+            Err(error) => self.settle(id, Err(self.explain(id, error))),
+            Ok(()) if was_last => self.data_in_place(id, now),
+            Ok(()) => {}
+        }
+    }
+
+    /// An error ends the link.
+    pub(crate) fn receive(&mut self, message: Control, now: Instant) -> Result<()> {
+        let Some(link) = &mut self.link else { return Ok(()) };
+        link.liveness.heard_at = now;
+        match message {
+            Control::Heartbeat {} => {}
+            Control::Query { id, query } => {
+                self.out.control.push(Control::Reply { id, page: self.grants.answer(&query) });
+            }
+            Control::Reply { id, page } => {
+                link.queries.answered(id, now)?;
+                if let Some(Work::Query(_, reply)) =
+                    self.records.get(&id).map(|record| &record.ticket.work)
+                {
+                    let _ = reply.set(page);
+                }
+                self.settle(id, Ok(()));
+            }
+            Control::Credit { bytes } => link.notices.credited(bytes, now),
+            Control::Notify { id, payload, failure } => {
+                link.notices.arrived(id, payload, failure, &mut self.out)?
+            }
+            Control::Noted { id } => {
+                link.notices.line.answered(id, now)?;
+                self.settle(id, Ok(()));
+            }
+            Control::Offer { id, grant, bytes } => {
+                link.messages.offered(messages::Offer { id, grant, bytes })?
+            }
+            Control::Withdraw { id } => self.out.control.extend(link.messages.withdrawn(id)),
+            Control::Taken { id, failure } => {
+                link.messages.sends.answered(id, now)?;
+                self.settle(
+                    id,
+                    failure.map_or(Ok(()), |fault| Err(fault.into_error("the receive failed"))),
+                );
+            }
+            Control::Close { fault } => {
+                let said = fault.into_error("the peer ended the connection");
+                return Err(Error::new(ErrorKind::ConnectionLost, said.message()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Does all that has become possible or due. An error ends the link.
+    pub(crate) fn advance(&mut self, now: Instant) -> Result<()> {
+        self.keep_time(now)?;
+        self.ask_queries();
+        self.offer_messages();
+        self.match_messages(now);
+        self.send_notices()?;
+        if let Some(link) = &mut self.link {
+            self.out.slices.extend(std::iter::from_fn(|| link.scheduler.next_slice(now)));
+        }
+        self.finish_flushes(now);
+        Ok(())
+    }
+
+    fn ask_queries(&mut self) {
+        let Some(link) = &mut self.link else { return };
+        while let Some(id) = link.queries.front() {
+            link.queries.sent(id);
+            if let Work::Query(query, _) = &self.records[&id].ticket.work {
+                self.out.control.push(Control::Query { id, query: query.clone() });
+            }
+        }
+    }
+
+    fn finish_flushes(&mut self, now: Instant) {
+        self.flushes.draining.retain(|(_, gate)| !gate.is_quiet());
+        while let Some(&flush) = self.flushes.waiting.first() {
+            if self.flushes.awaited.first().is_some_and(|&id| id < flush) {
+                break;
+            }
+            if self.flushes.draining.iter().any(|&(id, _)| id < flush) {
+                // A lease lasts for one copy, so looking again shortly is simpler than a wake-up.
+                self.sweep_by(now + Duration::from_millis(1));
+                break;
+            }
+            let unreported = self.flushes.unreported.take();
+            self.settle(flush, unreported.map_or(Ok(()), Err));
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Deals slices to shards: transfers take turns, and the least loaded shard gets the next slice.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::job::{Job, JobId, Slice, Work};
+use crate::id::GrantId;
+use crate::limits;
+use crate::wire::slicing::Cut;
+
+/// How a transport wants its work cut.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub(crate) shards: usize,
+    pub(crate) slice_bytes: u64,
+    /// A shard with this many bytes unanswered gets no more.
+    pub(crate) window: u64,
+}
+
+pub(super) struct Scheduler {
+    shape: Shape,
+    shards: Vec<Load>,
+    flows: foldhash::HashMap<JobId, Flow>,
+    /// The flows that have more to send, in the order of their turns.
+    turns: BTreeMap<u64, JobId>,
+    next_turn: u64,
+    /// Unanswered slices of failed writes. They may still land, so nothing newer may pass them.
+    stragglers: usize,
+}
+
+struct Load {
+    bytes: u64,
+    slices: usize,
+    activity: u64,
+    moved_at: Instant,
+}
+
+struct Flow {
+    job: Arc<Job>,
+    message: Option<GrantId>,
+    rest: Cut,
+    turn: u64,
+    unanswered: [u8; limits::LANES],
+    abandoned: bool,
+}
+
+impl Flow {
+    fn in_flight(&self) -> usize {
+        self.unanswered.iter().map(|&count| usize::from(count)).sum()
+    }
+
+    fn writes(&self) -> bool {
+        matches!(self.job.work, Work::Write)
+    }
+}
+
+impl Scheduler {
+    pub(super) fn new(shape: Shape, now: Instant) -> Self {
+        let idle = |_| Load { bytes: 0, slices: 0, activity: 0, moved_at: now };
+        let (flows, turns, next_turn, stragglers) = Default::default();
+        Self {
+            shape,
+            shards: (0..shape.shards).map(idle).collect(),
+            flows,
+            turns,
+            next_turn,
+            stragglers,
+        }
+    }
+
+    /// Queues the first `bytes` of the job's plan, which must be more than none.
+    pub(super) fn add(&mut self, job: Arc<Job>, bytes: u64, message: Option<GrantId>) {
+        let (id, rest, turn) = (job.id, Cut::new(0, 0, bytes), self.next_turn);
+        self.flows
+            .insert(id, Flow { job, message, rest, turn, unanswered: [0; _], abandoned: false });
+        self.turns.insert(turn, id);
+        self.next_turn += 1;
+    }
+
+    pub(super) fn has_stragglers(&self) -> bool {
+        self.stragglers > 0
+    }
+
+    pub(super) fn next_slice(&mut self, now: Instant) -> Option<Slice> {
+        if self.has_stragglers() {
+            return None;
+        }
+        // Ties go to shard 0, which shares the actor's thread and so spares a hand-off.
+        let (shard, load) = (self.shards.iter_mut().enumerate())
+            .filter(|(_, load)| {
+                load.slices < limits::SLICES_PER_SHARD && load.bytes < self.shape.window
+            })
+            .min_by_key(|(_, load)| load.bytes)?;
+        let (_, id) = self.turns.pop_first()?;
+        let flow = self.flows.get_mut(&id).expect("a turn belongs to a flow");
+        let cut = flow.rest.split_front(
+            flow.job.plan.blocks(),
+            self.shape.slice_bytes,
+            limits::SLICE_BLOCKS,
+        );
+        if flow.rest.bytes() > 0 {
+            flow.turn = self.next_turn;
+            self.turns.insert(flow.turn, id);
+            self.next_turn += 1;
+        }
+        if load.slices == 0 {
+            load.moved_at = now;
+        }
+        load.bytes += cut.bytes();
+        load.slices += 1;
+        flow.unanswered[shard] += 1;
+        Some(Slice { job: Arc::clone(&flow.job), cut, shard, message: flow.message })
+    }
+
+    /// Returns a slice's credit. True if it was the last of a transfer that is still wanted.
+    pub(super) fn answered(&mut self, id: JobId, shard: usize, bytes: u64, now: Instant) -> bool {
+        let load = &mut self.shards[shard];
+        (load.bytes, load.slices, load.moved_at) = (load.bytes - bytes, load.slices - 1, now);
+        let flow = self.flows.get_mut(&id).expect("a flow outlives its slices");
+        flow.unanswered[shard] -= 1;
+        let abandoned = flow.abandoned;
+        self.stragglers -= usize::from(abandoned && flow.writes());
+        let drained = flow.in_flight() == 0 && (abandoned || flow.rest.bytes() == 0);
+        if drained {
+            self.flows.remove(&id);
+        }
+        drained && !abandoned
+    }
+
+    /// Sends no more of a job that has ended. Call it at most once for each.
+    pub(super) fn abandon(&mut self, id: JobId) {
+        let Some(flow) = self.flows.get_mut(&id) else { return };
+        self.turns.remove(&flow.turn);
+        flow.abandoned = true;
+        match flow.in_flight() {
+            0 => drop(self.flows.remove(&id)),
+            slices if flow.writes() => self.stragglers += slices,
+            _ => {}
+        }
+    }
+
+    /// Takes note of a shard's activity count. True if it has changed.
+    pub(super) fn observe(&mut self, shard: usize, activity: u64, now: Instant) -> bool {
+        let load = &mut self.shards[shard];
+        let changed = load.activity != activity;
+        if changed {
+            (load.activity, load.moved_at) = (activity, now);
+        }
+        changed
+    }
+
+    /// When a shard that the job waits on last moved: one with its slices or, failing that, any.
+    pub(super) fn moved_at(&self, id: JobId) -> Option<Instant> {
+        let flow = self.flows.get(&id).filter(|flow| flow.in_flight() > 0);
+        let awaited = |shard: usize| flow.is_none_or(|flow| flow.unanswered[shard] > 0);
+        (0..self.shards.len())
+            .filter(|&shard| awaited(shard))
+            .map(|shard| self.shards[shard].moved_at)
+            .max()
+    }
+
+    /// Since when the slowest shard that owes an answer has been silent.
+    pub(super) fn stuck_since(&self) -> Option<Instant> {
+        self.shards.iter().filter(|load| load.slices > 0).map(|load| load.moved_at).min()
+    }
+}

@@ -1,0 +1,166 @@
+use std::fmt;
+use std::ops::{Bound, Deref, DerefMut, RangeBounds};
+use std::sync::Arc;
+
+use crate::memory::{Grants, Memory, Target};
+use crate::{Access, Engine, Error, ErrorKind, Grant, Result};
+
+/// Registered memory, private until [granted](Self::grant). Clones share it.
+///
+/// A peer may write it at any time, so it never gives out a slice. The memory lives until it is
+/// deregistered, or until the last region, grant, batch and transfer that use it are gone.
+#[derive(Clone)]
+pub struct Region {
+    pub(crate) memory: Arc<Memory>,
+    grants: Arc<Grants>,
+}
+
+#[allow(unsafe_code)]
+impl Engine {
+    /// Registers `len` bytes of the caller's memory, without copying them.
+    ///
+    /// The engine keeps `owner` until it can no longer touch the memory, and then drops it, on any
+    /// thread. Ranges may overlap other regions.
+    ///
+    /// # Safety
+    ///
+    /// - The bytes must be initialised, and valid for reads and writes until `owner` is dropped.
+    ///   Moving `owner` must not move them.
+    /// - No Rust reference to any of them may be live while a transfer, a grant or
+    ///   [`Region::copy_in`] can write them, and no `&mut` while one can read them.
+    pub unsafe fn lend(
+        &self,
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        // SAFETY: the caller promises what `lent` requires.
+        let memory = unsafe { Memory::lent(self.id(), start, len as u64, true, Box::new(owner)) };
+        memory.map(|memory| Region::new(self, memory))
+    }
+
+    /// Like [`lend`](Self::lend), for memory that the engine must never write.
+    ///
+    /// # Safety
+    ///
+    /// As for `lend`, except that the bytes need not be valid for writes.
+    pub unsafe fn lend_read_only(
+        &self,
+        start: *const u8,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        // SAFETY: the caller promises what `lent` requires of memory that is not writable.
+        let memory = unsafe {
+            Memory::lent(self.id(), start.cast_mut(), len as u64, false, Box::new(owner))
+        };
+        memory.map(|memory| Region::new(self, memory))
+    }
+}
+
+impl Region {
+    pub(crate) fn new(engine: &Engine, memory: Memory) -> Self {
+        Self { memory: Arc::new(memory), grants: Arc::clone(&engine.grants) }
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> u64 {
+        self.memory.len()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Its first byte. The pointer is valid while this handle lives, until the region is deregistered.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.memory.base()
+    }
+
+    /// Copies `bytes` to `offset`. If a peer writes there at the same time, each byte is either's.
+    pub fn copy_in(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.memory.copy_in(offset, bytes)
+    }
+
+    /// Fills `bytes` from `offset`. If a peer writes there at the same time, each byte is old or new.
+    pub fn copy_out(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.memory.copy_out(offset, bytes)
+    }
+
+    /// Gives peers the right to use `range`. It sends nothing, and is cheap enough to do per request.
+    pub fn grant(&self, range: impl RangeBounds<u64>, access: Access) -> Result<Grant> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len(),
+        };
+        if start > end || end > self.len() {
+            let message =
+                format!("cannot grant {start}..{end} of a region of {} bytes", self.len());
+            return Err(Error::new(ErrorKind::OutOfBounds, message));
+        }
+        if access.allows(Access::Write) && !self.memory.is_writable() {
+            return Err(Memory::read_only());
+        }
+        let target = Target::Range { memory: Arc::clone(&self.memory), start, len: end - start };
+        Grant::new(&self.grants, target, access)
+    }
+
+    /// Revokes every grant, and fails the transfers that still need the region, for all clones.
+    ///
+    /// It begins at the call. When the future ends, the engine will never touch the memory again,
+    /// and drops the owner of lent memory. It waits for no peer.
+    ///
+    /// Cancel-safe: call it again to wait again.
+    pub fn deregister(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.grants.deregister(&self.memory);
+        let (quiet, memory) = (self.memory.gate().fence(), Arc::clone(&self.memory));
+        async move {
+            quiet.await;
+            memory.release_lender();
+        }
+    }
+
+    /// [Deregisters](Self::deregister) an allocated region and hands over its bytes, without a copy.
+    ///
+    /// It fails for lent memory, or if a clone has taken the bytes already.
+    ///
+    /// Cancel-safe if a clone is kept.
+    pub async fn into_allocation(self) -> Result<Allocation> {
+        self.deregister().await;
+        let mapping = self.memory.take_mapping();
+        mapping
+            .map(Allocation)
+            .ok_or_else(|| Error::invalid("the region's bytes were lent, or are taken already"))
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("start", &self.as_ptr()).field("len", &self.len()).finish()
+    }
+}
+
+/// The bytes of a deregistered [`Region`], now an ordinary slice that no peer can reach.
+#[derive(Debug)]
+pub struct Allocation(memmap2::MmapMut);
+
+impl Deref for Allocation {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for Allocation {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}

@@ -1,0 +1,149 @@
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use crate::Result;
+use crate::actors::{Command, Handle};
+use crate::protocol::Job;
+use crate::sync::Watch;
+
+/// A started transfer. It runs whether or not it is polled, and gives the number of bytes moved.
+///
+/// `Ok` means that the bytes are in place. After `Err` nothing touches the local blocks any more;
+/// each byte of the destination is either as it was or from the source.
+///
+/// Dropping it cancels it. That is memory-safe, but does not wait for a copy that is under way: to
+/// reuse the blocks, [`cancel`](Self::cancel) and await, or give it a [`timeout`](Self::timeout).
+/// Awaiting `&mut transfer` is cancel-safe, and awaiting again gives the same result.
+#[must_use = "dropping a transfer cancels it; await it, or call `detach`"]
+pub struct Transfer {
+    job: Arc<Job>,
+    watch: Watch,
+    connection: Arc<Handle>,
+    detached: bool,
+}
+
+/// How far a [`Transfer`] has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The bytes in place; for a send, the bytes that the peer has begun to take.
+    pub done: u64,
+    /// The bytes to move; for a receive with no message yet, the room for them.
+    pub total: u64,
+}
+
+impl Transfer {
+    pub(crate) fn new(job: Arc<Job>, connection: Arc<Handle>) -> Self {
+        Self { watch: job.gate().watch(), job, connection, detached: false }
+    }
+
+    /// Fails the transfer once it has made no progress for this long, in place of
+    /// [`Config::timeout`](crate::Config::timeout).
+    pub fn timeout(self, without_progress: Duration) -> Self {
+        self.job.patience.lock().stall = Some(without_progress);
+        self.connection.send(Command::Retime(self.job.id));
+        self
+    }
+
+    /// Fails the transfer if it has not ended by `at`, however well it is going.
+    pub fn deadline(self, at: Instant) -> Self {
+        self.job.patience.lock().deadline = Some(at);
+        self.connection.send(Command::Retime(self.job.id));
+        self
+    }
+
+    /// Ends the transfer without waiting for the peer. Awaiting it then gives
+    /// [`Cancelled`](crate::ErrorKind::Cancelled), or its result if that was already decided.
+    pub fn cancel(&self) {
+        self.job.cancel();
+    }
+
+    /// How far it has come.
+    pub fn progress(&self) -> Progress {
+        let total = self.job.total.load(Ordering::Relaxed);
+        Progress { done: self.job.moved.load(Ordering::Relaxed).min(total), total }
+    }
+
+    /// The result, if the transfer has ended. It never blocks.
+    pub fn result(&self) -> Option<Result<u64>> {
+        let outcome = self.job.gate().is_quiet().then(|| self.job.outcome())??;
+        Some(outcome.map(|()| self.progress().total))
+    }
+
+    /// Blocks this thread until the transfer ends.
+    pub fn wait(mut self) -> Result<u64> {
+        loop {
+            if let Some(result) = self.wait_for(Duration::MAX) {
+                return result;
+            }
+        }
+    }
+
+    /// Blocks this thread until the transfer ends, or gives `None` after `limit` and lets it go on.
+    pub fn wait_for(&mut self, limit: Duration) -> Option<Result<u64>> {
+        struct Unpark(Thread);
+
+        impl Wake for Unpark {
+            fn wake(self: Arc<Self>) {
+                self.0.unpark();
+            }
+        }
+
+        let (waker, began) = (Waker::from(Arc::new(Unpark(thread::current()))), Instant::now());
+        loop {
+            if let Poll::Ready(result) = Pin::new(&mut *self).poll(&mut Context::from_waker(&waker))
+            {
+                return Some(result);
+            }
+            thread::park_timeout(limit.checked_sub(began.elapsed())?);
+        }
+    }
+
+    /// Lets the transfer go on without a handle. If it fails, the next
+    /// [`flush`](crate::Connection::flush) says so.
+    ///
+    /// It waits while 4,096 detached transfers of the connection are unfinished.
+    ///
+    /// Not cancel-safe: dropping the future cancels the transfer.
+    pub async fn detach(mut self) {
+        if let Ok(permit) = Arc::clone(&self.connection.detached).acquire_owned().await {
+            self.detached = true;
+            self.connection.send(Command::Adopt(
+                Arc::clone(&self.job),
+                permit,
+                Arc::clone(&self.connection),
+            ));
+        }
+    }
+}
+
+impl Future for Transfer {
+    type Output = Result<u64>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        this.job.poll(&mut this.watch, cx).map_ok(|()| this.progress().total)
+    }
+}
+
+impl Drop for Transfer {
+    fn drop(&mut self) {
+        if !self.detached {
+            self.job.cancel();
+        }
+    }
+}
+
+impl fmt::Debug for Transfer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transfer")
+            .field("progress", &self.progress())
+            .field("result", &self.result())
+            .finish()
+    }
+}

@@ -1,0 +1,62 @@
+//! A lane's own bytes: headers, tables, and small blocks on their way in or out.
+
+/// Holds any header and table, and stays in a core's cache.
+pub(super) const LARGE: usize = 256 << 10;
+/// What an idle lane keeps.
+pub(super) const SMALL: usize = 4 << 10;
+
+/// Below this mean block length, copying through the buffer beats one iovec for each block.
+const STAGED_BLOCK: usize = 2048;
+/// Up to this length, a payload is copied so that it can share a system call with other frames.
+const STAGED_PAYLOAD: usize = 16 << 10;
+
+pub(super) fn is_staged(scatter: &crate::memory::Scatter) -> bool {
+    scatter.remaining() <= STAGED_PAYLOAD || scatter.mean_span() < STAGED_BLOCK
+}
+
+#[derive(Default)]
+pub(super) struct Buffer {
+    pub(super) bytes: Vec<u8>,
+    /// How many of `bytes` are used up.
+    start: usize,
+}
+
+impl Buffer {
+    pub(super) fn filled(&self) -> &[u8] {
+        &self.bytes[self.start..]
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.bytes.len() - self.start
+    }
+
+    pub(super) fn consume(&mut self, len: usize) {
+        self.start += len;
+        if self.start == self.bytes.len() {
+            self.bytes.clear();
+            self.start = 0;
+        }
+    }
+
+    /// Makes room for `total` bytes, counting those that are there, and returns what is free of it.
+    pub(super) fn make_room(&mut self, total: usize, pool: &super::Driver) -> usize {
+        if total > SMALL && self.bytes.capacity() < LARGE {
+            let mut large = pool.take_buffer();
+            large.extend_from_slice(self.filled());
+            self.bytes = large;
+        } else {
+            self.bytes.drain(..self.start);
+        }
+        self.start = 0;
+        let free = total.saturating_sub(self.bytes.len());
+        self.bytes.reserve_exact(free);
+        free
+    }
+
+    /// Hands a large buffer back if it is empty, so that idle peers cost little.
+    pub(super) fn shrink(&mut self, pool: &super::Driver) {
+        if self.len() == 0 && self.bytes.capacity() > 2 * SMALL {
+            pool.give_buffer(std::mem::take(&mut self.bytes));
+        }
+    }
+}

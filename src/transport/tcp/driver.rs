@@ -1,0 +1,99 @@
+//! What the lanes on one thread share: its runtime, of either kind, and its spare buffers.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+
+use super::buffer::LARGE;
+use super::socket;
+use crate::config::IoDriver;
+use crate::error::{Error, ErrorKind, Result};
+
+const RING_ENTRIES: u32 = 256;
+/// Every lane may have an operation pending in each direction.
+const COMPLETION_ENTRIES: u32 = 4096;
+const SPARE_BUFFERS: usize = 8;
+
+pub(crate) struct Driver {
+    kind: IoDriver,
+    spare_buffers: RefCell<Vec<Vec<u8>>>,
+}
+
+impl Driver {
+    /// Runs `main` on this thread, which must not be in a runtime already.
+    pub(crate) fn run<T>(kind: IoDriver, main: impl AsyncFnOnce(Rc<Driver>) -> T) -> Result<T> {
+        let main = main(Rc::new(Self { kind, spare_buffers: RefCell::default() }));
+        let result = match kind {
+            IoDriver::Uring => ring_runtime().and_then(|runtime| {
+                runtime.block_on(async {
+                    socket::try_ring().await?;
+                    Ok(main.await)
+                })
+            }),
+            IoDriver::Epoll => (tokio::runtime::Builder::new_current_thread().enable_all().build())
+                .map(|runtime| tokio::task::LocalSet::new().block_on(&runtime, main)),
+        };
+        result.map_err(|error| {
+            let hint = match (kind, error.raw_os_error()) {
+                (IoDriver::Uring, Some(libc::EPERM)) => {
+                    ", by a seccomp profile or kernel.io_uring_disabled"
+                }
+                (IoDriver::Uring, Some(libc::ENOSYS)) => {
+                    ", by a seccomp profile or a kernel without it"
+                }
+                _ => "",
+            };
+            Error::new(ErrorKind::Unsupported, format!("{kind} is refused{hint}: {error}"))
+        })
+    }
+
+    pub(super) fn kind(&self) -> IoDriver {
+        self.kind
+    }
+
+    /// Lets the thread's other tasks and its I/O run. tokio-uring submits only when the thread
+    /// parks, which it does not do for `yield_now`.
+    pub(crate) async fn breathe(&self) {
+        match self.kind {
+            IoDriver::Uring => drop(tokio_uring::no_op().await),
+            IoDriver::Epoll => tokio::task::yield_now().await,
+        }
+    }
+
+    pub(super) fn take_buffer(&self) -> Vec<u8> {
+        self.spare_buffers.borrow_mut().pop().unwrap_or_else(|| Vec::with_capacity(LARGE))
+    }
+
+    pub(super) fn give_buffer(&self, buffer: Vec<u8>) {
+        let mut spare = self.spare_buffers.borrow_mut();
+        if spare.len() < SPARE_BUFFERS && (LARGE..=2 * LARGE).contains(&buffer.capacity()) {
+            spare.push(buffer);
+        }
+    }
+}
+
+fn ring_runtime() -> io::Result<tokio_uring::Runtime> {
+    // tokio-uring panics if it cannot register a ring, so see first that one can be made at all.
+    let mut ring = tokio_uring::uring_builder();
+    ring.setup_cqsize(COMPLETION_ENTRIES);
+    let trial = ring.build(RING_ENTRIES)?;
+    // Without these, pending receives each take a kernel thread, and completions can be lost.
+    if !(trial.params().is_feature_fast_poll() && trial.params().is_feature_nodrop()) {
+        return Err(io::Error::other("the kernel is older than 5.7"));
+    }
+    // Where only `io_uring_enter` is refused, tokio-uring would wait for ever.
+    trial.submit()?;
+    drop(trial);
+    tokio_uring::Runtime::new(tokio_uring::builder().entries(RING_ENTRIES).uring_builder(&ring))
+}
+
+impl IoDriver {
+    /// Tries this driver on this machine. The error says why it does not work.
+    pub fn probe(self) -> Result<()> {
+        let thread = std::thread::Builder::new().spawn(move || Driver::run(self, async |_| ()));
+        let thread = thread.map_err(|error| Error::io("cannot start a thread", &error))?;
+        thread
+            .join()
+            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Unsupported, "the trial panicked")))
+    }
+}

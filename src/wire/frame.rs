@@ -1,0 +1,198 @@
+//! Data frames: a fixed header, a table that places the bytes, and the bytes.
+
+use super::field;
+use crate::error::{Error, Result};
+use crate::id::GrantId;
+use crate::interner::Interner;
+use crate::limits;
+
+pub(crate) const HEADER: usize = 24;
+const EXTENT: usize = 14;
+const KEY: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A table and a payload. Answered by `Done`.
+    Write = 1,
+    /// A table. Answered by `Data`, or by `Done` with a refusal.
+    Read = 2,
+    /// A payload.
+    Data = 3,
+    Done = 4,
+    /// A frame is arriving slowly, but it is arriving.
+    Moving = 5,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub(crate) kind: Kind,
+    /// 0, or the code of a refusal.
+    pub(crate) status: u8,
+    keys: u16,
+    extents: u32,
+    /// The sum of the extents, or the length of the payload.
+    pub(crate) bytes: u32,
+    /// Chosen by the initiator, and repeated in the answer.
+    pub(crate) tag: u64,
+}
+
+impl Header {
+    pub(crate) const MOVING: Self =
+        Self { kind: Kind::Moving, status: 0, keys: 0, extents: 0, bytes: 0, tag: 0 };
+
+    pub(crate) fn done(tag: u64, status: u8) -> Self {
+        Self { kind: Kind::Done, status, tag, ..Self::MOVING }
+    }
+
+    pub(crate) fn data(tag: u64, bytes: u32) -> Self {
+        Self { kind: Kind::Data, bytes, tag, ..Self::MOVING }
+    }
+
+    pub(crate) fn table_len(&self) -> usize {
+        self.extents as usize * EXTENT + usize::from(self.keys) * KEY
+    }
+
+    pub(crate) fn encode(&self) -> [u8; HEADER] {
+        let mut bytes = [0; HEADER];
+        bytes[0] = self.kind as u8;
+        bytes[1] = self.status;
+        bytes[2..4].copy_from_slice(&self.keys.to_le_bytes());
+        bytes[4..8].copy_from_slice(&self.extents.to_le_bytes());
+        bytes[8..12].copy_from_slice(&self.bytes.to_le_bytes());
+        bytes[16..].copy_from_slice(&self.tag.to_le_bytes());
+        bytes
+    }
+
+    /// Checks every length against its limit, before anything is allocated for it.
+    pub(crate) fn decode(bytes: &[u8; HEADER]) -> Result<Self> {
+        let kind = match bytes[0] {
+            1 => Kind::Write,
+            2 => Kind::Read,
+            3 => Kind::Data,
+            4 => Kind::Done,
+            5 => Kind::Moving,
+            other => return Err(Error::protocol(format_args!("unknown frame kind {other}"))),
+        };
+        let header = Self {
+            kind,
+            status: bytes[1],
+            keys: u16::from_le_bytes(field(bytes, 2)),
+            extents: u32::from_le_bytes(field(bytes, 4)),
+            bytes: u32::from_le_bytes(field(bytes, 8)),
+            tag: u64::from_le_bytes(field(bytes, 16)),
+        };
+        let (keys, extents) = (usize::from(header.keys), header.extents as usize);
+        let sized = (1..=limits::SLICE_BYTES).contains(&(header.bytes as usize));
+        let valid = match kind {
+            Kind::Write | Kind::Read => {
+                sized && extents <= limits::SLICE_BLOCKS && (1..=extents).contains(&keys)
+            }
+            Kind::Data => sized && header.table_len() == 0,
+            Kind::Done | Kind::Moving => header.bytes == 0 && header.table_len() == 0,
+        };
+        if !valid || (header.status != 0 && kind != Kind::Done) {
+            return Err(Error::protocol(format_args!("an impossible frame: {header:?}")));
+        }
+        Ok(header)
+    }
+}
+
+/// `len` bytes at `offset` in the grant that the table lists at `key`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub(crate) key: u16,
+    pub(crate) offset: u64,
+    pub(crate) len: u32,
+}
+
+impl Extent {
+    #[inline]
+    fn encode(&self, out: &mut Vec<u8>) {
+        let mut bytes = [0; EXTENT];
+        bytes[..8].copy_from_slice(&self.offset.to_le_bytes());
+        bytes[8..12].copy_from_slice(&self.len.to_le_bytes());
+        bytes[12..].copy_from_slice(&self.key.to_le_bytes());
+        out.extend_from_slice(&bytes);
+    }
+}
+
+/// Appends a request for `pieces`, each a grant, an offset and a length, merging neighbours. The
+/// pieces must keep to the limits of one slice.
+pub(crate) fn encode_request(
+    kind: Kind,
+    tag: u64,
+    pieces: impl Iterator<Item = (GrantId, u64, u32)>,
+    out: &mut Vec<u8>,
+) {
+    let start = out.len();
+    out.extend_from_slice(&[0; HEADER]);
+    let mut header = Header { kind, tag, ..Header::MOVING };
+    let mut keys = Interner::default();
+    let mut open: Option<Extent> = None;
+    for (grant, offset, len) in pieces {
+        let key = keys.index(grant, || grant) as u16;
+        header.bytes += len;
+        match &mut open {
+            Some(last) if last.key == key && last.offset + u64::from(last.len) == offset => {
+                last.len += len;
+            }
+            _ => {
+                header.extents += 1;
+                if let Some(finished) = open.replace(Extent { key, offset, len }) {
+                    finished.encode(out);
+                }
+            }
+        }
+    }
+    if let Some(last) = open {
+        last.encode(out);
+    }
+    for grant in keys.values() {
+        out.extend_from_slice(&grant.0.to_le_bytes());
+    }
+    header.keys = keys.values().len() as u16;
+    out[start..start + HEADER].copy_from_slice(&header.encode());
+}
+
+/// A request's table, known to agree with its header. Grants and bounds are not yet checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Table<'a> {
+    extents: &'a [[u8; EXTENT]],
+    keys: &'a [[u8; KEY]],
+    bytes: u32,
+}
+
+impl<'a> Table<'a> {
+    /// `bytes` must hold at least `header.table_len()` bytes.
+    pub(crate) fn decode(header: &Header, bytes: &'a [u8]) -> Result<Self> {
+        let (extents, keys) =
+            bytes[..header.table_len()].split_at(header.extents as usize * EXTENT);
+        let table =
+            Self { extents: extents.as_chunks().0, keys: keys.as_chunks().0, bytes: header.bytes };
+        let (mut sum, mut valid) = (0, true);
+        for extent in table.extents() {
+            sum += u64::from(extent.len);
+            valid &= extent.key < header.keys && extent.len > 0;
+        }
+        if !valid || sum != u64::from(header.bytes) {
+            return Err(Error::protocol("a frame's table disagrees with its header"));
+        }
+        Ok(table)
+    }
+
+    pub(crate) fn bytes(&self) -> u32 {
+        self.bytes
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = GrantId> + use<'a> {
+        self.keys.iter().map(|bytes| GrantId(u128::from_le_bytes(*bytes)))
+    }
+
+    pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> + use<'a> {
+        self.extents.iter().map(|bytes| Extent {
+            offset: u64::from_le_bytes(field(bytes, 0)),
+            len: u32::from_le_bytes(field(bytes, 8)),
+            key: u16::from_le_bytes(field(bytes, 12)),
+        })
+    }
+}
