@@ -1,1 +1,27 @@
+//! Runs the shipped slice counter and lease gate under loom, with plain `cargo test`.
+//!
+//! Every model puts a loom cell where the transferred bytes would be, so that a missing ordering
+//! shows as a data race. `weaken.sh` proves that.
+#![cfg(test)]
 
+#[path = "../../src/sync/counter.rs"]
+mod counter;
+#[path = "../../src/sync/gate.rs"]
+mod gate;
+mod models;
+
+mod shim {
+    pub use loom::sync::atomic::{AtomicU64, AtomicUsize};
+
+    pub struct Mutex<T>(loom::sync::Mutex<T>);
+
+    impl<T> Mutex<T> {
+        pub fn new(value: T) -> Self {
+            Self(loom::sync::Mutex::new(value))
+        }
+
+        pub fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
+    }
+}

@@ -1,1 +1,150 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
+use super::codec;
+use super::control::{Answer, Control, Greeting, Query};
+use super::fault::{Fault, code_of, refusal};
+use super::field;
+use super::frame::{self, ALIGNMENT, HEADER, Header, Kind, Table};
+use super::slicing::{Block, Cut};
+use crate::error::{Error, ErrorKind};
+use crate::id::GrantId;
+use crate::limits;
+
+fn blocks(len: impl Strategy<Value = u64>) -> impl Strategy<Value = Vec<Block>> {
+    let block = (0..3u32, 0..3u32, 0..1u64 << 40, 0..1u64 << 40, len);
+    vec(
+        block.prop_map(|(region, grant, local, remote, len)| Block {
+            region,
+            grant,
+            local,
+            remote,
+            len,
+        }),
+        0..40,
+    )
+}
+
+fn each_byte(blocks: impl IntoIterator<Item = Block>) -> Vec<(u32, u32, u64, u64)> {
+    let bytes =
+        |b: Block| (0..b.len).map(move |at| (b.region, b.grant, b.local + at, b.remote + at));
+    blocks.into_iter().flat_map(bytes).collect()
+}
+
+fn slices(blocks: &[Block], bytes: u64, max_bytes: u64, max_blocks: usize) -> Vec<Cut> {
+    let mut rest = Cut::new(0, 0, bytes);
+    std::iter::from_fn(|| {
+        (rest.bytes() > 0).then(|| rest.split_front(blocks, max_bytes, max_blocks))
+    })
+    .collect()
+}
+
+fn control() -> impl Strategy<Value = Control> {
+    let fault = ".*".prop_map(|text| Fault::new(&Error::invalid(text)));
+    prop_oneof![
+        any::<u64>().prop_map(|bytes| Control::Credit { bytes }),
+        (any::<u64>(), ".*")
+            .prop_map(|(id, name)| Control::Query { id, query: Query::Name { name } }),
+        any::<(u64, u128, u64)>().prop_map(|(id, grant, bytes)| Control::Offer {
+            id,
+            grant: GrantId(grant),
+            bytes
+        }),
+        (any::<(u64, Vec<u8>)>(), proptest::option::of(fault))
+            .prop_map(|((id, payload), failure)| Control::Notify { id, payload, failure }),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7400), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn slices_cover_a_prefix_once_and_in_order(
+        blocks in blocks(1..60u64), short_by in 0..100usize, max_bytes in 1..200u64, max_blocks in 1..8usize,
+    ) {
+        let mut expected = each_byte(blocks.clone());
+        expected.truncate(expected.len().saturating_sub(short_by));
+        let cuts = slices(&blocks, expected.len() as u64, max_bytes, max_blocks);
+        for (index, cut) in cuts.iter().enumerate() {
+            let pieces: Vec<Block> = cut.pieces(&blocks).collect();
+            prop_assert_eq!(pieces.iter().map(|piece| piece.len).sum::<u64>(), cut.bytes());
+            prop_assert!(cut.bytes() <= max_bytes && pieces.len() <= max_blocks);
+            prop_assert!(cut.bytes() == max_bytes || pieces.len() == max_blocks || index == cuts.len() - 1);
+        }
+        prop_assert_eq!(each_byte(cuts.iter().flat_map(|cut| cut.pieces(&blocks))), expected);
+    }
+
+    #[test]
+    fn blocks_past_32_bits_are_cut_exactly(blocks in blocks((1u64 << 32) - 2..(1 << 32) + 2)) {
+        let total = blocks.iter().map(|block| block.len).sum();
+        let mut joined: Vec<Block> = Vec::new();
+        for piece in slices(&blocks, total, 1 << 30, 4096).iter().flat_map(|cut| cut.pieces(&blocks)) {
+            match joined.last_mut() {
+                Some(last) if (last.local + last.len, last.remote + last.len) == (piece.local, piece.remote) => last.len += piece.len,
+                _ => joined.push(piece),
+            }
+        }
+        prop_assert_eq!(joined, blocks);
+    }
+
+    #[test]
+    fn a_request_places_every_byte_as_asked(pieces in vec((0..3u32, 0..12u64, 1..4u32), 1..60), tag: u64, before in 0..70usize) {
+        let mut out = vec![0; before];
+        let grant = |index| GrantId(u128::MAX - u128::from(index));
+        frame::encode_request(Kind::Write, tag, pieces.iter().copied(), grant, &mut out);
+        let header = Header::decode(&field(&out, before)).unwrap();
+        prop_assert_eq!((header.kind, header.tag, out.len()), (Kind::Write, tag, before + HEADER + header.table_len()));
+        prop_assert_eq!(header.table_len() % ALIGNMENT, 0);
+
+        let table = Table::decode(&header, &out[before + HEADER..]).unwrap();
+        let keys: Vec<GrantId> = table.keys().collect();
+        let found: Vec<_> = table.extents().map(|extent| (keys[usize::from(extent.key)], extent.offset, extent.len)).collect();
+        let bytes = |(grant, offset, len): (GrantId, u64, u32)| (0..len).map(move |at| (grant, offset + u64::from(at)));
+        let asked = pieces.iter().map(|&(index, offset, len)| (grant(index), offset, len));
+        prop_assert!(found.iter().copied().flat_map(bytes).eq(asked.flat_map(bytes)));
+        prop_assert!(found.windows(2).all(|two| (two[0].0, two[0].1 + u64::from(two[0].2)) != (two[1].0, two[1].1)));
+    }
+
+    #[test]
+    fn a_damaged_request_is_refused_or_consistent(damage in vec((0..128usize, any::<u8>()), 1..4)) {
+        let mut out = Vec::new();
+        frame::encode_request(Kind::Read, 0, [(0, 0, 5), (1, 9, 7)].into_iter(), |index| GrantId(index.into()), &mut out);
+        damage.into_iter().for_each(|(at, byte)| out[at] = byte);
+        out.resize(limits::CONTROL_BYTES, 0);
+        if let Ok(header) = Header::decode(&field(&out, 0)) && let Ok(table) = Table::decode(&header, &out[HEADER..]) {
+            prop_assert!(header.bytes as usize <= limits::SLICE_BYTES);
+            prop_assert_eq!(table.extents().map(|extent| extent.len).sum::<u32>(), header.bytes);
+            prop_assert!(table.extents().all(|extent| usize::from(extent.key) < table.keys().count()));
+        }
+    }
+
+    #[test]
+    fn messages_survive_any_chunking(messages in vec(control(), 1..10), chunk in 1..100usize) {
+        let (mut stream, mut pending, mut decoded) = (Vec::new(), Vec::new(), Vec::<Control>::new());
+        messages.iter().for_each(|message| codec::encode(message, &mut stream));
+        for bytes in stream.chunks(chunk) {
+            pending.extend_from_slice(bytes);
+            let mut rest = pending.as_slice();
+            decoded.extend(std::iter::from_fn(|| codec::decode(&mut rest).unwrap()));
+            pending = rest.to_vec();
+        }
+        prop_assert!(pending.is_empty());
+        prop_assert_eq!(decoded, messages);
+    }
+
+    #[test]
+    fn random_bytes_are_no_message(body in vec(any::<u8>(), 0..200)) {
+        prop_assert!(codec::decode_body::<Control>(&body).is_err());
+        prop_assert!(codec::decode_body::<Greeting>(&body).is_err());
+        prop_assert!(codec::decode_body::<Answer>(&body).is_err());
+    }
+}
+
+#[test]
+fn every_error_code_reads_back() {
+    for code in 1..=21 {
+        assert_eq!(code_of(refusal(code).kind()), code);
+    }
+    assert_eq!(refusal(22).kind(), ErrorKind::Io);
+}

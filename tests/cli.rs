@@ -1,0 +1,313 @@
+//! The `towline` command, as a user runs it.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::{TempDir, tempdir};
+use towline::{Access, Config, Engine};
+
+fn towline(directory: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_towline"));
+    command.current_dir(directory).args(arguments);
+    command
+}
+
+#[track_caller]
+fn succeeds(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+fn fails(command: &mut Command, saying: &str) {
+    let output = command.output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(matches!(output.status.code(), Some(1 | 2)), "{}: {said}", output.status);
+    assert!(
+        said.starts_with("towline: ") && said.lines().count() == 1 && said.contains(saying),
+        "{said}"
+    );
+}
+
+fn names(directory: &Path) -> Vec<String> {
+    let mut names: Vec<_> = fs::read_dir(directory)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
+    names.sort();
+    names
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes
+}
+
+struct Server {
+    child: Child,
+    address: String,
+    files: TempDir,
+    out: TempDir,
+}
+
+impl Server {
+    fn start(files: TempDir, arguments: &[&str]) -> Self {
+        let mut command = towline(files.path(), arguments);
+        let mut child =
+            command.args(["--listen", "127.0.0.1:0"]).stdout(Stdio::piped()).spawn().unwrap();
+        let banner = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        Self {
+            child,
+            address: banner.rsplit(' ').next().unwrap().into(),
+            files,
+            out: tempdir().unwrap(),
+        }
+    }
+
+    fn serving(files: &[(&str, &[u8])]) -> Self {
+        let directory = tempdir().unwrap();
+        files
+            .iter()
+            .for_each(|(name, bytes)| fs::write(directory.path().join(name), bytes).unwrap());
+        let arguments: Vec<&str> =
+            ["serve"].into_iter().chain(files.iter().map(|file| file.0)).collect();
+        Self::start(directory, &arguments)
+    }
+
+    /// One sparse file, named "huge".
+    fn serving_sparse(len: u64) -> Self {
+        let directory = tempdir().unwrap();
+        File::create(directory.path().join("huge"))
+            .unwrap()
+            .write_all_at(b"the end", len - 7)
+            .unwrap();
+        Self::start(directory, &["serve", "huge"])
+    }
+
+    fn client(&self, verb: &str, arguments: &[&str]) -> Command {
+        towline(self.out.path(), &[&[verb, &self.address], arguments].concat())
+    }
+
+    fn pulled(&self, name: &str) -> Vec<u8> {
+        fs::read(self.out.path().join(name)).unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[test]
+fn files_are_served_listed_and_pulled() {
+    let large = noise((37 << 20) + 5);
+    let files: [(&str, &[u8]); 3] =
+        [("model weights.bin", &large), ("caf\u{e9}", b"accent"), ("empty", b"")];
+    let server = Server::serving(&files);
+    assert_eq!(
+        succeeds(&mut server.client("ls", &[])),
+        "38797317  model weights.bin\n       6  caf\u{e9}\n       0  empty\n"
+    );
+    for (name, bytes) in files {
+        succeeds(&mut server.client("pull", &[name]));
+        assert!(server.pulled(name) == bytes);
+    }
+    succeeds(&mut server.client("pull", &["cafe\u{301}", "decomposed"]));
+    assert_eq!(server.pulled("decomposed"), b"accent");
+    assert_eq!(names(server.out.path()), ["caf\u{e9}", "decomposed", "empty", "model weights.bin"]);
+}
+
+#[test]
+fn out_may_be_a_directory_a_link_or_a_pipe() {
+    let server = Server::serving(&[("a", b"new")]);
+    let out = |name| server.out.path().join(name);
+    fs::create_dir(out("directory")).unwrap();
+    succeeds(&mut server.client("pull", &["a", "directory"]));
+    assert_eq!(server.pulled("directory/a"), b"new");
+
+    fs::write(out("private"), "older and longer").unwrap();
+    fs::set_permissions(out("private"), fs::Permissions::from_mode(0o600)).unwrap();
+    std::os::unix::fs::symlink("private", out("link")).unwrap();
+    succeeds(&mut server.client("pull", &["a", "link"]));
+    assert!(out("link").is_symlink() && server.pulled("private") == b"new");
+    assert_eq!(out("private").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+
+    assert_eq!(succeeds(&mut server.client("pull", &["a", "/dev/stdout"])), "new");
+    fails(&mut server.client("pull", &["a", "missing/a"]), "missing/a");
+    fails(&mut server.client("pull", &["a", "missing/"]), "no directory");
+}
+
+#[test]
+fn a_failed_pull_keeps_the_older_file() {
+    let server = Server::serving(&[("a", &noise(20 << 20))]);
+    fs::write(server.out.path().join("a"), "older").unwrap();
+    fails(&mut server.client("pull", &["b", "a"]), "nothing named \"b\"");
+    File::options()
+        .write(true)
+        .open(server.files.path().join("a"))
+        .unwrap()
+        .set_len((20 << 20) - 1)
+        .unwrap();
+    fails(&mut server.client("pull", &["a"]), "changed");
+    fails(&mut server.client("pull", &["a", "fresh"]), "changed");
+    assert_eq!(
+        (names(server.out.path()), server.pulled("a")),
+        (vec!["a".to_owned()], b"older".to_vec())
+    );
+    succeeds(&mut server.client("ls", &[]));
+}
+
+#[test]
+fn a_pull_that_is_cut_short_leaves_no_partial_file() {
+    for (victim_is_server, signal) in
+        [(true, Signal::KILL), (false, Signal::INT), (false, Signal::TERM)]
+    {
+        let server = Server::serving_sparse(2 << 30);
+        fs::write(server.out.path().join("huge"), "older").unwrap();
+        let pull = server.client("pull", &["huge"]).stderr(Stdio::piped()).spawn().unwrap();
+        let has_written = || {
+            let mut open = fs::read_dir(format!("/proc/{}/fd", pull.id())).unwrap().flatten();
+            open.any(|fd| {
+                fs::metadata(fd.path()).is_ok_and(|file| file.is_file() && file.len() >= 4 << 20)
+            })
+        };
+        while !has_written() {
+            std::thread::yield_now();
+        }
+        kill_process(Pid::from_child(if victim_is_server { &server.child } else { &pull }), signal)
+            .unwrap();
+        let output = pull.wait_with_output().unwrap();
+        assert_eq!((output.status.code(), output.stderr.lines().count()), (Some(1), 1));
+        assert_eq!(
+            (names(server.out.path()), server.pulled("huge")),
+            (vec!["huge".to_owned()], b"older".to_vec())
+        );
+    }
+}
+
+/// The file is 1 TiB. Its end is read through the library, and its start through the command.
+#[tokio::test]
+async fn a_file_larger_than_memory_is_served() {
+    let server = Server::serving_sparse(1 << 40);
+    let engine = Engine::new(Config::default()).unwrap();
+    let (peer, tail) = (engine.session(&server.address).await.unwrap(), engine.alloc(7).unwrap());
+    let remote = peer.lookup("huge").await.unwrap();
+    peer.read(towline::Batch::single(&tail, 0, &remote, (1 << 40) - 7, 7)).await.unwrap();
+    assert_eq!(&*tail.into_allocation().await.unwrap(), b"the end");
+
+    let mut pull =
+        server.client("pull", &["huge", "/dev/stdout"]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut start = pull.stdout.take().unwrap().take(512 << 20);
+    assert_eq!(std::io::copy(&mut start, &mut std::io::sink()).unwrap(), 512 << 20);
+    for process in [pull.id(), server.child.id()] {
+        let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 128 << 10, "{peak}");
+    }
+    pull.kill().unwrap();
+    pull.wait().unwrap();
+}
+
+#[tokio::test]
+async fn a_peers_names_reach_neither_the_terminal_nor_a_path() {
+    let (engine, directory) = (Engine::new(Config::default()).unwrap(), tempdir().unwrap());
+    let region = engine.alloc(1).unwrap();
+    let _grants = ["../escape", "\x1b[2J\nforged"]
+        .map(|name| region.grant(.., Access::Read).unwrap().publish(name).unwrap());
+    let address = engine.listen("127.0.0.1:0").await.unwrap().local_addr().to_string();
+    let inner = directory.path().join("inner");
+    fs::create_dir(&inner).unwrap();
+    assert_eq!(
+        succeeds(&mut towline(&inner, &["ls", &address])),
+        "1  ../escape\n1  \\u{1b}[2J\\nforged\n"
+    );
+    fails(&mut towline(&inner, &["pull", &address, "../escape"]), "plain file name");
+    fails(&mut towline(&inner, &["pull", &address, "../escape", "."]), "plain file name");
+    assert_eq!(names(directory.path()), ["inner"]);
+}
+
+#[test]
+fn bad_input_gets_one_clear_line() {
+    let server = Server::serving(&[("a", b"")]);
+    let run = |arguments: &[&str]| towline(server.files.path(), arguments);
+    fails(&mut run(&["serve", "missing"]), "missing");
+    fails(&mut run(&["serve", "."]), "directory");
+    fails(&mut run(&["serve", "/dev/null"]), "regular file");
+    fails(&mut run(&["serve", "/proc/self/status"]), "longer than its size");
+    fails(&mut run(&["serve", "a", "./a"]), "also named");
+    fails(&mut run(&["serve", "a", "--listen", &server.address]), "in use");
+    fails(&mut run(&["serve"]), "FILE");
+    fails(&mut run(&["ls", "localhost"]), "HOST:PORT");
+    fails(&mut run(&["bench", &server.address]), "bench --listen");
+    fails(&mut run(&["bench", "--workload", "kv8k"]), "kv32k");
+    fails(&mut run(&["bench", "--seconds", "-1"]), "0 to 3600");
+    fails(&mut run(&["bench", "--transport", "verbs"]), "verbs");
+    fails(run(&["info"]).env("TOWLINE_IO", "kqueue"), "TOWLINE_IO");
+    fails(run(&["info"]).env("TOWLINE_LOG", "loud"), "TOWLINE_LOG");
+}
+
+#[test]
+fn a_server_ends_cleanly_on_a_signal() {
+    let mut server = Server::serving(&[("a", b"")]);
+    kill_process(Pid::from_child(&server.child), Signal::TERM).unwrap();
+    assert!(server.child.wait().unwrap().success());
+}
+
+#[test]
+fn info_says_what_works_and_why_the_rest_does_not() {
+    let said = succeeds(
+        towline(Path::new("."), &["info"])
+            .env("TOWLINE_IO", " EPOLL ")
+            .env("TOWLINE_TCP_WINDOW", "64k"),
+    );
+    for line in ["epoll  works, in use", "tcp    works", "verbs  unavailable: ", "64.00 KiB"] {
+        assert!(said.contains(line), "{said}");
+    }
+}
+
+#[test]
+fn bench_runs_every_workload_both_ways() {
+    let said = succeeds(&mut towline(Path::new("."), &["bench", "--json", "--seconds", "0"]));
+    let report: serde_json::Value = serde_json::from_str(&said).unwrap();
+    let mut rows = report["results"].as_array().unwrap().iter();
+    let workloads = [
+        ("weights", 64, 4 << 20),
+        ("kv32k", 4096, 32 << 10),
+        ("kv4k", 16_384, 4096),
+        ("token", 65_536, 256),
+        ("ping", 1, 64),
+    ];
+    for (workload, blocks, len) in workloads {
+        for op in ["write", "read"] {
+            let row = rows.next().unwrap();
+            let seconds = row["seconds"].as_f64().filter(|&seconds| seconds > 0.0).unwrap();
+            let expected = serde_json::json!({
+                "transport": "tcp", "workload": workload, "op": op, "blocks": blocks, "bytes": blocks * len, "seconds": seconds,
+            });
+            assert_eq!(*row, expected);
+        }
+    }
+    assert!(rows.next().is_none());
+}
+
+#[test]
+fn bench_runs_against_a_listening_one() {
+    let server = Server::start(tempdir().unwrap(), &["bench"]);
+    let arguments =
+        ["--workload", "Ping, KV4K", "--op", "READ", "--transport", "TCP", "--seconds", "0.01"];
+    let said = succeeds(&mut server.client("bench", &arguments));
+    let rows: Vec<Vec<&str>> = said
+        .lines()
+        .filter(|line| line.starts_with("tcp"))
+        .map(|line| line.split_whitespace().take(3).collect())
+        .collect();
+    assert_eq!(rows, [["tcp", "kv4k", "read"], ["tcp", "ping", "read"]]);
+}

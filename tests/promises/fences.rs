@@ -1,0 +1,209 @@
+//! Promise 5: `revoke` is a fence. And no byte of a failed write lands after a later success.
+#![allow(unsafe_code)]
+
+use std::io::Write;
+use std::sync::Arc;
+
+use towline::*;
+
+use crate::support::raw::{self, Mock};
+use crate::support::*;
+
+crate::scenarios![
+    a_write_held_in_the_network_cannot_land_after_revoke,
+    revoke_in_the_middle_of_a_frame_spares_other_grants,
+    a_frozen_reader_never_sees_later_contents,
+    revoke_finishes_a_stuck_answer_with_the_earlier_bytes,
+    revoke_races_writers,
+    dropping_a_grant_revokes_it,
+    an_old_descriptor_never_reaches_new_memory_at_its_address,
+    overlapping_registrations_are_independent,
+    a_retry_is_not_overtaken_by_the_write_that_failed,
+    a_dead_links_bytes_cannot_land_after_its_successor_starts,
+];
+
+async fn a_write_held_in_the_network_cannot_land_after_revoke(path: Path) {
+    let pair = path.proxied_pair(2 * MIB).await;
+    pair.proxy().hold(Flow::lanes(Flow::Up));
+    let write = pair.connection.write(pair.all());
+    pair.proxy().holding(2 * MIB).await;
+    pair.grant.revoke().await;
+    pair.remote.copy_in(0, &noise(3, 2 * MIB)).unwrap();
+    pair.proxy().release();
+    assert!(!fails(write.await, ErrorKind::Revoked).is_retryable());
+    pair.connection.notify("the lanes are drained").await.unwrap();
+    assert_holds(&pair.remote, &noise(3, 2 * MIB));
+}
+
+async fn revoke_in_the_middle_of_a_frame_spares_other_grants(path: Path) {
+    for block in [256, MIB] {
+        let pair = path.proxied_pair(MIB).await;
+        let other = pair.target.alloc(MIB).unwrap();
+        let other_grant = other.grant(.., Access::Write).unwrap();
+        pair.proxy().allow(Flow::lanes(Flow::Up), 300 * KIB);
+        let doomed = pair.connection.write(backwards(&pair.local, &pair.descriptor, block));
+        let bystanders: Vec<_> = (0..8)
+            .map(|_| pair.connection.write(whole(&pair.local, &other_grant.descriptor())))
+            .collect();
+        let before = noise(2, MIB);
+        until(|| contents(&pair.remote) != before).await;
+
+        pair.grant.revoke().await;
+        pair.remote.copy_in(0, &noise(3, MIB)).unwrap();
+        pair.proxy().release();
+        fails(doomed.await, ErrorKind::Revoked);
+        futures::future::try_join_all(bystanders).await.unwrap();
+        assert_holds(&pair.remote, &noise(3, MIB));
+        assert_holds(&other, &noise(1, MIB));
+        assert_eq!(pair.proxy().sockets(), 1 + LANES);
+    }
+}
+
+async fn a_frozen_reader_never_sees_later_contents(path: Path) {
+    let (len, engine) = (64 * MIB, path.engine());
+    let region = filled(&engine, &noise(1, len));
+    let grant = region.grant(.., Access::Read).unwrap().publish("kv").unwrap();
+    let listener = engine.listen("127.0.0.1:0").await.unwrap();
+    let mut reader = Peer::start(path, len);
+    reader.read_in_a_loop(listener.local_addr());
+    let connection = listener.accept().await.unwrap();
+    until(|| connection.stats().bytes_sent > 0).await;
+    reader.freeze();
+    grant.revoke().await;
+    region.copy_in(0, &noise(3, len)).unwrap();
+    reader.thaw();
+    assert_eq!(reader.hear(), "Revoked");
+}
+
+/// The mock asks for far more than the sockets hold, and reads nothing until the revoke is over.
+async fn revoke_finishes_a_stuck_answer_with_the_earlier_bytes(path: Path) {
+    let pair = path.pair(4 * MIB).await;
+    let _first = pair.listener.accept().await.unwrap();
+    let mut mock = Mock::connect(pair.listener.local_addr());
+    let connection = pair.listener.accept().await.unwrap();
+    let request = raw::request(raw::READ, &raw::key(&pair.descriptor), 0, 4 * MIB as u32);
+    mock.lane.write_all(&request.repeat(32)).unwrap();
+    until(|| connection.stats().bytes_sent > 0).await;
+    pair.connection.read(pair.all()).await.unwrap();
+
+    pair.grant.revoke().await;
+    pair.remote.copy_in(0, &noise(3, 4 * MIB)).unwrap();
+    let kinds = (0..32).map(|_| {
+        let (kind, ..) = mock.next_header();
+        assert!(
+            kind == raw::DONE
+                || raw::read_bytes(&mut mock.lane, 4 * MIB as usize) == noise(2, 4 * MIB)
+        );
+        kind
+    });
+    let kinds: Vec<u8> = kinds.collect();
+    assert_eq!((kinds[0], kinds[31]), (raw::DATA, raw::DONE));
+}
+
+async fn revoke_races_writers(path: Path) {
+    let pair = path.pair(2 * MIB).await;
+    let fresh = noise(3, 2 * MIB);
+    for round in 0..100 {
+        let grant = pair.remote.grant(.., Access::Write).unwrap();
+        let batch = backwards(&pair.local, &grant.descriptor(), [512, 64 * KIB][round % 2]);
+        let mut writes: Vec<_> = (0..4).map(|_| pair.connection.write(batch.clone())).collect();
+        while writes[round % 4].progress().done == 0 {
+            std::thread::yield_now();
+        }
+        grant.revoke().await;
+        pair.remote.copy_in(0, &fresh).unwrap();
+        futures::future::join_all(writes.drain(..)).await;
+        pair.connection.notify("").await.unwrap();
+        assert_holds(&pair.remote, &fresh);
+    }
+}
+
+async fn dropping_a_grant_revokes_it(path: Path) {
+    let pair = path.pair(KIB).await;
+    let batch = pair.all();
+    drop(pair.grant);
+    fails(pair.connection.write(batch).await, ErrorKind::Revoked);
+    assert_holds(&pair.remote, &noise(2, KIB));
+}
+
+/// Registers the bytes of `backing` once more, in the same engine.
+fn alias(engine: &Engine, backing: &Region, offset: usize, len: usize, token: Arc<()>) -> Region {
+    // SAFETY: the owner keeps `backing` allocated, and no test deregisters it.
+    unsafe { engine.lend(backing.as_ptr().add(offset), len, (backing.clone(), token)) }.unwrap()
+}
+
+async fn an_old_descriptor_never_reaches_new_memory_at_its_address(path: Path) {
+    let pair = path.pair(4 * KIB).await;
+    let (backing, token) = (pair.target.alloc(4 * KIB).unwrap(), Arc::new(()));
+    let mut old: Option<Descriptor> = None;
+    for _ in 0..300 {
+        let region = alias(&pair.target, &backing, 0, 4096, Arc::clone(&token));
+        let grant = region.grant(.., Access::ReadWrite).unwrap();
+        let bystander = pair.connection.write(pair.all());
+        if let Some(old) = old.replace(grant.descriptor()) {
+            assert_eq!(old.address(), grant.descriptor().address());
+            let error =
+                fails(pair.connection.write(whole(&pair.local, &old)).await, ErrorKind::Revoked);
+            assert!(error.to_string().contains("stale"));
+        }
+        bystander.await.unwrap();
+        region.deregister().await;
+        assert_eq!(Arc::strong_count(&token), 1);
+    }
+    assert_holds(&backing, &[0; 4096]);
+}
+
+async fn overlapping_registrations_are_independent(path: Path) {
+    let pair = path.pair(KIB).await;
+    let [same, nested] = [(0, 1024), (100, 50)]
+        .map(|(at, len)| alias(&pair.target, &pair.remote, at, len, Arc::default()));
+    let (gone, readable) =
+        (same.grant(.., Access::ReadWrite).unwrap(), nested.grant(.., Access::Read).unwrap());
+    same.deregister().await;
+    fails(pair.connection.write(whole(&pair.local, &gone.descriptor())).await, ErrorKind::Revoked);
+    let part = Batch::single(&pair.local, 0, &readable.descriptor(), 0, 50);
+    fails(pair.connection.write(part.clone()).await, ErrorKind::AccessDenied);
+    pair.connection.read(part).await.unwrap();
+    assert_eq!(contents(&pair.local)[..50], noise(2, KIB)[100..150]);
+    pair.connection.write(pair.all()).await.unwrap();
+}
+
+async fn a_retry_is_not_overtaken_by_the_write_that_failed(path: Path) {
+    let pair = path.proxied_pair(4 * MIB).await;
+    pair.proxy().hold([Flow::Up(2)]);
+    let first = pair.connection.write(pair.all());
+    pair.proxy().holding(MIB).await;
+    first.cancel();
+    fails(first.await, ErrorKind::Cancelled);
+
+    // In pieces, so that most of them would take the lanes that are free.
+    pair.local.copy_in(0, &noise(3, 4 * MIB)).unwrap();
+    let piece = |index: u64| {
+        Batch::single(&pair.local, index * 64 * KIB, &pair.descriptor, index * 64 * KIB, 64 * KIB)
+    };
+    let mut retries: Vec<Transfer> =
+        (0..64).map(|index| pair.connection.write(piece(index))).collect();
+    assert_pending(&mut retries[0]);
+    pair.proxy().release();
+    futures::future::try_join_all(retries).await.unwrap();
+    pair.proxy().drained().await;
+    assert_holds(&pair.remote, &noise(3, 4 * MIB));
+}
+
+async fn a_dead_links_bytes_cannot_land_after_its_successor_starts(path: Path) {
+    let pair = path.proxied_pair(MIB).await;
+    pair.proxy().hold(Flow::first_link());
+    let first = pair.connection.write(pair.all());
+    pair.proxy().holding(MIB).await;
+    pair.connection.close().await;
+    fails(first.await, ErrorKind::Closed);
+
+    pair.local.copy_in(0, &noise(3, MIB)).unwrap();
+    let successor = pair.initiator.session(pair.proxy().address).await.unwrap();
+    successor.write(pair.all()).await.unwrap();
+    // The old link's end is still held, so only its successor can have ended it.
+    assert!(lost(&pair.target).await.1.to_string().contains("reconnected"));
+    pair.proxy().release();
+    pair.proxy().drained().await;
+    assert_holds(&pair.remote, &noise(3, MIB));
+}

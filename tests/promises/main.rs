@@ -1,0 +1,136 @@
+//! The promises, tested on every path that bytes can take. A new transport is a row in `paths`.
+//!
+//! Each test runs in a process of its own, which fails if any thread panics, if the test hangs, or
+//! if descriptors or threads are left over.
+
+mod data;
+mod fences;
+mod hosts;
+mod messages;
+mod mock_peer;
+mod notifications;
+mod oracle;
+mod quiet;
+mod sessions;
+mod support;
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use futures::future::LocalBoxFuture;
+use libtest_mimic::{Arguments, Failed, Trial};
+use towline::{IoDriver, Transport};
+
+use support::Path;
+
+const ROLE: &str = "PROMISES_ROLE";
+const WATCHDOG: Duration = Duration::from_secs(180);
+
+pub struct Scenario {
+    name: &'static str,
+    run: fn(Path) -> LocalBoxFuture<'static, ()>,
+    /// Says what this machine lacks for it, if anything.
+    lacks: fn() -> Option<String>,
+}
+
+/// Lists a module's scenarios. One that needs something is written `name if check`.
+#[macro_export]
+macro_rules! scenarios {
+    (@lacks) => { || None };
+    (@lacks $lacks:expr) => { $lacks };
+    ($($name:ident $(if $lacks:expr)?),+ $(,)?) => {
+        pub const ALL: &[$crate::Scenario] = &[$($crate::Scenario {
+            name: concat!(module_path!(), "::", stringify!($name)),
+            run: |path| Box::pin($name(path)),
+            lacks: $crate::scenarios!(@lacks $($lacks)?),
+        }),+];
+    };
+}
+
+pub fn paths() -> [Path; 2] {
+    [
+        Path { name: "tcp_uring", transport: Transport::Tcp, driver: IoDriver::Uring },
+        Path { name: "tcp_epoll", transport: Transport::Tcp, driver: IoDriver::Epoll },
+    ]
+}
+
+fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
+    let modules = [
+        data::ALL,
+        fences::ALL,
+        hosts::ALL,
+        messages::ALL,
+        mock_peer::ALL,
+        notifications::ALL,
+        oracle::ALL,
+        quiet::ALL,
+        sessions::ALL,
+    ];
+    paths().into_iter().flat_map(move |path| {
+        modules
+            .into_iter()
+            .flatten()
+            .map(move |scenario| (scenario.name.replacen("promises", path.name, 1), path, scenario))
+    })
+}
+
+fn main() {
+    match std::env::var(ROLE) {
+        Ok(role) if role == "peer" => support::peer::main(),
+        Ok(name) => run_here(&name),
+        Err(_) => {
+            let trials = cases().map(|(name, path, scenario)| {
+                let lack = path.lacks().or_else(scenario.lacks);
+                Trial::test(name.clone(), move || run_in_child(&name))
+                    .with_ignored_flag(lack.is_some())
+                    .with_kind(lack.unwrap_or_default())
+            });
+            libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+        }
+    }
+}
+
+pub fn this_program(role: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.env(ROLE, role);
+    command
+}
+
+fn run_in_child(name: &str) -> Result<(), Failed> {
+    let output = this_program(name).output()?;
+    if output.status.success() {
+        return Ok(());
+    }
+    Err(format!("{}\n{}", output.status, String::from_utf8_lossy(&output.stderr)).into())
+}
+
+fn run_here(name: &str) {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(1);
+    }));
+    std::thread::spawn(|| {
+        std::thread::sleep(WATCHDOG);
+        panic!("the test hangs");
+    });
+    let runtime = || {
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap()
+    };
+    // With its signal feature, tokio keeps a pipe from its first runtime on.
+    drop(runtime());
+    let baseline = support::descriptors_and_threads();
+    let (_, path, scenario) = cases().find(|case| case.0 == name).unwrap();
+    runtime().block_on((scenario.run)(path));
+    // Threads for blocking calls end a moment after their engine, and nothing announces it.
+    let began = Instant::now();
+    while support::descriptors_and_threads().iter().zip(baseline).any(|(&now, before)| now > before)
+    {
+        let now = support::descriptors_and_threads();
+        assert!(
+            began.elapsed() < support::LONG,
+            "descriptors and threads went from {baseline:?} to {now:?}"
+        );
+        std::thread::yield_now();
+    }
+}

@@ -1,0 +1,194 @@
+pub mod peer;
+pub mod proxy;
+pub mod raw;
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use towline::*;
+
+pub use peer::Peer;
+pub use proxy::{Flow, Proxy};
+
+pub const KIB: u64 = 1 << 10;
+pub const MIB: u64 = 1 << 20;
+pub const LANES: usize = 4;
+/// A timeout that is meant to pass.
+pub const SHORT: Duration = Duration::from_millis(200);
+/// One that is not.
+pub const LONG: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy)]
+pub struct Path {
+    pub name: &'static str,
+    pub transport: Transport,
+    pub driver: IoDriver,
+}
+
+impl Path {
+    pub fn lacks(self) -> Option<String> {
+        self.driver.probe().and(self.transport.probe()).err().map(|reason| reason.to_string())
+    }
+
+    pub fn config(self) -> Config {
+        let mut config = Config::default();
+        (config.transports, config.io) = (vec![self.transport], Some(self.driver));
+        (config.workers, config.tcp_lanes) = (2, LANES);
+        (config.timeout, config.peer_timeout, config.connect_timeout) = (LONG, LONG, LONG);
+        config
+    }
+
+    pub fn engine(self) -> Engine {
+        self.engine_with(|_| {})
+    }
+
+    pub fn engine_with(self, change: impl FnOnce(&mut Config)) -> Engine {
+        let mut config = self.config();
+        change(&mut config);
+        Engine::new(config).unwrap()
+    }
+
+    pub async fn pair(self, len: u64) -> Pair {
+        Pair::new(self.engine(), self.engine(), len, false).await
+    }
+
+    pub async fn proxied_pair(self, len: u64) -> Pair {
+        Pair::new(self.engine(), self.engine(), len, true).await
+    }
+}
+
+/// Two engines. `local` holds `noise(1)`, and `remote` holds `noise(2)` and is published as "kv".
+pub struct Pair {
+    pub initiator: Engine,
+    pub target: Engine,
+    pub listener: Listener,
+    pub connection: Connection,
+    pub local: Region,
+    pub remote: Region,
+    pub grant: Grant,
+    pub descriptor: Descriptor,
+    proxy: Option<Proxy>,
+}
+
+impl Pair {
+    pub async fn new(initiator: Engine, target: Engine, len: u64, proxied: bool) -> Self {
+        let (local, remote) = (filled(&initiator, &noise(1, len)), filled(&target, &noise(2, len)));
+        let grant = remote.grant(.., Access::ReadWrite).unwrap().publish("kv").unwrap();
+        let listener = target.listen("127.0.0.1:0").await.unwrap();
+        let proxy = if proxied { Some(Proxy::to(listener.local_addr()).await) } else { None };
+        let address = proxy.as_ref().map_or(listener.local_addr(), |proxy| proxy.address);
+        let connection = initiator.session(address).await.unwrap();
+        let descriptor = connection.lookup("kv").await.unwrap();
+        Self { initiator, target, listener, connection, local, remote, grant, descriptor, proxy }
+    }
+
+    pub fn proxy(&self) -> &Proxy {
+        self.proxy.as_ref().unwrap()
+    }
+
+    pub fn all(&self) -> Batch {
+        whole(&self.local, &self.descriptor)
+    }
+}
+
+pub fn whole(local: &Region, remote: &Descriptor) -> Batch {
+    Batch::single(local, 0, remote, 0, local.len())
+}
+
+/// All of `local` in blocks of `block` bytes, last first so that none merge.
+pub fn backwards(local: &Region, remote: &Descriptor, block: u64) -> Batch {
+    let mut batch = Batch::new();
+    for index in (0..local.len() / block).rev() {
+        batch.push(local, index * block, remote, index * block, block);
+    }
+    batch
+}
+
+pub fn noise(seed: u64, len: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len as usize];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+pub fn filled(engine: &Engine, bytes: &[u8]) -> Region {
+    let region = engine.alloc(bytes.len() as u64).unwrap();
+    region.copy_in(0, bytes).unwrap();
+    region
+}
+
+pub fn contents(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.len() as usize];
+    region.copy_out(0, &mut bytes).unwrap();
+    bytes
+}
+
+#[track_caller]
+pub fn assert_holds(region: &Region, expected: &[u8]) {
+    let found = contents(region);
+    assert_eq!(found.len(), expected.len());
+    if found != expected {
+        panic!("byte {} is wrong", found.iter().zip(expected).position(|(a, b)| a != b).unwrap());
+    }
+}
+
+#[track_caller]
+pub fn assert_each_byte_from(region: &Region, old: &[u8], new: &[u8]) {
+    let stray = contents(region)
+        .iter()
+        .enumerate()
+        .position(|(at, &byte)| byte != old[at] && byte != new[at]);
+    assert_eq!(stray, None, "a byte is neither old nor new");
+}
+
+#[track_caller]
+pub fn fails<T: Debug>(result: Result<T>, kind: ErrorKind) -> Error {
+    let error = result.expect_err("it should have failed");
+    assert_eq!(error.kind(), kind, "{error}");
+    error
+}
+
+/// Only time can show that something does not happen.
+#[track_caller]
+pub fn assert_pending(transfer: &mut Transfer) {
+    let result = transfer.wait_for(SHORT);
+    assert!(result.is_none(), "it ended with {result:?}");
+}
+
+/// For conditions that no event announces.
+pub async fn until(mut reached: impl FnMut() -> bool) {
+    while !reached() {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+pub async fn arrived(engine: &Engine) -> Vec<u8> {
+    match engine.notifications().recv().await {
+        Some(Notification::Arrived { payload, .. }) => payload,
+        other => panic!("expected an arrival, got {other:?}"),
+    }
+}
+
+pub async fn failed(engine: &Engine) -> (Vec<u8>, Error) {
+    match engine.notifications().recv().await {
+        Some(Notification::Failed { payload, error, .. }) => (payload, error),
+        other => panic!("expected a failure, got {other:?}"),
+    }
+}
+
+pub async fn lost(engine: &Engine) -> (EngineId, Error) {
+    match engine.notifications().recv().await {
+        Some(Notification::PeerLost { peer, error, .. }) => (peer, error),
+        other => panic!("expected a loss, got {other:?}"),
+    }
+}
+
+pub fn descriptors_and_threads() -> [usize; 2] {
+    ["/proc/self/fd", "/proc/self/task"].map(|path| std::fs::read_dir(path).unwrap().count())
+}
+
+/// A number from a `Name: value` file of /proc.
+pub fn proc_number(path: &str, name: &str) -> u64 {
+    let text = std::fs::read_to_string(path).unwrap();
+    let line = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}

@@ -1,0 +1,143 @@
+//! A TCP proxy that holds bytes back, as a slow network would.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{mpsc, watch};
+
+use super::LANES;
+
+/// One direction of one socket. Sockets count from 0 in the order in which they connect, so a
+/// link's control stream comes before its lanes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Flow {
+    Up(usize),
+    Down(usize),
+}
+
+impl Flow {
+    pub fn lanes(direction: fn(usize) -> Flow) -> impl Iterator<Item = Flow> {
+        (1..=LANES).map(direction)
+    }
+
+    pub fn first_link() -> impl Iterator<Item = Flow> {
+        (0..=LANES).flat_map(|socket| [Flow::Up(socket), Flow::Down(socket)])
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// Flows that are not listed run freely.
+    allowances: HashMap<Flow, u64>,
+    held: HashMap<Flow, u64>,
+    sockets: usize,
+}
+
+pub struct Proxy {
+    pub address: SocketAddr,
+    state: Arc<watch::Sender<State>>,
+}
+
+impl Proxy {
+    pub async fn to(target: SocketAddr) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let proxy = Self { address: listener.local_addr().unwrap(), state: Arc::default() };
+        let state = Arc::clone(&proxy.state);
+        tokio::spawn(async move {
+            for socket in 0.. {
+                let (near, _) = listener.accept().await.unwrap();
+                state.send_modify(|state| state.sockets += 1);
+                let Ok(far) = TcpStream::connect(target).await else { continue };
+                near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
+                let ((near_in, near_out), (far_in, far_out)) =
+                    (near.into_split(), far.into_split());
+                tokio::spawn(relay(Arc::clone(&state), Flow::Up(socket), near_in, far_out));
+                tokio::spawn(relay(Arc::clone(&state), Flow::Down(socket), far_in, near_out));
+            }
+        });
+        proxy
+    }
+
+    /// Lets only `bytes` more through each of the flows. The end of a stream is held too.
+    pub fn allow(&self, flows: impl IntoIterator<Item = Flow>, bytes: u64) {
+        self.state.send_modify(|state| {
+            state.allowances.extend(flows.into_iter().map(|flow| (flow, bytes)))
+        });
+    }
+
+    pub fn hold(&self, flows: impl IntoIterator<Item = Flow>) {
+        self.allow(flows, 0);
+    }
+
+    pub fn release(&self) {
+        self.state.send_modify(|state| state.allowances.clear());
+    }
+
+    /// Waits until at least `bytes` are stuck in flows that have used up their allowance.
+    pub async fn holding(&self, bytes: u64) {
+        let stuck = |state: &State| -> u64 {
+            state
+                .allowances
+                .iter()
+                .filter(|(_, left)| **left == 0)
+                .filter_map(|(flow, _)| state.held.get(flow))
+                .sum()
+        };
+        self.state.subscribe().wait_for(|state| stuck(state) >= bytes).await.unwrap();
+    }
+
+    pub async fn drained(&self) {
+        self.state
+            .subscribe()
+            .wait_for(|state| state.held.values().all(|&held| held == 0))
+            .await
+            .unwrap();
+    }
+
+    pub fn sockets(&self) -> usize {
+        self.state.borrow().sockets
+    }
+}
+
+async fn relay(
+    state: Arc<watch::Sender<State>>,
+    flow: Flow,
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+) {
+    let (queue, mut queued) = mpsc::unbounded_channel();
+    let take = async {
+        let (queue, mut chunk) = (queue, vec![0; 64 << 10]);
+        while let Ok(len @ 1..) = from.read(&mut chunk).await {
+            state.send_modify(|state| *state.held.entry(flow).or_default() += len as u64);
+            queue.send(chunk[..len].to_vec()).unwrap();
+        }
+    };
+    let give = async {
+        let open = async || {
+            drop(state.subscribe().wait_for(|state| state.allowances.get(&flow) != Some(&0)).await)
+        };
+        while let Some(chunk) = queued.recv().await {
+            let mut rest = chunk.as_slice();
+            while !rest.is_empty() {
+                open().await;
+                let mut len = rest.len() as u64;
+                state.send_modify(|state| {
+                    if let Some(left) = state.allowances.get_mut(&flow) {
+                        len = len.min(*left);
+                        *left -= len;
+                    }
+                });
+                let _ = to.write_all(rest.split_off(..len as usize).unwrap()).await;
+                state.send_modify(|state| *state.held.get_mut(&flow).unwrap() -= len);
+            }
+        }
+        open().await;
+        let _ = to.shutdown().await;
+    };
+    tokio::join!(take, give);
+}
