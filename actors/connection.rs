@@ -256,7 +256,7 @@ impl Actor {
                 self.protocol.slice_answered(job, shard, bytes, result, now);
             }
             Event::ShardLost(error) => {
-                drop(self.lost_shard.get_or_insert((now + LAST_WORDS, error)))
+                self.lost_shard.get_or_insert((now + LAST_WORDS, error));
             }
             Event::Cancelled(job) => self.protocol.cancelled(job),
             Event::Nudge => {}

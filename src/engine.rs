@@ -49,7 +49,7 @@ impl Engine {
     ///
     /// To register memory of your own, see [`lend`](Self::lend).
     pub fn alloc(&self, len: u64) -> Result<Region> {
-        Memory::allocate(self.id(), len).map(|memory| Region::new(self, memory))
+        Memory::allocate(&self.grants, len).map(|memory| Region::new(self, memory))
     }
 
     /// Grants the right to read a regular file, which may be larger than memory.

@@ -27,6 +27,7 @@ pub(crate) const NOTICE_OVERHEAD: u64 = 256;
 
 // The engine's own queues.
 pub(crate) const MAILBOX: usize = 1024;
+pub(crate) const SPARE_LIST_BYTES: usize = 32 * MIB;
 pub(crate) const HANDSHAKES: usize = 1024;
 /// Above this much unread in the whole engine, no connection gets fresh credit.
 pub(crate) const INBOX_BYTES: u64 = 256 * MIB as u64;

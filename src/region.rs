@@ -35,7 +35,8 @@ impl Engine {
         owner: impl Send + 'static,
     ) -> Result<Region> {
         // SAFETY: the caller promises what `lent` requires.
-        let memory = unsafe { Memory::lent(self.id(), start, len as u64, true, Box::new(owner)) };
+        let memory =
+            unsafe { Memory::lent(&self.grants, start, len as u64, true, Box::new(owner)) };
         memory.map(|memory| Region::new(self, memory))
     }
 
@@ -52,7 +53,7 @@ impl Engine {
     ) -> Result<Region> {
         // SAFETY: the caller promises what `lent` requires of memory that is not writable.
         let memory = unsafe {
-            Memory::lent(self.id(), start.cast_mut(), len as u64, false, Box::new(owner))
+            Memory::lent(&self.grants, start.cast_mut(), len as u64, false, Box::new(owner))
         };
         memory.map(|memory| Region::new(self, memory))
     }

@@ -104,7 +104,7 @@ impl Default for Config {
             workers: cores.min(4),
             tcp_lanes: cores.min(4),
             tcp_slice_size: 1 << 20,
-            tcp_window: 4 << 20,
+            tcp_window: 8 << 20,
             tcp_congestion: None,
             timeout: Duration::from_secs(10),
             peer_timeout: Duration::from_secs(20),

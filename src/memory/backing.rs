@@ -12,13 +12,15 @@ use std::sync::Arc;
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
-use super::fits;
+use super::block_list::SpareLists;
+use super::{Grants, fits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::sync::{Gate, Lease};
 
 pub(crate) struct Memory {
     engine: EngineId,
+    spare_lists: Arc<SpareLists>,
     base: *mut u8,
     len: u64,
     writable: bool,
@@ -33,20 +35,19 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    pub(crate) fn allocate(engine: EngineId, len: u64) -> Result<Self> {
+    fn new(engine: &Grants, base: *mut u8, len: u64, writable: bool) -> Self {
+        let (engine, spare_lists) = (engine.engine(), Arc::clone(&engine.spare_lists));
+        let (mapping, lender) = Default::default();
+        Self { engine, spare_lists, base, len, writable, gate: Gate::new(), mapping, lender }
+    }
+
+    pub(crate) fn allocate(engine: &Grants, len: u64) -> Result<Self> {
         let mut mapping = MmapMut::map_anon(len as usize)
             .map_err(|error| Error::io(format_args!("cannot allocate {len} bytes"), &error))?;
         // Scattered blocks miss the TLB otherwise. It is only a hint, so a refusal is no error.
         let _ = mapping.advise(Advice::HugePage);
-        Ok(Self {
-            engine,
-            base: mapping.as_mut_ptr(),
-            len,
-            writable: true,
-            gate: Gate::new(),
-            mapping: Mutex::new(Some(mapping)),
-            lender: Mutex::new(None),
-        })
+        let memory = Self::new(engine, mapping.as_mut_ptr(), len, true);
+        Ok(Self { mapping: Mutex::new(Some(mapping)), ..memory })
     }
 
     /// # Safety
@@ -54,7 +55,7 @@ impl Memory {
     /// The `len` bytes at `base` must stay valid for reads, and for writes if `writable`, until
     /// `lender` is dropped.
     pub(crate) unsafe fn lent(
-        engine: EngineId,
+        engine: &Grants,
         base: *mut u8,
         len: u64,
         writable: bool,
@@ -63,8 +64,12 @@ impl Memory {
         if base.is_null() || !fits(base as u64, len, u64::MAX) || len > isize::MAX as u64 {
             return Err(Error::invalid(format!("cannot lend {len} bytes at address {base:p}")));
         }
-        let (mapping, lender) = (Mutex::new(None), Mutex::new(Some(lender)));
-        Ok(Self { engine, base, len, writable, gate: Gate::new(), mapping, lender })
+        Ok(Self { lender: Mutex::new(Some(lender)), ..Self::new(engine, base, len, writable) })
+    }
+
+    #[inline]
+    pub(super) fn spare_lists(&self) -> &Arc<SpareLists> {
+        &self.spare_lists
     }
 
     pub(crate) fn engine(&self) -> EngineId {

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::RwLock;
 
+use super::block_list::SpareLists;
 use super::{GrantedFile, Memory, Plan};
 use crate::descriptor::{Access, Descriptor, Published};
 use crate::error::{Error, ErrorKind, Result};
@@ -38,15 +39,22 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    /// The memory and the start, if it grants a range of a region.
+    pub(super) fn range(&self) -> Option<(&Arc<Memory>, u64)> {
+        let Target::Range { memory, start, .. } = &self.target else { return None };
+        Some((memory, *start))
+    }
+
     fn region_key(&self) -> Option<(usize, GrantId)> {
-        let Target::Range { memory, .. } = &self.target else { return None };
-        Some((Arc::as_ptr(memory).addr(), self.descriptor.grant))
+        self.range().map(|(memory, _)| (Arc::as_ptr(memory).addr(), self.descriptor.grant))
     }
 }
 
 pub(crate) struct Grants {
     engine: EngineId,
     table: RwLock<Table>,
+    /// Here because a batch knows its engine only through its regions.
+    pub(super) spare_lists: Arc<SpareLists>,
 }
 
 #[derive(Default)]
@@ -68,7 +76,7 @@ fn address_key(descriptor: &Descriptor, row: u64) -> (u32, u64, u64) {
 
 impl Grants {
     pub(crate) fn new(engine: EngineId) -> Arc<Self> {
-        Arc::new(Self { engine, table: RwLock::default() })
+        Arc::new(Self { engine, table: RwLock::default(), spare_lists: Arc::default() })
     }
 
     pub(crate) fn engine(&self) -> EngineId {
@@ -97,7 +105,7 @@ impl Grants {
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
         // Deregistering closes the gate before it takes this lock, so no grant slips past it.
-        if matches!(&entry.target, Target::Range { memory, .. } if memory.gate().is_closed()) {
+        if entry.range().is_some_and(|(memory, _)| memory.gate().is_closed()) {
             return Err(Memory::deregistered());
         }
         table.by_region.extend(entry.region_key());
@@ -199,7 +207,7 @@ impl Issued {
         table.next_row += 1;
         table.rows.insert(row, Published { name: name.map(str::to_owned), descriptor });
         table.by_name.extend(name.map(|name| (name.to_owned(), row)));
-        if matches!(self.entry.target, Target::Range { .. }) {
+        if self.entry.range().is_some() {
             table.by_address.insert(address_key(&descriptor, row));
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::block_list::BlockList;
 use super::{Memory, Scatter, fits};
 use crate::descriptor::{Access, Descriptor};
 use crate::error::{Error, ErrorKind, Result};
@@ -13,10 +14,11 @@ use crate::wire::slicing::{Block, Cut};
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
     /// In a message, `remote` is the block's position in the message.
-    blocks: Vec<Block>,
+    blocks: BlockList,
     regions: Interner<usize, Arc<Memory>>,
     grants: Interner<GrantId, Descriptor>,
-    pushed: usize,
+    /// Blocks that were empty or bad.
+    left_out: usize,
     bytes: u64,
     /// The first bad block. It fails the whole transfer before anything moves.
     fault: Option<Error>,
@@ -24,7 +26,7 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn with_capacity(blocks: usize) -> Self {
-        Self { blocks: Vec::with_capacity(blocks.min(limits::BATCH_BLOCKS)), ..Self::default() }
+        Self { blocks: BlockList::expecting(blocks.min(limits::BATCH_BLOCKS)), ..Self::default() }
     }
 
     /// Adds a block of a batch or, without `remote`, the next block of a message.
@@ -36,11 +38,12 @@ impl Plan {
         remote: Option<(&Descriptor, u64)>,
         len: u64,
     ) {
-        self.pushed += 1;
         if !fits(local, len, memory.len()) {
             return self.out_of_bounds("local region", local, len, memory.len());
         }
-        if self.pushed > limits::BATCH_BLOCKS || len > limits::BATCH_BYTES - self.bytes {
+        // A region is shorter than 2^63, so this cannot wrap.
+        let bytes = self.bytes + len;
+        if self.pushed() >= limits::BATCH_BLOCKS || bytes > limits::BATCH_BYTES {
             return self.too_large();
         }
         let (grant, remote) = match remote {
@@ -53,22 +56,18 @@ impl Plan {
             None => (0, self.bytes),
         };
         let region = self.regions.index(Arc::as_ptr(memory).addr(), || Arc::clone(memory));
-        self.bytes += len;
-        match self.blocks.last_mut() {
-            Some(last)
-                if (last.local + last.len, last.remote + last.len) == (local, remote)
-                    && (last.region, last.grant) == (region, grant) =>
-            {
-                last.len += len;
-            }
-            _ if len == 0 => {}
-            _ => self.blocks.push(Block { region, grant, local, remote, len }),
+        self.bytes = bytes;
+        if len == 0 {
+            self.left_out += 1;
+        } else {
+            self.blocks.push(Block { region, grant, local, remote, len }, memory.spare_lists());
         }
     }
 
     #[cold]
     fn out_of_bounds(&mut self, place: &str, offset: u64, len: u64, size: u64) {
-        let block = self.pushed - 1;
+        let block = self.pushed();
+        self.left_out += 1;
         self.fault.get_or_insert_with(|| {
             let message = format!(
                 "block {block}: {len} bytes at {offset} do not fit a {place} of {size} bytes"
@@ -86,8 +85,9 @@ impl Plan {
         });
     }
 
+    #[inline]
     pub(crate) fn pushed(&self) -> usize {
-        self.pushed
+        self.blocks.len() + self.left_out
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -98,9 +98,8 @@ impl Plan {
         &self.blocks
     }
 
-    #[inline]
-    pub(crate) fn grant_of(&self, block: &Block) -> GrantId {
-        self.grants.values()[block.grant as usize].grant
+    pub(crate) fn grant(&self, index: u32) -> GrantId {
+        self.grants.values()[index as usize].grant
     }
 
     /// Checks that `engine` may use the local blocks, as a destination if `written`.
@@ -146,8 +145,8 @@ impl Plan {
     /// Appends the local side of `cut`.
     pub(crate) fn place(&self, cut: Cut, scatter: &mut Scatter) {
         let regions = self.regions.values();
-        for piece in cut.pieces(&self.blocks) {
-            scatter.push(&regions[piece.region as usize], piece.local, piece.len);
-        }
+        let pieces = cut.pieces(&self.blocks);
+        scatter
+            .extend(pieces.map(|piece| (&regions[piece.region as usize], piece.local, piece.len)));
     }
 }

@@ -45,7 +45,17 @@ impl<'a> Request<'a> {
 
     pub(crate) fn place(&self, scatter: &mut Scatter) {
         self.entries.iter().for_each(|entry| scatter.require(&entry.gate));
-        self.extents().for_each(|(entry, extent)| place(entry, extent, scatter));
+        // Ranges are the common case, and get a loop of their own.
+        if let Some(ranges) =
+            self.entries.iter().map(|entry| entry.range()).collect::<Option<Vec<_>>>()
+        {
+            scatter.extend(self.table.extents().map(|extent| {
+                let (memory, start) = ranges[usize::from(extent.key)];
+                (memory, start + extent.offset, extent.len.into())
+            }));
+        } else {
+            self.extents().for_each(|(entry, extent)| place(entry, extent, scatter));
+        }
     }
 
     /// Appends the requested bytes to `out`, waiting for the disk where it must.
@@ -75,11 +85,12 @@ impl<'a> Request<'a> {
     }
 }
 
-#[inline]
 fn place(entry: &Entry, extent: Extent, scatter: &mut Scatter) {
     let len = u64::from(extent.len);
     match &entry.target {
-        Target::Range { memory, start, .. } => scatter.push(memory, start + extent.offset, len),
+        Target::Range { memory, start, .. } => {
+            scatter.extend(std::iter::once((memory, start + extent.offset, len)))
+        }
         Target::Message { plan, served } => {
             served.fetch_add(len, Ordering::Relaxed);
             plan.place(plan.stretch(extent.offset, len), scatter);

@@ -16,6 +16,7 @@ use crate::memory::{Plan, Scatter};
 use crate::stats::Tally;
 use crate::sync::{Counter, Gate, Watch};
 use crate::wire::control::{Page, Query};
+use crate::wire::frame::{self, Kind};
 use crate::wire::slicing::Cut;
 
 pub(crate) type JobId = u64;
@@ -219,12 +220,21 @@ pub(crate) struct Slice {
 }
 
 impl Slice {
-    /// The remote side: a grant, an offset and a length for each piece.
-    pub(crate) fn remote(&self) -> impl Iterator<Item = (GrantId, u64, u32)> {
+    /// Appends the frame header and table that describe the remote side.
+    pub(crate) fn encode_request(&self, tag: u64, out: &mut Vec<u8>) {
         let plan = &self.job.plan;
-        self.cut.pieces(plan.blocks()).map(|piece| {
-            (self.message.unwrap_or_else(|| plan.grant_of(&piece)), piece.remote, piece.len as u32)
-        })
+        let kind = if self.job.remote_access() == Access::Write { Kind::Write } else { Kind::Read };
+        let pieces = self
+            .cut
+            .pieces(plan.blocks())
+            .map(|piece| (piece.grant, piece.remote, piece.len as u32));
+        frame::encode_request(
+            kind,
+            tag,
+            pieces,
+            |index| self.message.unwrap_or_else(|| plan.grant(index)),
+            out,
+        );
     }
 
     /// The local side.

@@ -6,7 +6,10 @@ use crate::id::GrantId;
 use crate::interner::Interner;
 use crate::limits;
 
-pub(crate) const HEADER: usize = 24;
+/// Headers and tables are padded to this, so that aligned blocks stay aligned in socket buffers.
+/// On AMD Zen 3 the kernel copied misaligned bytes at less than half the speed.
+pub(crate) const ALIGNMENT: usize = 64;
+pub(crate) const HEADER: usize = ALIGNMENT;
 const EXTENT: usize = 14;
 const KEY: usize = 16;
 
@@ -49,7 +52,7 @@ impl Header {
     }
 
     pub(crate) fn table_len(&self) -> usize {
-        self.extents as usize * EXTENT + usize::from(self.keys) * KEY
+        (self.extents as usize * EXTENT + usize::from(self.keys) * KEY).next_multiple_of(ALIGNMENT)
     }
 
     pub(crate) fn encode(&self) -> [u8; HEADER] {
@@ -59,7 +62,7 @@ impl Header {
         bytes[2..4].copy_from_slice(&self.keys.to_le_bytes());
         bytes[4..8].copy_from_slice(&self.extents.to_le_bytes());
         bytes[8..12].copy_from_slice(&self.bytes.to_le_bytes());
-        bytes[16..].copy_from_slice(&self.tag.to_le_bytes());
+        bytes[16..24].copy_from_slice(&self.tag.to_le_bytes());
         bytes
     }
 
@@ -105,52 +108,47 @@ pub(crate) struct Extent {
     pub(crate) len: u32,
 }
 
-impl Extent {
-    #[inline]
-    fn encode(&self, out: &mut Vec<u8>) {
-        let mut bytes = [0; EXTENT];
-        bytes[..8].copy_from_slice(&self.offset.to_le_bytes());
-        bytes[8..12].copy_from_slice(&self.len.to_le_bytes());
-        bytes[12..].copy_from_slice(&self.key.to_le_bytes());
-        out.extend_from_slice(&bytes);
-    }
-}
-
-/// Appends a request for `pieces`, each a grant, an offset and a length, merging neighbours. The
-/// pieces must keep to the limits of one slice.
+/// Appends a request for `pieces`, each a grant's index, an offset and a length, merging neighbours.
+/// The pieces must keep to the limits of one slice.
 pub(crate) fn encode_request(
     kind: Kind,
     tag: u64,
-    pieces: impl Iterator<Item = (GrantId, u64, u32)>,
+    pieces: impl Iterator<Item = (u32, u64, u32)>,
+    grant_at: impl Fn(u32) -> GrantId,
     out: &mut Vec<u8>,
 ) {
     let start = out.len();
-    out.extend_from_slice(&[0; HEADER]);
-    let mut header = Header { kind, tag, ..Header::MOVING };
+    // The loop runs for every block, so it writes into room made beforehand.
+    let most =
+        pieces.size_hint().1.map_or(limits::SLICE_BLOCKS, |most| most.min(limits::SLICE_BLOCKS));
+    out.resize(start + HEADER + most * EXTENT, 0);
+    let table = out[start + HEADER..].as_chunks_mut::<EXTENT>().0;
     let mut keys = Interner::default();
-    let mut open: Option<Extent> = None;
+    let (mut current, mut key, mut end, mut merged) = (None, 0, 0, 0);
+    let (mut extents, mut bytes) = (0, 0);
     for (grant, offset, len) in pieces {
-        let key = keys.index(grant, || grant) as u16;
-        header.bytes += len;
-        match &mut open {
-            Some(last) if last.key == key && last.offset + u64::from(last.len) == offset => {
-                last.len += len;
+        if current != Some(grant) || offset != end {
+            if current != Some(grant) {
+                (current, key) = (Some(grant), keys.index(grant, || grant_at(grant)) as u16);
             }
-            _ => {
-                header.extents += 1;
-                if let Some(finished) = open.replace(Extent { key, offset, len }) {
-                    finished.encode(out);
-                }
-            }
+            table[extents][..8].copy_from_slice(&offset.to_le_bytes());
+            table[extents][12..].copy_from_slice(&key.to_le_bytes());
+            (extents, merged) = (extents + 1, 0);
         }
+        (end, merged, bytes) = (offset + u64::from(len), merged + len, bytes + len);
+        table[extents - 1][8..12].copy_from_slice(&merged.to_le_bytes());
     }
-    if let Some(last) = open {
-        last.encode(out);
-    }
-    for grant in keys.values() {
-        out.extend_from_slice(&grant.0.to_le_bytes());
-    }
-    header.keys = keys.values().len() as u16;
+    out.truncate(start + HEADER + extents * EXTENT);
+    out.extend(keys.values().iter().flat_map(|grant| grant.0.to_le_bytes()));
+    let header = Header {
+        kind,
+        status: 0,
+        keys: keys.values().len() as u16,
+        extents: extents as u32,
+        bytes,
+        tag,
+    };
+    out.resize(start + HEADER + header.table_len(), 0);
     out[start..start + HEADER].copy_from_slice(&header.encode());
 }
 
@@ -167,8 +165,11 @@ impl<'a> Table<'a> {
     pub(crate) fn decode(header: &Header, bytes: &'a [u8]) -> Result<Self> {
         let (extents, keys) =
             bytes[..header.table_len()].split_at(header.extents as usize * EXTENT);
-        let table =
-            Self { extents: extents.as_chunks().0, keys: keys.as_chunks().0, bytes: header.bytes };
+        let table = Self {
+            extents: extents.as_chunks().0,
+            keys: &keys.as_chunks().0[..header.keys.into()],
+            bytes: header.bytes,
+        };
         let (mut sum, mut valid) = (0, true);
         for extent in table.extents() {
             sum += u64::from(extent.len);

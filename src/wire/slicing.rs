@@ -15,6 +15,8 @@ pub(crate) struct Block {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Cut {
     block: usize,
+    /// No block from here on is part of it.
+    end: usize,
     skip: u64,
     bytes: u64,
 }
@@ -22,7 +24,7 @@ pub(crate) struct Cut {
 impl Cut {
     /// `bytes` bytes, from `skip` bytes into `block`. The blocks must hold that many.
     pub(crate) fn new(block: usize, skip: u64, bytes: u64) -> Self {
-        Self { block, skip, bytes }
+        Self { block, end: usize::MAX, skip, bytes }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -49,13 +51,14 @@ impl Cut {
             (self.block, self.skip) = (self.block + 1, 0);
         }
         self.bytes -= front.bytes;
+        front.end = self.block + usize::from(self.skip > 0);
         front
     }
 
     /// The blocks of this stretch, the first and the last trimmed to it.
     pub(crate) fn pieces(self, blocks: &[Block]) -> impl Iterator<Item = Block> {
         let (mut skip, mut left) = (self.skip, self.bytes);
-        blocks[self.block..].iter().map_while(move |block| {
+        blocks[self.block..self.end.min(blocks.len())].iter().map_while(move |block| {
             let len = (block.len - skip).min(left);
             let piece =
                 Block { local: block.local + skip, remote: block.remote + skip, len, ..*block };

@@ -1,5 +1,7 @@
 //! A lane's own bytes: headers, tables, and small blocks on their way in or out.
 
+use crate::wire::frame::ALIGNMENT;
+
 /// Holds any header and table, and stays in a core's cache.
 pub(super) const LARGE: usize = 256 << 10;
 /// What an idle lane keeps.
@@ -32,31 +34,38 @@ impl Buffer {
 
     pub(super) fn consume(&mut self, len: usize) {
         self.start += len;
-        if self.start == self.bytes.len() {
-            self.bytes.clear();
-            self.start = 0;
+        if self.len() == 0 {
+            self.rewind();
         }
+    }
+
+    /// Moves the filled bytes to the first aligned place.
+    fn rewind(&mut self) {
+        let (len, aligned) = (self.len(), self.bytes.as_ptr().addr().wrapping_neg() % ALIGNMENT);
+        self.bytes.resize(self.bytes.len().max(aligned + len), 0);
+        self.bytes.copy_within(self.start..self.start + len, aligned);
+        self.bytes.truncate(aligned + len);
+        self.start = aligned;
     }
 
     /// Makes room for `total` bytes, counting those that are there, and returns what is free of it.
     pub(super) fn make_room(&mut self, total: usize, pool: &super::Driver) -> usize {
-        if total > SMALL && self.bytes.capacity() < LARGE {
-            let mut large = pool.take_buffer();
-            large.extend_from_slice(self.filled());
-            self.bytes = large;
-        } else {
-            self.bytes.drain(..self.start);
+        if self.bytes.capacity() < total + ALIGNMENT {
+            let mut larger = if total > SMALL { pool.take_buffer() } else { Vec::new() };
+            larger.reserve_exact(total.max(SMALL) + ALIGNMENT);
+            larger.extend_from_slice(self.filled());
+            (self.bytes, self.start) = (larger, 0);
+            self.rewind();
+        } else if self.start >= ALIGNMENT {
+            self.rewind();
         }
-        self.start = 0;
-        let free = total.saturating_sub(self.bytes.len());
-        self.bytes.reserve_exact(free);
-        free
+        total.saturating_sub(self.len())
     }
 
     /// Hands a large buffer back if it is empty, so that idle peers cost little.
     pub(super) fn shrink(&mut self, pool: &super::Driver) {
         if self.len() == 0 && self.bytes.capacity() > 2 * SMALL {
-            pool.give_buffer(std::mem::take(&mut self.bytes));
+            pool.give_buffer(std::mem::take(self).bytes);
         }
     }
 }

@@ -8,6 +8,7 @@ use super::buffer::LARGE;
 use super::socket;
 use crate::config::IoDriver;
 use crate::error::{Error, ErrorKind, Result};
+use crate::wire::frame::ALIGNMENT;
 
 const RING_ENTRIES: u32 = 256;
 /// Every lane may have an operation pending in each direction.
@@ -61,10 +62,14 @@ impl Driver {
     }
 
     pub(super) fn take_buffer(&self) -> Vec<u8> {
-        self.spare_buffers.borrow_mut().pop().unwrap_or_else(|| Vec::with_capacity(LARGE))
+        self.spare_buffers
+            .borrow_mut()
+            .pop()
+            .unwrap_or_else(|| Vec::with_capacity(LARGE + ALIGNMENT))
     }
 
-    pub(super) fn give_buffer(&self, buffer: Vec<u8>) {
+    pub(super) fn give_buffer(&self, mut buffer: Vec<u8>) {
+        buffer.clear();
         let mut spare = self.spare_buffers.borrow_mut();
         if spare.len() < SPARE_BUFFERS && (LARGE..=2 * LARGE).contains(&buffer.capacity()) {
             spare.push(buffer);

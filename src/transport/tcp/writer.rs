@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
 use crate::protocol::Slice;
 use crate::wire::fault;
-use crate::wire::frame::{self, Header, Kind, Table};
+use crate::wire::frame::{Header, Table};
 
 pub(super) struct Writer<'a> {
     lane: &'a Lane,
@@ -65,8 +65,7 @@ impl<'a> Writer<'a> {
     }
 
     async fn request(&mut self, slice: Slice) -> Result<()> {
-        let writes = slice.job.remote_access() == Access::Write;
-        if writes {
+        if slice.job.remote_access() == Access::Write {
             slice.place(&mut self.scatter);
         }
         // If it was the transfer's own gate that closed, it has its error already.
@@ -75,9 +74,7 @@ impl<'a> Writer<'a> {
             slice.finish(Err(Memory::deregistered()));
             return Ok(());
         }
-        let (kind, tag) =
-            (if writes { Kind::Write } else { Kind::Read }, self.lane.sent.borrow().next_tag());
-        frame::encode_request(kind, tag, slice.remote(), &mut self.buffer.bytes);
+        slice.encode_request(self.lane.sent.borrow().next_tag(), &mut self.buffer.bytes);
         self.lane.sent.borrow_mut().insert(slice);
         self.add_payload().await
     }
@@ -119,18 +116,19 @@ impl<'a> Writer<'a> {
         table: Vec<u8>,
     ) -> Result<Result<(), ErrorKind>> {
         self.flush(false).await?;
-        let (grants, mut frame) =
-            (Arc::clone(&self.lane.grants), std::mem::take(&mut self.buffer.bytes));
+        let (grants, mut frame) = (Arc::clone(&self.lane.grants), std::mem::take(&mut self.buffer));
         let reading = self.lane.blocking.spawn_blocking(move || {
             let table = Table::decode(&header, &table).map_err(|error| error.kind())?;
-            frame.extend_from_slice(&Header::data(header.tag, header.bytes).encode());
-            Request::check(&grants, table, Access::Read)?.read_blocking(&mut frame).map(|()| frame)
+            frame.bytes.extend_from_slice(&Header::data(header.tag, header.bytes).encode());
+            Request::check(&grants, table, Access::Read)?
+                .read_blocking(&mut frame.bytes)
+                .map(|()| frame)
         });
         let Some(Ok(read)) = self.lane.status.stopped.run_until_cancelled(reading).await else {
             return Err(Error::engine_stopped());
         };
         Ok(read.map(|frame| {
-            self.buffer.bytes = frame;
+            self.buffer = frame;
             self.lane.ledger.bytes_sent.fetch_add(header.bytes.into(), Ordering::Relaxed);
         }))
     }
