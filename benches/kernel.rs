@@ -1,0 +1,83 @@
+//! `towline bench` as a share of what bare system calls reach (`limit.c`), in alternating rounds.
+//!
+//! `cargo bench --bench kernel [-- ROUNDS]`. Both use the system's congestion control.
+
+use std::error::Error;
+use std::process::Command;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const WORKLOADS: [&str; 4] = ["weights", "kv32k", "kv4k", "token"];
+const LIMIT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/limit");
+
+fn output(command: &mut Command) -> Result<String> {
+    let output = command.output()?;
+    if !output.status.success() {
+        return Err(format!("{command:?}: {}", String::from_utf8_lossy(&output.stderr)).into());
+    }
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// The best of its `tcp` and `staged` figures, on one connection or two, in GB/s.
+fn limit(workload: &str) -> Result<f64> {
+    let table = output(Command::new(LIMIT).args([workload, "tcp,staged"]))?;
+    let figures = table.split([' ', '/', '\n']).filter_map(|word| word.parse().ok());
+    Ok(figures.reduce(f64::max).ok_or("limit printed no figure")?)
+}
+
+/// WRITE and READ, in GB/s.
+fn towline(workload: &str) -> Result<[f64; 2]> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_towline"));
+    command.args([
+        "bench",
+        "--json",
+        "--transport",
+        "tcp",
+        "--seconds",
+        "0.7",
+        "--workload",
+        workload,
+    ]);
+    let report: serde_json::Value =
+        serde_json::from_str(&output(command.env_remove("TOWLINE_TCP_CONGESTION"))?)?;
+    let rate =
+        |row: &serde_json::Value| Some(row["bytes"].as_f64()? / row["seconds"].as_f64()? / 1e9);
+    Ok([
+        rate(&report["results"][0]).ok_or("no WRITE row")?,
+        rate(&report["results"][1]).ok_or("no READ row")?,
+    ])
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn main() -> Result<()> {
+    let rounds =
+        std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(9usize).max(1);
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/limit.c");
+    output(Command::new("cc").args(["-O2", "-pthread", source, "-o", LIMIT]))?;
+    let congestion = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_congestion_control")?;
+    println!(
+        "{} congestion control; medians of {rounds} rounds, in GB/s and of each round's ratio",
+        congestion.trim()
+    );
+    println!("{:10}{:>8}{:>16}{:>16}", "workload", "limit", "write", "read");
+    for workload in WORKLOADS {
+        let samples: Vec<_> = (0..rounds)
+            .map(|_| Ok((limit(workload)?, towline(workload)?)))
+            .collect::<Result<_>>()?;
+        print!("{workload:10}{:8.2}", median(samples.iter().map(|sample| sample.0)));
+        for op in 0..2 {
+            let rate = median(samples.iter().map(|(_, ours)| ours[op]));
+            print!(
+                "{rate:10.2}{:5.0}%",
+                100.0 * median(samples.iter().map(|(limit, ours)| ours[op] / limit))
+            );
+        }
+        println!();
+    }
+    Ok(())
+}
