@@ -13,7 +13,7 @@ use std::hint::black_box;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use towline::{Access, Batch, Config, Engine};
 
-use slicing::{Block, Cut};
+use slicing::{List, Place, Run};
 
 const BLOCKS: u64 = 16_384;
 const LEN: u64 = 4096;
@@ -61,20 +61,14 @@ fn submission(criterion: &mut Criterion) {
 }
 
 fn slicing(criterion: &mut Criterion) {
-    let block = |index| Block {
-        region: 0,
-        grant: 0,
-        local: scattered(index),
-        remote: index * LEN,
-        len: LEN,
-    };
-    let blocks: Vec<Block> = (0..BLOCKS).map(block).collect();
+    let places: Vec<Place> = (0..BLOCKS).map(|index| Place { local: scattered(index), remote: index * LEN }).collect();
+    let list = List { runs: &[Run { region: 0, grant: 0, len: LEN, first: 0 }], places: &places };
     let mut group = criterion.benchmark_group("slicing");
     group.throughput(Throughput::Elements(BLOCKS)).bench_function("cut and walk", |bencher| {
         bencher.iter(|| {
-            let mut rest = Cut::new(0, 0, BLOCKS * LEN);
+            let mut rest = list.cut(0, 0, BLOCKS * LEN);
             while rest.bytes() > 0 {
-                for piece in rest.split_front(&blocks, 1 << 20, 4096).pieces(&blocks) {
+                for piece in rest.split_front(list, 1 << 20, 4096).pieces(list) {
                     black_box(piece);
                 }
             }

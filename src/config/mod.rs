@@ -103,7 +103,7 @@ impl Default for Config {
             io: None,
             workers: cores.min(4),
             tcp_lanes: cores.min(4),
-            tcp_slice_size: 1 << 20,
+            tcp_slice_size: 2 << 20,
             tcp_window: 8 << 20,
             tcp_congestion: None,
             timeout: Duration::from_secs(10),

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
-use super::block_list::SpareLists;
+use super::places::SpareLists;
 use super::{Grants, fits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;

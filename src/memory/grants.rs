@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::RwLock;
 
-use super::block_list::SpareLists;
+use super::places::SpareLists;
 use super::{GrantedFile, Memory, Plan};
 use crate::descriptor::{Access, Descriptor, Published};
 use crate::error::{Error, ErrorKind, Result};

@@ -1,7 +1,7 @@
 //! Registered memory, the grants on it, and the only ways in which the engine touches it.
 
 mod backing;
-mod block_list;
+mod places;
 mod file;
 mod grants;
 mod plan;

@@ -2,19 +2,22 @@
 
 use std::sync::Arc;
 
-use super::block_list::BlockList;
+use super::places::Places;
 use super::{Memory, Scatter, fits};
 use crate::descriptor::{Access, Descriptor};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{EngineId, GrantId};
 use crate::interner::Interner;
 use crate::limits;
-use crate::wire::slicing::{Block, Cut};
+use crate::wire::slicing::{Cut, List, Place, Run};
 
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
     /// In a message, `remote` is the block's position in the message.
-    blocks: BlockList,
+    places: Places,
+    runs: Vec<Run>,
+    /// The region, grant and length that would continue the last run.
+    open_run: Option<(usize, GrantId, u64)>,
     regions: Interner<usize, Arc<Memory>>,
     grants: Interner<GrantId, Descriptor>,
     /// Blocks that were empty or bad.
@@ -26,7 +29,7 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn with_capacity(blocks: usize) -> Self {
-        Self { blocks: BlockList::expecting(blocks.min(limits::BATCH_BLOCKS)), ..Self::default() }
+        Self { places: Places::expecting(blocks.min(limits::BATCH_BLOCKS)), ..Self::default() }
     }
 
     /// Adds a block of a batch or, without `remote`, the next block of a message.
@@ -43,25 +46,34 @@ impl Plan {
         }
         // A region is shorter than 2^63, so this cannot wrap.
         let bytes = self.bytes + len;
-        if self.pushed() >= limits::BATCH_BLOCKS || bytes > limits::BATCH_BYTES {
+        if self.places.len() >= limits::BATCH_BLOCKS || bytes > limits::BATCH_BYTES {
             return self.too_large();
         }
-        let (grant, remote) = match remote {
+        let (grant, offset) = match remote {
             Some((descriptor, offset)) if !fits(offset, len, descriptor.len) => {
                 return self.out_of_bounds("grant", offset, len, descriptor.len);
             }
-            Some((descriptor, offset)) => {
-                (self.grants.index(descriptor.grant, || *descriptor), offset)
-            }
-            None => (0, self.bytes),
+            Some((descriptor, offset)) => (descriptor.grant, offset),
+            None => (GrantId(0), self.bytes),
         };
-        let region = self.regions.index(Arc::as_ptr(memory).addr(), || Arc::clone(memory));
-        self.bytes = bytes;
         if len == 0 {
             self.left_out += 1;
-        } else {
-            self.blocks.push(Block { region, grant, local, remote, len }, memory.spare_lists());
+            return;
         }
+        let run = Some((Arc::as_ptr(memory).addr(), grant, len));
+        if self.open_run != run {
+            self.open_run = run;
+            self.begin_run(memory, remote.map(|(descriptor, _)| descriptor), len);
+        }
+        self.bytes = bytes;
+        self.places.push(Place { local, remote: offset }, memory.spare_lists());
+    }
+
+    #[inline(never)]
+    fn begin_run(&mut self, memory: &Arc<Memory>, descriptor: Option<&Descriptor>, len: u64) {
+        let region = self.regions.index(Arc::as_ptr(memory).addr(), || Arc::clone(memory));
+        let grant = descriptor.map_or(0, |descriptor| self.grants.index(descriptor.grant, || *descriptor));
+        self.runs.push(Run { region, grant, len, first: self.places.len() });
     }
 
     #[cold]
@@ -85,18 +97,15 @@ impl Plan {
         });
     }
 
-    #[inline]
     pub(crate) fn pushed(&self) -> usize {
-        self.blocks.len() + self.left_out
+        self.places.len() + self.left_out
     }
 
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    pub(crate) fn blocks(&self) -> &[Block] {
-        &self.blocks
-    }
+    pub(crate) fn list(&self) -> List<'_> { List { runs: &self.runs, places: &self.places } }
 
     pub(crate) fn grant(&self, index: u32) -> GrantId {
         self.grants.values()[index as usize].grant
@@ -138,14 +147,14 @@ impl Plan {
 
     /// The stretch of a message that starts at `offset`. The message must hold it.
     pub(crate) fn stretch(&self, offset: u64, len: u64) -> Cut {
-        let block = self.blocks.partition_point(|block| block.remote <= offset) - 1;
-        Cut::new(block, offset - self.blocks[block].remote, len)
+        let block = self.places.partition_point(|place| place.remote <= offset) - 1;
+        self.list().cut(block, offset - self.places[block].remote, len)
     }
 
     /// Appends the local side of `cut`.
     pub(crate) fn place(&self, cut: Cut, scatter: &mut Scatter) {
         let regions = self.regions.values();
-        let pieces = cut.pieces(&self.blocks);
+        let pieces = cut.pieces(self.list());
         scatter
             .extend(pieces.map(|piece| (&regions[piece.region as usize], piece.local, piece.len)));
     }

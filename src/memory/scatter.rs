@@ -7,10 +7,14 @@ use std::task::Poll;
 use super::backing::{Memory, racy_copy};
 use super::fits;
 use crate::interner::Interner;
+use crate::limits;
 use crate::sync::{Gate, Lease, Watch};
 
 /// How many spans ahead to prefetch when copying. It made 256-byte blocks about a sixth faster.
 const PREFETCH_SPANS: usize = 16;
+
+/// What an idle lane keeps room for.
+const KEPT_SPANS: usize = 64;
 
 /// A cursor over spans of memory.
 ///
@@ -31,6 +35,9 @@ pub(crate) struct Scatter {
 
 impl Scatter {
     pub(crate) fn clear(&mut self) {
+        if self.spans.capacity() > KEPT_SPANS {
+            return *self = Self::default();
+        }
         self.leave();
         self.spans.clear();
         self.memories.clear();
@@ -47,6 +54,7 @@ impl Scatter {
     #[inline]
     pub(crate) fn extend<'a>(&mut self, ranges: impl Iterator<Item = (&'a Arc<Memory>, u64, u64)>) {
         assert!(self.leases.is_empty() && self.next == 0);
+        self.spans.reserve(ranges.size_hint().1.unwrap_or(0).min(limits::SLICE_BLOCKS));
         // The loop runs for every block, so its state is in locals.
         let (mut current, mut base, mut size) = (std::ptr::null(), std::ptr::null_mut(), 0);
         let (mut spans, mut end, mut added) =

@@ -226,7 +226,7 @@ impl Slice {
         let kind = if self.job.remote_access() == Access::Write { Kind::Write } else { Kind::Read };
         let pieces = self
             .cut
-            .pieces(plan.blocks())
+            .pieces(plan.list())
             .map(|piece| (piece.grant, piece.remote, piece.len as u32));
         frame::encode_request(
             kind,

@@ -71,7 +71,7 @@ impl Scheduler {
 
     /// Queues the first `bytes` of the job's plan, which must be more than none.
     pub(super) fn add(&mut self, job: Arc<Job>, bytes: u64, message: Option<GrantId>) {
-        let (id, rest, turn) = (job.id, Cut::new(0, 0, bytes), self.next_turn);
+        let (id, rest, turn) = (job.id, job.plan.list().cut(0, 0, bytes), self.next_turn);
         self.flows
             .insert(id, Flow { job, message, rest, turn, unanswered: [0; _], abandoned: false });
         self.turns.insert(turn, id);
@@ -95,7 +95,7 @@ impl Scheduler {
         let (_, id) = self.turns.pop_first()?;
         let flow = self.flows.get_mut(&id).expect("a turn belongs to a flow");
         let cut = flow.rest.split_front(
-            flow.job.plan.blocks(),
+            flow.job.plan.list(),
             self.shape.slice_bytes,
             limits::SLICE_BLOCKS,
         );

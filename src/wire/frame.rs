@@ -7,7 +7,7 @@ use crate::interner::Interner;
 use crate::limits;
 
 /// Headers and tables are padded to this, so that aligned blocks stay aligned in socket buffers.
-/// On AMD Zen 3 the kernel copied misaligned bytes at less than half the speed.
+/// On AMD Zen 3 the kernel's copy ran up to seven times slower when misaligned.
 pub(crate) const ALIGNMENT: usize = 64;
 pub(crate) const HEADER: usize = ALIGNMENT;
 const EXTENT: usize = 14;

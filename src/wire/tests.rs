@@ -7,37 +7,48 @@ use super::control::{Answer, Control, Greeting, Query};
 use super::fault::{Fault, code_of, refusal};
 use super::field;
 use super::frame::{self, ALIGNMENT, HEADER, Header, Kind, Table};
-use super::slicing::{Block, Cut};
+use super::slicing::{Cut, List, Piece, Place, Run};
 use crate::error::{Error, ErrorKind};
 use crate::id::GrantId;
 use crate::limits;
 
-fn blocks(len: impl Strategy<Value = u64>) -> impl Strategy<Value = Vec<Block>> {
-    let block = (0..3u32, 0..3u32, 0..1u64 << 40, 0..1u64 << 40, len);
-    vec(
-        block.prop_map(|(region, grant, local, remote, len)| Block {
-            region,
-            grant,
-            local,
-            remote,
-            len,
-        }),
-        0..40,
-    )
+#[derive(Debug, Default)]
+struct Blocks {
+    runs: Vec<Run>,
+    places: Vec<Place>,
+    plain: Vec<Piece>,
 }
 
-fn each_byte(blocks: impl IntoIterator<Item = Block>) -> Vec<(u32, u32, u64, u64)> {
-    let bytes =
-        |b: Block| (0..b.len).map(move |at| (b.region, b.grant, b.local + at, b.remote + at));
-    blocks.into_iter().flat_map(bytes).collect()
+impl Blocks {
+    fn list(&self) -> List<'_> {
+        List { runs: &self.runs, places: &self.places }
+    }
+
+    fn slices(&self, bytes: u64, max_bytes: u64, max_blocks: usize) -> Vec<Cut> {
+        let mut rest = self.list().cut(0, 0, bytes);
+        let next = || (rest.bytes() > 0).then(|| rest.split_front(self.list(), max_bytes, max_blocks));
+        std::iter::from_fn(next).collect()
+    }
 }
 
-fn slices(blocks: &[Block], bytes: u64, max_bytes: u64, max_blocks: usize) -> Vec<Cut> {
-    let mut rest = Cut::new(0, 0, bytes);
-    std::iter::from_fn(|| {
-        (rest.bytes() > 0).then(|| rest.split_front(blocks, max_bytes, max_blocks))
+fn blocks(len: impl Strategy<Value = u64>) -> impl Strategy<Value = Blocks> {
+    let run = (0..3u32, 0..3u32, len, vec((0..1u64 << 40, 0..1u64 << 40), 1..8));
+    vec(run, 1..12).prop_map(|runs| {
+        let mut blocks = Blocks::default();
+        for (region, grant, len, places) in runs {
+            blocks.runs.push(Run { region, grant, len, first: blocks.places.len() });
+            for (local, remote) in places {
+                blocks.places.push(Place { local, remote });
+                blocks.plain.push(Piece { region, grant, local, remote, len });
+            }
+        }
+        blocks
     })
-    .collect()
+}
+
+fn each_byte(pieces: impl IntoIterator<Item = Piece>) -> Vec<(u32, u32, u64, u64)> {
+    let bytes = |p: Piece| (0..p.len).map(move |at| (p.region, p.grant, p.local + at, p.remote + at));
+    pieces.into_iter().flat_map(bytes).collect()
 }
 
 fn control() -> impl Strategy<Value = Control> {
@@ -63,29 +74,29 @@ proptest! {
     fn slices_cover_a_prefix_once_and_in_order(
         blocks in blocks(1..60u64), short_by in 0..100usize, max_bytes in 1..200u64, max_blocks in 1..8usize,
     ) {
-        let mut expected = each_byte(blocks.clone());
+        let mut expected = each_byte(blocks.plain.clone());
         expected.truncate(expected.len().saturating_sub(short_by));
-        let cuts = slices(&blocks, expected.len() as u64, max_bytes, max_blocks);
+        let cuts = blocks.slices(expected.len() as u64, max_bytes, max_blocks);
         for (index, cut) in cuts.iter().enumerate() {
-            let pieces: Vec<Block> = cut.pieces(&blocks).collect();
+            let pieces: Vec<Piece> = cut.pieces(blocks.list()).collect();
             prop_assert_eq!(pieces.iter().map(|piece| piece.len).sum::<u64>(), cut.bytes());
             prop_assert!(cut.bytes() <= max_bytes && pieces.len() <= max_blocks);
             prop_assert!(cut.bytes() == max_bytes || pieces.len() == max_blocks || index == cuts.len() - 1);
         }
-        prop_assert_eq!(each_byte(cuts.iter().flat_map(|cut| cut.pieces(&blocks))), expected);
+        prop_assert_eq!(each_byte(cuts.iter().flat_map(|cut| cut.pieces(blocks.list()))), expected);
     }
 
     #[test]
     fn blocks_past_32_bits_are_cut_exactly(blocks in blocks((1u64 << 32) - 2..(1 << 32) + 2)) {
-        let total = blocks.iter().map(|block| block.len).sum();
-        let mut joined: Vec<Block> = Vec::new();
-        for piece in slices(&blocks, total, 1 << 30, 4096).iter().flat_map(|cut| cut.pieces(&blocks)) {
+        let total = blocks.plain.iter().map(|block| block.len).sum();
+        let mut joined: Vec<Piece> = Vec::new();
+        for piece in blocks.slices(total, 1 << 30, 4096).iter().flat_map(|cut| cut.pieces(blocks.list())) {
             match joined.last_mut() {
                 Some(last) if (last.local + last.len, last.remote + last.len) == (piece.local, piece.remote) => last.len += piece.len,
                 _ => joined.push(piece),
             }
         }
-        prop_assert_eq!(joined, blocks);
+        prop_assert_eq!(joined, blocks.plain);
     }
 
     #[test]

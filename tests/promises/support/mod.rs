@@ -33,7 +33,7 @@ impl Path {
     pub fn config(self) -> Config {
         let mut config = Config::default();
         (config.transports, config.io) = (vec![self.transport], Some(self.driver));
-        (config.workers, config.tcp_lanes) = (2, LANES);
+        (config.workers, config.tcp_lanes, config.tcp_slice_size) = (2, LANES, MIB);
         (config.timeout, config.peer_timeout, config.connect_timeout) = (LONG, LONG, LONG);
         config
     }

@@ -1,0 +1,75 @@
+//! The places of a transfer's blocks, in storage that its engine recycles.
+//!
+//! malloc returns lists of megabytes to the kernel. Faulting each new one in again cost more than
+//! filling it, and it comes before the transfer can start.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::limits;
+use crate::wire::slicing::Place;
+
+/// Shorter lists are left to malloc.
+const RECYCLED_BLOCKS: usize = 2048;
+
+#[derive(Default)]
+pub(super) struct SpareLists(Mutex<Vec<Vec<Place>>>);
+
+#[derive(Clone, Default)]
+pub(super) struct Places {
+    places: Vec<Place>,
+    expected: usize,
+    home: Option<Arc<SpareLists>>,
+}
+
+impl Places {
+    pub(super) fn expecting(blocks: usize) -> Self {
+        Self { places: Vec::new(), expected: blocks, home: None }
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, place: Place, spare: &Arc<SpareLists>) {
+        if self.places.len() == self.places.capacity() {
+            self.grow(spare);
+        }
+        self.places.push(place);
+    }
+
+    #[cold]
+    fn grow(&mut self, spare: &Arc<SpareLists>) {
+        let wanted = self.expected.max(2 * self.places.len()).max(1);
+        if wanted >= RECYCLED_BLOCKS && self.home.is_none() {
+            self.home = Some(Arc::clone(spare));
+            let recycled = spare.0.lock().pop();
+            if let Some(mut recycled) = recycled {
+                recycled.extend_from_slice(&self.places);
+                self.places = recycled;
+            }
+        }
+        self.places.reserve_exact(wanted - self.places.len());
+    }
+}
+
+impl Deref for Places {
+    type Target = [Place];
+
+    fn deref(&self) -> &[Place] {
+        &self.places
+    }
+}
+
+impl Drop for Places {
+    fn drop(&mut self) {
+        // A clone has a home too, however short it is.
+        let worth_keeping = self.places.capacity() >= RECYCLED_BLOCKS;
+        let Some(home) = self.home.as_ref().filter(|_| worth_keeping) else { return };
+        let mut spare = home.0.lock();
+        let kept: usize = spare.iter().chain([&self.places]).map(Vec::capacity).sum();
+        if kept * size_of::<Place>() <= limits::SPARE_LIST_BYTES {
+            self.places.clear();
+            spare.push(std::mem::take(&mut self.places));
+        }
+    }
+}
