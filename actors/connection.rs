@@ -5,7 +5,7 @@
 //! accepted:                        linked                  until closed or lost
 //! ```
 //!
-//! In every state it empties its mailbox, and it never waits for the peer without also doing so.
+//! It empties its mailbox in every state. Only while a link ends does it pause, for at most 100 ms.
 
 use std::pin::{Pin, pin};
 use std::rc::Rc;
@@ -32,6 +32,9 @@ use crate::wire::fault::Fault;
 const BUDGET: usize = 256;
 /// When a lane breaks, the control stream gets this long to bring the peer's last answers and reason.
 const LAST_WORDS: Duration = Duration::from_millis(50);
+
+/// How often to look again while the whole engine's inbox is full.
+const FULL_INBOX: Duration = Duration::from_millis(100);
 
 pub(super) enum Origin {
     Dialled { address: Address, session: u64 },
@@ -171,6 +174,8 @@ impl Actor {
             let now = Instant::now();
             if self.context.inbox.has_room() {
                 self.protocol.refill_credit(handle.unread.load(Ordering::Relaxed));
+            } else {
+                self.protocol.sweep_by(now + FULL_INBOX);
             }
             link.read(|message| self.protocol.receive(message, now))?;
             for (index, shard) in link.shards.iter().enumerate() {
@@ -218,6 +223,8 @@ impl Actor {
 
     /// Sleeps until there is something to do. Gives `other`'s result if that was it.
     async fn wait<T>(&mut self, other: impl Future<Output = T>) -> Option<T> {
+        // The nudge of a close may have been taken since the caller last looked.
+        self.check_open().ok()?;
         let lost_shard = self.lost_shard.as_ref().map(|&(until, _)| until);
         let wake_at = self.protocol.wake_at().into_iter().chain(lost_shard).min().map(Into::into);
         if let Some(at) = wake_at.filter(|&at| at != self.timer.deadline()) {

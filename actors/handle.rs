@@ -68,8 +68,8 @@ impl Handle {
         job
     }
 
-    /// Blocks while the mailbox is full. That is as brief as waiting for a lock, because the actor
-    /// empties its mailbox whatever the peer does.
+    /// Blocks while the mailbox is full. That is brief, because the actor empties its mailbox
+    /// even when the peer is frozen.
     pub(crate) fn send(&self, command: Command) {
         if let Some(commands) = self.commands.upgrade() {
             let _ = commands.send(command);

@@ -61,7 +61,8 @@ fn submission(criterion: &mut Criterion) {
 }
 
 fn slicing(criterion: &mut Criterion) {
-    let places: Vec<Place> = (0..BLOCKS).map(|index| Place { local: scattered(index), remote: index * LEN }).collect();
+    let places: Vec<Place> =
+        (0..BLOCKS).map(|index| Place { local: scattered(index), remote: index * LEN }).collect();
     let list = List { runs: &[Run { region: 0, grant: 0, len: LEN, first: 0 }], places: &places };
     let mut group = criterion.benchmark_group("slicing");
     group.throughput(Throughput::Elements(BLOCKS)).bench_function("cut and walk", |bencher| {

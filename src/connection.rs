@@ -108,16 +108,25 @@ impl Connection {
         let (mut rows, mut next) = (Vec::<Published>::new(), Some(0));
         while let Some(from) = next {
             let page = self.ask(Query::List { from }).await?;
-            if let (Some(earlier), Some(later)) = (rows.last(), page.rows.first())
-                && earlier.descriptor.engine != later.descriptor.engine
-            {
+            // A query that met a restart is asked again, of an engine that has another table.
+            let answered_by =
+                page.rows.first().map(|row| row.descriptor.engine).or_else(|| self.peer_id());
+            if rows.last().is_some_and(|row| Some(row.descriptor.engine) != answered_by) {
                 return Err(self.error(Error::new(
                     ErrorKind::ConnectionLost,
                     "the peer restarted during the listing",
                 )));
             }
-            if rows.len() > limits::GRANTS || (page.rows.is_empty() && page.next.is_some()) {
-                return Err(self.error(Error::protocol("a listing without end")));
+            let overlong = page
+                .rows
+                .iter()
+                .flat_map(|row| &row.name)
+                .any(|name| name.len() > limits::NAME_BYTES);
+            if overlong
+                || rows.len() > limits::GRANTS
+                || (page.rows.is_empty() && page.next.is_some())
+            {
+                return Err(self.error(Error::protocol("a listing beyond the limits")));
             }
             rows.extend(page.rows);
             next = page.next;
@@ -161,7 +170,7 @@ impl Connection {
     /// Closes the connection for good, for all clones, and takes it out of the session cache.
     ///
     /// Unfinished transfers fail with [`Closed`](ErrorKind::Closed); [`flush`](Self::flush) first to
-    /// let them finish. It begins at the call. When the future ends, the connection touches no memory.
+    /// let them finish. It begins at the call. When the future ends, no byte can land through it.
     ///
     /// Cancel-safe: call it again to wait again.
     pub fn close(&self) -> impl Future<Output = ()> + Send + use<> {

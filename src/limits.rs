@@ -36,5 +36,5 @@ pub(crate) const UNREAD_LOSSES: usize = 16_384;
 pub(crate) const UNSENT_FAILURE_BYTES: u64 = 64 * MIB as u64;
 /// Unsent control messages. The windows above keep an honest peer to a third of this.
 pub(crate) const CONTROL_BACKLOG: usize = 32 * MIB;
-/// Characters kept of a text that a peer sent.
+/// About how many bytes are kept of a text that a peer sent.
 pub(crate) const PEER_TEXT: usize = 512;

@@ -116,7 +116,8 @@ impl Region {
     /// Revokes every grant, and fails the transfers that still need the region, for all clones.
     ///
     /// It begins at the call. When the future ends, the engine will never touch the memory again,
-    /// and drops the owner of lent memory. It waits for no peer.
+    /// and drops the owner of lent memory. It waits for no peer. A transfer that is only waiting,
+    /// such as a posted receive, may learn of it up to a heartbeat later.
     ///
     /// Cancel-safe: call it again to wait again.
     pub fn deregister(&self) -> impl Future<Output = ()> + Send + use<> {

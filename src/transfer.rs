@@ -13,8 +13,8 @@ use crate::sync::Watch;
 
 /// A started transfer. It runs whether or not it is polled, and gives the number of bytes moved.
 ///
-/// `Ok` means that the bytes are in place. After `Err` nothing touches the local blocks any more;
-/// each byte of the destination is either as it was or from the source.
+/// `Ok` means that the bytes are in place. After `Err` nothing touches the local blocks any more,
+/// and the contents of the destination's blocks are unspecified.
 ///
 /// Dropping it cancels it. That is memory-safe, but does not wait for a copy that is under way: to
 /// reuse the blocks, [`cancel`](Self::cancel) and await, or give it a [`timeout`](Self::timeout).

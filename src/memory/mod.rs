@@ -1,9 +1,9 @@
 //! Registered memory, the grants on it, and the only ways in which the engine touches it.
 
 mod backing;
-mod places;
 mod file;
 mod grants;
+mod places;
 mod plan;
 mod request;
 mod scatter;

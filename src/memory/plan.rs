@@ -72,7 +72,8 @@ impl Plan {
     #[inline(never)]
     fn begin_run(&mut self, memory: &Arc<Memory>, descriptor: Option<&Descriptor>, len: u64) {
         let region = self.regions.index(Arc::as_ptr(memory).addr(), || Arc::clone(memory));
-        let grant = descriptor.map_or(0, |descriptor| self.grants.index(descriptor.grant, || *descriptor));
+        let grant =
+            descriptor.map_or(0, |descriptor| self.grants.index(descriptor.grant, || *descriptor));
         self.runs.push(Run { region, grant, len, first: self.places.len() });
     }
 
@@ -105,7 +106,9 @@ impl Plan {
         self.bytes
     }
 
-    pub(crate) fn list(&self) -> List<'_> { List { runs: &self.runs, places: &self.places } }
+    pub(crate) fn list(&self) -> List<'_> {
+        List { runs: &self.runs, places: &self.places }
+    }
 
     pub(crate) fn grant(&self, index: u32) -> GrantId {
         self.grants.values()[index as usize].grant

@@ -58,18 +58,19 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Appends the requested bytes to `out`, waiting for the disk where it must.
+    /// Appends the requested bytes to `out`, waiting for the disk where it must. Each extent has
+    /// its own lease, so that the fence of a region never waits for a file.
     pub(crate) fn read_blocking(&self, out: &mut Vec<u8>) -> Result<(), ErrorKind> {
-        let leases: Option<Vec<_>> = self.entries.iter().map(|entry| entry.gate.enter()).collect();
-        let _leases = leases.ok_or(ErrorKind::Revoked)?;
         out.reserve(self.table.bytes() as usize);
         let mut scatter = Scatter::default();
         for (entry, extent) in self.extents() {
             let (start, len) = (out.len(), extent.len as usize);
             if let Target::File(file) = &entry.target {
+                let _lease = entry.gate.enter().ok_or(ErrorKind::Revoked)?;
                 out.resize(start + len, 0);
                 file.read(extent.offset, &mut out[start..])?;
             } else {
+                scatter.require(&entry.gate);
                 place(entry, extent, &mut scatter);
                 if !scatter.enter() {
                     return Err(ErrorKind::Revoked);

@@ -66,11 +66,13 @@ impl Protocol {
             self.stall_limit(record).and_then(|limit| now.checked_add(limit / LOOKS_PER_TIMEOUT));
         let deadline = record.ticket.patience.lock().deadline;
         if let Some(at) = look.into_iter().chain(deadline).min() {
-            self.sweep_by(at);
+            // Timers cannot count to the end of time.
+            self.sweep_by(at.min(now + *DURATIONS.end()));
         }
     }
 
-    pub(super) fn sweep_by(&mut self, at: Instant) {
+    pub(crate) fn sweep_by(&mut self, at: Instant) {
+        let at = self.rested_at.map_or(at, |rested| rested.max(at));
         self.next_sweep = Some(self.next_sweep.map_or(at, |planned| planned.min(at)));
     }
 
@@ -97,20 +99,21 @@ impl Protocol {
                 return Err(lost("a lane has been stuck"));
             }
         }
-        self.sweep(now);
+        if self.rested_at.is_none_or(|rested| rested <= now) {
+            self.sweep(now);
+        }
         Ok(())
     }
 
     fn sweep(&mut self, now: Instant) {
         self.next_sweep = None;
+        self.rested_at = Some(now + PAUSE_PER_JOB * self.records.len() as u32);
         for id in self.records.keys().copied().collect::<Vec<_>>() {
             match self.check_on(id, now) {
                 Ok(()) => self.watch(id, now),
                 Err(error) => self.settle(id, Err(error)),
             }
         }
-        let earliest = now + PAUSE_PER_JOB * self.records.len() as u32;
-        self.next_sweep = self.next_sweep.map(|at| at.max(earliest));
     }
 
     /// Waiting for a dial, a sender or other transfers has no timeout unless the caller sets one.
@@ -153,7 +156,17 @@ impl Protocol {
             }
         };
         let resumed_at = self.link.as_ref().map(|link| link.liveness.resumed_at);
-        let since = moved_at.into_iter().chain(resumed_at).fold(record.since, Instant::max);
+        // These wait for the slices of a failed write, and so move when those do.
+        let held_back = matches!(record.stage, Stage::Notifying | Stage::Offering { .. });
+        let drained_at = self
+            .link
+            .as_ref()
+            .filter(|_| held_back)
+            .and_then(|link| link.scheduler.stragglers_moved_at());
+        let since = [moved_at, resumed_at, drained_at]
+            .into_iter()
+            .flatten()
+            .fold(record.since, Instant::max);
         if now - since >= limit {
             return Err(Error::new(
                 ErrorKind::TimedOut,

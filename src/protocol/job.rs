@@ -224,10 +224,8 @@ impl Slice {
     pub(crate) fn encode_request(&self, tag: u64, out: &mut Vec<u8>) {
         let plan = &self.job.plan;
         let kind = if self.job.remote_access() == Access::Write { Kind::Write } else { Kind::Read };
-        let pieces = self
-            .cut
-            .pieces(plan.list())
-            .map(|piece| (piece.grant, piece.remote, piece.len as u32));
+        let pieces =
+            self.cut.pieces(plan.list()).map(|piece| (piece.grant, piece.remote, piece.len as u32));
         frame::encode_request(
             kind,
             tag,

@@ -42,8 +42,7 @@ impl Line {
         self.unanswered.contains(&id)
     }
 
-    pub(super) fn answered(&mut self, id: JobId, now: Instant) -> Result<()> {
-        self.moved_at = now;
+    pub(super) fn answered(&mut self, id: JobId) -> Result<()> {
         let asked = self.unanswered.remove(&id);
         asked.then_some(()).ok_or_else(|| Error::protocol("an answer to nothing that was asked"))
     }

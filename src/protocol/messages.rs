@@ -73,7 +73,9 @@ impl Messages {
 
 impl Protocol {
     pub(super) fn offer_messages(&mut self) {
+        // The peer would read at once, perhaps into the very blocks where a failed write may land.
         while let Some(link) = &mut self.link
+            && !link.scheduler.has_stragglers()
             && let Some(id) = link.messages.sends.front()
         {
             let record = self.records.get_mut(&id).expect("a queued send has a record");

@@ -58,6 +58,8 @@ pub(crate) struct Protocol {
     failures: Failures,
     flushes: Flushes,
     next_sweep: Option<Instant>,
+    /// No sweep comes before this.
+    rested_at: Option<Instant>,
     pub(crate) out: Outbox,
 }
 
@@ -65,6 +67,8 @@ struct Link {
     peer: EngineId,
     scheduler: Scheduler,
     queries: Line,
+    /// The peer's queries since the last `advance`, whose replies have not left.
+    queries_heard: usize,
     notices: Notices,
     messages: Messages,
     liveness: Liveness,
@@ -119,6 +123,7 @@ impl Protocol {
             failures: Failures::default(),
             flushes: Flushes::default(),
             next_sweep: None,
+            rested_at: None,
             out: Outbox::default(),
         }
     }
@@ -138,6 +143,7 @@ impl Protocol {
             peer,
             scheduler: Scheduler::new(shape, now),
             queries: Line::new(limits::OPEN_QUERIES, now),
+            queries_heard: 0,
             notices: Notices::new(now),
             messages: Messages::new(now),
             liveness: Liveness::new(patience, now),
@@ -319,10 +325,15 @@ impl Protocol {
         match message {
             Control::Heartbeat {} => {}
             Control::Query { id, query } => {
+                link.queries_heard += 1;
+                if link.queries_heard > limits::OPEN_QUERIES {
+                    return Err(Error::protocol("too many unanswered queries"));
+                }
                 self.out.control.push(Control::Reply { id, page: self.grants.answer(&query) });
             }
             Control::Reply { id, page } => {
-                link.queries.answered(id, now)?;
+                link.queries.answered(id)?;
+                link.queries.moved_at = now;
                 if let Some(Work::Query(_, reply)) =
                     self.records.get(&id).map(|record| &record.ticket.work)
                 {
@@ -335,7 +346,8 @@ impl Protocol {
                 link.notices.arrived(id, payload, failure, &mut self.out)?
             }
             Control::Noted { id } => {
-                link.notices.line.answered(id, now)?;
+                link.notices.line.answered(id)?;
+                link.notices.line.moved_at = now;
                 self.settle(id, Ok(()));
             }
             Control::Offer { id, grant, bytes } => {
@@ -343,7 +355,11 @@ impl Protocol {
             }
             Control::Withdraw { id } => self.out.control.extend(link.messages.withdrawn(id)),
             Control::Taken { id, failure } => {
-                link.messages.sends.answered(id, now)?;
+                link.messages.sends.answered(id)?;
+                // The answer to a withdrawal does not show that the peer is receiving.
+                if self.records.contains_key(&id) {
+                    link.messages.sends.moved_at = now;
+                }
                 self.settle(
                     id,
                     failure.map_or(Ok(()), |fault| Err(fault.into_error("the receive failed"))),
@@ -373,6 +389,7 @@ impl Protocol {
 
     fn ask_queries(&mut self) {
         let Some(link) = &mut self.link else { return };
+        link.queries_heard = 0;
         while let Some(id) = link.queries.front() {
             link.queries.sent(id);
             if let Work::Query(query, _) = &self.records[&id].ticket.work {

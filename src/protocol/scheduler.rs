@@ -27,6 +27,7 @@ pub(super) struct Scheduler {
     next_turn: u64,
     /// Unanswered slices of failed writes. They may still land, so nothing newer may pass them.
     stragglers: usize,
+    straggler_answered_at: Option<Instant>,
 }
 
 struct Load {
@@ -58,7 +59,7 @@ impl Flow {
 impl Scheduler {
     pub(super) fn new(shape: Shape, now: Instant) -> Self {
         let idle = |_| Load { bytes: 0, slices: 0, activity: 0, moved_at: now };
-        let (flows, turns, next_turn, stragglers) = Default::default();
+        let (flows, turns, next_turn, stragglers, straggler_answered_at) = Default::default();
         Self {
             shape,
             shards: (0..shape.shards).map(idle).collect(),
@@ -66,6 +67,7 @@ impl Scheduler {
             turns,
             next_turn,
             stragglers,
+            straggler_answered_at,
         }
     }
 
@@ -80,6 +82,12 @@ impl Scheduler {
 
     pub(super) fn has_stragglers(&self) -> bool {
         self.stragglers > 0
+    }
+
+    /// When the stragglers last came closer to being answered.
+    pub(super) fn stragglers_moved_at(&self) -> Option<Instant> {
+        let busy = self.shards.iter().filter(|load| self.has_stragglers() && load.slices > 0);
+        busy.map(|load| load.moved_at).chain(self.straggler_answered_at).max()
     }
 
     pub(super) fn next_slice(&mut self, now: Instant) -> Option<Slice> {
@@ -120,7 +128,10 @@ impl Scheduler {
         let flow = self.flows.get_mut(&id).expect("a flow outlives its slices");
         flow.unanswered[shard] -= 1;
         let abandoned = flow.abandoned;
-        self.stragglers -= usize::from(abandoned && flow.writes());
+        if abandoned && flow.writes() {
+            self.stragglers -= 1;
+            self.straggler_answered_at = Some(now);
+        }
         let drained = flow.in_flight() == 0 && (abandoned || flow.rest.bytes() == 0);
         if drained {
             self.flows.remove(&id);

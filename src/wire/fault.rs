@@ -74,7 +74,10 @@ impl Fault {
 /// A peer's text, made short and safe for a log or a terminal.
 pub(crate) fn printable(text: &str) -> String {
     let mut safe = String::new();
-    for character in text.chars().take(limits::PEER_TEXT) {
+    for character in text.chars() {
+        if safe.len() >= limits::PEER_TEXT {
+            break;
+        }
         match character {
             '"' | '\'' => safe.push(character),
             _ => safe.extend(character.escape_debug()),

@@ -94,8 +94,15 @@ impl Cut {
                 run += 1;
                 (current, run_end) = (list.runs[run], list.end_of(run));
             }
-            let (region, grant, len) = (current.region, current.grant, (current.len - skip).min(left));
-            let piece = Piece { region, grant, local: place.local + skip, remote: place.remote + skip, len };
+            let (region, grant, len) =
+                (current.region, current.grant, (current.len - skip).min(left));
+            let piece = Piece {
+                region,
+                grant,
+                local: place.local + skip,
+                remote: place.remote + skip,
+                len,
+            };
             (skip, left) = (0, left - len);
             (len > 0).then_some(piece)
         })

@@ -26,7 +26,8 @@ impl Blocks {
 
     fn slices(&self, bytes: u64, max_bytes: u64, max_blocks: usize) -> Vec<Cut> {
         let mut rest = self.list().cut(0, 0, bytes);
-        let next = || (rest.bytes() > 0).then(|| rest.split_front(self.list(), max_bytes, max_blocks));
+        let next =
+            || (rest.bytes() > 0).then(|| rest.split_front(self.list(), max_bytes, max_blocks));
         std::iter::from_fn(next).collect()
     }
 }
@@ -47,7 +48,8 @@ fn blocks(len: impl Strategy<Value = u64>) -> impl Strategy<Value = Blocks> {
 }
 
 fn each_byte(pieces: impl IntoIterator<Item = Piece>) -> Vec<(u32, u32, u64, u64)> {
-    let bytes = |p: Piece| (0..p.len).map(move |at| (p.region, p.grant, p.local + at, p.remote + at));
+    let bytes =
+        |p: Piece| (0..p.len).map(move |at| (p.region, p.grant, p.local + at, p.remote + at));
     pieces.into_iter().flat_map(bytes).collect()
 }
 

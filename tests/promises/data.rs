@@ -335,10 +335,9 @@ async fn sizes_past_32_bits_are_exact(path: Path) {
     for window in repeats.chunks_mut(PERIOD as usize) {
         let (at, flags) = (window.as_mut_ptr().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
         // SAFETY: it replaces a part of our own mapping, which unmaps it in the end.
-        assert_eq!(
-            unsafe { libc::mmap(at, window.len(), libc::PROT_READ, flags, file.as_raw_fd(), 0) },
-            at
-        );
+        let mapped =
+            unsafe { libc::mmap(at, window.len(), libc::PROT_READ, flags, file.as_raw_fd(), 0) };
+        assert_eq!(mapped, at);
     }
     let pair = path.pair(1).await;
     let back = pair.listener.accept().await.unwrap();

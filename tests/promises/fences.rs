@@ -19,6 +19,7 @@ crate::scenarios![
     an_old_descriptor_never_reaches_new_memory_at_its_address,
     overlapping_registrations_are_independent,
     a_retry_is_not_overtaken_by_the_write_that_failed,
+    a_message_is_not_overtaken_by_a_write_that_failed,
     a_dead_links_bytes_cannot_land_after_its_successor_starts,
 ];
 
@@ -188,6 +189,24 @@ async fn a_retry_is_not_overtaken_by_the_write_that_failed(path: Path) {
     futures::future::try_join_all(retries).await.unwrap();
     pair.proxy().drained().await;
     assert_holds(&pair.remote, &noise(3, 4 * MIB));
+}
+
+async fn a_message_is_not_overtaken_by_a_write_that_failed(path: Path) {
+    let pair = path.proxied_pair(2 * MIB).await;
+    let back = pair.listener.accept().await.unwrap();
+    pair.proxy().hold([Flow::Up(2)]);
+    let write = pair.connection.write(pair.all());
+    pair.proxy().holding(MIB).await;
+    drop(write);
+
+    let message = filled(&pair.initiator, b"fresh");
+    let _send = pair.connection.send(Blocks::single(&message, 0, 5));
+    let mut receive = back.recv(Blocks::single(&pair.remote, MIB, 5));
+    assert_pending(&mut receive);
+    pair.proxy().release();
+    receive.await.unwrap();
+    pair.proxy().drained().await;
+    assert!(contents(&pair.remote)[MIB as usize..].starts_with(b"fresh"));
 }
 
 async fn a_dead_links_bytes_cannot_land_after_its_successor_starts(path: Path) {

@@ -13,6 +13,7 @@ crate::scenarios![
     messages_fill_receives_in_order,
     a_message_too_large_names_both_sizes,
     cancelling_either_end_loses_no_other_message,
+    withdrawn_sends_keep_no_other_alive,
     an_offer_exposes_only_its_blocks,
     a_posted_receive_ends_with_its_connection,
 ];
@@ -90,6 +91,16 @@ async fn cancelling_either_end_loses_no_other_message(path: Path) {
     // This follows the withdrawal down the control stream.
     pair.connection.lookup("kv").await.unwrap();
     assert_eq!(try_join_all([recv(), wanted]).await.unwrap(), [2, 2]);
+}
+
+async fn withdrawn_sends_keep_no_other_alive(path: Path) {
+    let pair = path.pair(KIB).await;
+    let unreceived = pair.connection.send(Blocks::new()).timeout(SHORT);
+    while unreceived.result().is_none() {
+        let _withdrawn = pair.connection.send(Blocks::new());
+        pair.connection.lookup("kv").await.unwrap();
+    }
+    fails(unreceived.await, ErrorKind::TimedOut);
 }
 
 async fn an_offer_exposes_only_its_blocks(path: Path) {

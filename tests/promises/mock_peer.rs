@@ -79,6 +79,8 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
         message("Noted", [("id", 1.into())]),
         message("Offer", [("id", 1.into()), ("grant", key.clone().into()), ("bytes", 1.into())])
             .repeat(1025),
+        message("Query", [("id", 1.into()), ("query", map([("List", map([("from", 0.into())]))]))])
+            .repeat(1000),
         notify(65_537),
         notify(65_536).repeat(80),
     ];

@@ -163,6 +163,12 @@ async fn a_slow_link_that_keeps_moving_is_not_dead(path: Path) {
             pair.connection.write(pair.all())
         ]),
         trickle(|pair, _| vec![pair.connection.read(pair.all()), pair.connection.read(pair.all())]),
+        trickle(|pair, _| {
+            let write = pair.connection.write(pair.all());
+            futures::executor::block_on(pair.proxy().holding(MIB));
+            drop(write);
+            vec![pair.connection.notify("behind the failed write")]
+        }),
         trickle(|pair, back| {
             let send = || pair.connection.send(Blocks::single(&pair.local, 0, MIB));
             let recv = || back.recv(Blocks::single(&pair.remote, 0, MIB));

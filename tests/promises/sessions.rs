@@ -12,6 +12,7 @@ crate::scenarios![
     concurrent_callers_share_one_dial,
     connections_outlast_their_listener,
     a_closed_session_leaves_the_cache,
+    close_is_heard_by_a_busy_actor,
     a_killed_peer_fails_its_transfers,
     heartbeats_keep_an_idle_peer_and_find_a_frozen_one,
     a_restarted_peer_is_a_new_peer,
@@ -64,6 +65,19 @@ async fn a_closed_session_leaves_the_cache(path: Path) {
         1
     );
     assert!(pair.initiator.notifications().try_recv().is_none());
+}
+
+/// The peer's patience is so long that no heartbeat would make up for a lost wake-up.
+async fn close_is_heard_by_a_busy_actor(path: Path) {
+    let patient = || path.engine_with(|config| config.peer_timeout = Duration::from_secs(3600));
+    let (engine, target) = (patient(), patient());
+    let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
+    for round in 0..300 {
+        let connection = engine.session(address).await.unwrap();
+        let _posted: Vec<Transfer> =
+            (0..round * 3).map(|_| connection.recv(Blocks::new())).collect();
+        connection.close().await;
+    }
 }
 
 async fn a_killed_peer_fails_its_transfers(path: Path) {
