@@ -69,8 +69,10 @@ fn slicing(criterion: &mut Criterion) {
         bencher.iter(|| {
             let mut rest = list.cut(0, 0, BLOCKS * LEN);
             while rest.bytes() > 0 {
-                for piece in rest.split_front(list, 1 << 20, 4096).pieces(list) {
-                    black_box(piece);
+                for group in rest.split_front(list, 1 << 20, 4096).groups(list) {
+                    for block in group.local().zip(group.remote()) {
+                        black_box(block);
+                    }
                 }
             }
         });

@@ -157,8 +157,7 @@ impl Plan {
     /// Appends the local side of `cut`.
     pub(crate) fn place(&self, cut: Cut, scatter: &mut Scatter) {
         let regions = self.regions.values();
-        let pieces = cut.pieces(self.list());
-        scatter
-            .extend(pieces.map(|piece| (&regions[piece.region as usize], piece.local, piece.len)));
+        cut.groups(self.list())
+            .for_each(|group| scatter.extend(&regions[group.region as usize], group.local()));
     }
 }

@@ -45,14 +45,14 @@ impl<'a> Request<'a> {
 
     pub(crate) fn place(&self, scatter: &mut Scatter) {
         self.entries.iter().for_each(|entry| scatter.require(&entry.gate));
-        // Ranges are the common case, and get a loop of their own.
-        if let Some(ranges) =
-            self.entries.iter().map(|entry| entry.range()).collect::<Option<Vec<_>>>()
+        // One range is the common case, and gets a loop of its own.
+        if let [entry] = self.entries.as_slice()
+            && let Some((memory, start)) = entry.range()
         {
-            scatter.extend(self.table.extents().map(|extent| {
-                let (memory, start) = ranges[usize::from(extent.key)];
-                (memory, start + extent.offset, extent.len.into())
-            }));
+            scatter.extend(
+                memory,
+                self.table.extents().map(|extent| (start + extent.offset, extent.len.into())),
+            );
         } else {
             self.extents().for_each(|(entry, extent)| place(entry, extent, scatter));
         }
@@ -90,7 +90,7 @@ fn place(entry: &Entry, extent: Extent, scatter: &mut Scatter) {
     let len = u64::from(extent.len);
     match &entry.target {
         Target::Range { memory, start, .. } => {
-            scatter.extend(std::iter::once((memory, start + extent.offset, len)))
+            scatter.extend(memory, std::iter::once((start + extent.offset, len)))
         }
         Target::Message { plan, served } => {
             served.fetch_add(len, Ordering::Relaxed);

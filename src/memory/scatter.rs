@@ -50,31 +50,36 @@ impl Scatter {
         self.permits.push(Arc::clone(permit));
     }
 
-    /// Appends ranges that the caller has checked, merging neighbours.
+    /// Appends ranges of `memory` that the caller has checked, merging neighbours.
     #[inline]
-    pub(crate) fn extend<'a>(&mut self, ranges: impl Iterator<Item = (&'a Arc<Memory>, u64, u64)>) {
+    pub(crate) fn extend(
+        &mut self,
+        memory: &Arc<Memory>,
+        ranges: impl ExactSizeIterator<Item = (u64, u64)>,
+    ) {
         assert!(self.leases.is_empty() && self.next == 0);
-        self.spans.reserve(ranges.size_hint().1.unwrap_or(0).min(limits::SLICE_BLOCKS));
         // The loop runs for every block, so its state is in locals.
-        let (mut current, mut base, mut size) = (std::ptr::null(), std::ptr::null_mut(), 0);
-        let (mut spans, mut end, mut added) =
-            (std::mem::take(&mut self.spans), std::ptr::null_mut(), 0);
-        for (memory, offset, len) in ranges {
-            if Arc::as_ptr(memory) != current {
-                (current, base, size) = (Arc::as_ptr(memory), memory.base(), memory.len());
-                self.memories.index(current, || Arc::clone(memory));
-                self.read_only |= !memory.is_writable();
-                end = std::ptr::null_mut();
-            }
+        let (base, size, mut spans, mut added) =
+            (memory.base(), memory.len(), std::mem::take(&mut self.spans), 0);
+        self.memories.index(Arc::as_ptr(memory), || Arc::clone(memory));
+        // A span must not run on from one memory into another.
+        let continues = self.memories.values().len() == 1;
+        let mut end = spans
+            .last()
+            .filter(|_| continues)
+            .map_or(0, |last| last.iov_base.addr() + last.iov_len);
+        spans.reserve(ranges.len().min(limits::SLICE_BLOCKS));
+        for (offset, len) in ranges {
             assert!(fits(offset, len, size));
             let (start, len) = (base.wrapping_add(offset as usize), len as usize);
             match spans.last_mut() {
-                Some(last) if start == end => last.iov_len += len,
+                Some(last) if start.addr() == end => last.iov_len += len,
                 _ => spans.push(libc::iovec { iov_base: start.cast(), iov_len: len }),
             }
-            (end, added) = (start.wrapping_add(len), added + len);
+            (end, added) = (start.addr() + len, added + len);
         }
         (self.spans, self.remaining) = (spans, self.remaining + added);
+        self.read_only |= !memory.is_writable();
     }
 
     pub(crate) fn remaining(&self) -> usize {

@@ -224,15 +224,9 @@ impl Slice {
     pub(crate) fn encode_request(&self, tag: u64, out: &mut Vec<u8>) {
         let plan = &self.job.plan;
         let kind = if self.job.remote_access() == Access::Write { Kind::Write } else { Kind::Read };
-        let pieces =
-            self.cut.pieces(plan.list()).map(|piece| (piece.grant, piece.remote, piece.len as u32));
-        frame::encode_request(
-            kind,
-            tag,
-            pieces,
-            |index| self.message.unwrap_or_else(|| plan.grant(index)),
-            out,
-        );
+        let grant = |index| self.message.unwrap_or_else(|| plan.grant(index));
+        let groups = self.cut.groups(plan.list()).map(|group| (grant(group.grant), group.remote()));
+        frame::encode_request(kind, tag, groups, out);
     }
 
     /// The local side.

@@ -18,6 +18,18 @@ pub(crate) struct Shape {
     pub(crate) window: u64,
 }
 
+/// Below this, a slice's own cost outweighs spreading it further.
+const SMALL_SLICE: u64 = 1 << 20;
+
+impl Shape {
+    /// Long slices cost least, and short ones at the end let the shards finish together.
+    fn slice_for(&self, rest: u64) -> u64 {
+        let share = (rest / (2 * self.shards as u64)).max(SMALL_SLICE);
+        // A power of two keeps aligned blocks aligned.
+        self.slice_bytes.min(1 << share.ilog2())
+    }
+}
+
 pub(super) struct Scheduler {
     shape: Shape,
     shards: Vec<Load>,
@@ -102,11 +114,8 @@ impl Scheduler {
             .min_by_key(|(_, load)| load.bytes)?;
         let (_, id) = self.turns.pop_first()?;
         let flow = self.flows.get_mut(&id).expect("a turn belongs to a flow");
-        let cut = flow.rest.split_front(
-            flow.job.plan.list(),
-            self.shape.slice_bytes,
-            limits::SLICE_BLOCKS,
-        );
+        let bytes = self.shape.slice_for(flow.rest.bytes());
+        let cut = flow.rest.split_front(flow.job.plan.list(), bytes, limits::SLICE_BLOCKS);
         if flow.rest.bytes() > 0 {
             flow.turn = self.next_turn;
             self.turns.insert(flow.turn, id);

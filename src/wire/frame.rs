@@ -108,35 +108,34 @@ pub(crate) struct Extent {
     pub(crate) len: u32,
 }
 
-/// Appends a request for `pieces`, each a grant's index, an offset and a length, merging neighbours.
-/// The pieces must keep to the limits of one slice.
+/// Appends a request for `groups`, each a grant with offsets and lengths, merging neighbours. They
+/// must keep to the limits of one slice.
 pub(crate) fn encode_request(
     kind: Kind,
     tag: u64,
-    pieces: impl Iterator<Item = (u32, u64, u32)>,
-    grant_at: impl Fn(u32) -> GrantId,
+    groups: impl Iterator<Item = (GrantId, impl ExactSizeIterator<Item = (u64, u64)>)>,
     out: &mut Vec<u8>,
 ) {
     let start = out.len();
-    // The loop runs for every block, so it writes into room made beforehand.
-    let most =
-        pieces.size_hint().1.map_or(limits::SLICE_BLOCKS, |most| most.min(limits::SLICE_BLOCKS));
-    out.resize(start + HEADER + most * EXTENT, 0);
-    let table = out[start + HEADER..].as_chunks_mut::<EXTENT>().0;
     let mut keys = Interner::default();
-    let (mut current, mut key, mut end, mut merged) = (None, 0, 0, 0);
     let (mut extents, mut bytes) = (0, 0);
-    for (grant, offset, len) in pieces {
-        if current != Some(grant) || offset != end {
-            if current != Some(grant) {
-                (current, key) = (Some(grant), keys.index(grant, || grant_at(grant)) as u16);
+    // The key and the end of the last extent, and its length so far.
+    let (mut last, mut merged) = (None, 0);
+    for (grant, ranges) in groups {
+        let key = keys.index(grant, || grant) as u16;
+        // The loop runs for every block, so it writes into room made beforehand.
+        out.resize(start + HEADER + (extents + ranges.len()) * EXTENT, 0);
+        let table = out[start + HEADER..].as_chunks_mut::<EXTENT>().0;
+        for (offset, len) in ranges {
+            if last != Some((key, offset)) {
+                table[extents][..8].copy_from_slice(&offset.to_le_bytes());
+                table[extents][12..].copy_from_slice(&key.to_le_bytes());
+                (extents, merged) = (extents + 1, 0);
             }
-            table[extents][..8].copy_from_slice(&offset.to_le_bytes());
-            table[extents][12..].copy_from_slice(&key.to_le_bytes());
-            (extents, merged) = (extents + 1, 0);
+            (last, merged, bytes) =
+                (Some((key, offset + len)), merged + len as u32, bytes + len as u32);
+            table[extents - 1][8..12].copy_from_slice(&merged.to_le_bytes());
         }
-        (end, merged, bytes) = (offset + u64::from(len), merged + len, bytes + len);
-        table[extents - 1][8..12].copy_from_slice(&merged.to_le_bytes());
     }
     out.truncate(start + HEADER + extents * EXTENT);
     out.extend(keys.values().iter().flat_map(|grant| grant.0.to_le_bytes()));
@@ -189,7 +188,7 @@ impl<'a> Table<'a> {
         self.keys.iter().map(|bytes| GrantId(u128::from_le_bytes(*bytes)))
     }
 
-    pub(crate) fn extents(&self) -> impl Iterator<Item = Extent> + use<'a> {
+    pub(crate) fn extents(&self) -> impl ExactSizeIterator<Item = Extent> + use<'a> {
         self.extents.iter().map(|bytes| Extent {
             offset: u64::from_le_bytes(field(bytes, 0)),
             len: u32::from_le_bytes(field(bytes, 8)),

@@ -36,18 +36,30 @@ impl List<'_> {
     /// `bytes` bytes, from `skip` bytes into `block`. The list must hold that many.
     pub(crate) fn cut(&self, block: usize, skip: u64, bytes: u64) -> Cut {
         let run = self.runs.partition_point(|run| run.first <= block) - 1;
-        Cut { run, block, end: self.places.len(), skip, bytes }
+        Cut { run, block, skip, bytes }
     }
 }
 
-/// One contiguous copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Piece {
+/// Blocks of one run, each cut down to `len` bytes from `skip`.
+#[derive(Clone, Copy)]
+pub(crate) struct Group<'a> {
     pub(crate) region: u32,
     pub(crate) grant: u32,
-    pub(crate) local: u64,
-    pub(crate) remote: u64,
-    pub(crate) len: u64,
+    places: &'a [Place],
+    skip: u64,
+    len: u64,
+}
+
+impl Group<'_> {
+    /// The offset and length of each block at this end.
+    pub(crate) fn local(self) -> impl ExactSizeIterator<Item = (u64, u64)> {
+        self.places.iter().map(move |place| (place.local + self.skip, self.len))
+    }
+
+    /// The same at the peer.
+    pub(crate) fn remote(self) -> impl ExactSizeIterator<Item = (u64, u64)> {
+        self.places.iter().map(move |place| (place.remote + self.skip, self.len))
+    }
 }
 
 /// A stretch of the blocks' bytes, laid end to end.
@@ -55,8 +67,6 @@ pub(crate) struct Piece {
 pub(crate) struct Cut {
     run: usize,
     block: usize,
-    /// No block from here on is part of it.
-    end: usize,
     skip: u64,
     bytes: u64,
 }
@@ -68,43 +78,41 @@ impl Cut {
 
     /// Takes the longest front part that keeps to both limits.
     pub(crate) fn split_front(&mut self, list: List<'_>, max_bytes: u64, max_blocks: usize) -> Cut {
-        let mut front = Cut { bytes: 0, ..*self };
-        let (wanted, block_limit) = (self.bytes.min(max_bytes), self.block + max_blocks);
-        while front.bytes < wanted && self.block < block_limit {
-            let (len, run_end) = (list.runs[self.run].len, list.end_of(self.run));
-            let blocks = (run_end.min(block_limit) - self.block) as u64;
-            let taken = (blocks * len - self.skip).min(wanted - front.bytes);
-            front.bytes += taken;
-            self.block += ((self.skip + taken) / len) as usize;
-            self.skip = (self.skip + taken) % len;
-            self.run += usize::from(self.block == run_end);
+        let mut front = *self;
+        let (mut room, block_limit) = (max_bytes, self.block + max_blocks);
+        while room > 0 && self.bytes > 0 && self.block < block_limit {
+            let group = self.take_group(list, room, block_limit);
+            room -= group.len * group.places.len() as u64;
         }
-        self.bytes -= front.bytes;
-        front.end = self.block + usize::from(self.skip > 0);
+        front.bytes = max_bytes - room;
         front
     }
 
-    /// The blocks of this stretch, the first and the last trimmed to it.
-    #[inline]
-    pub(crate) fn pieces(self, list: List<'_>) -> impl Iterator<Item = Piece> {
-        let Cut { mut run, block, end, mut skip, bytes: mut left } = self;
-        let (mut current, mut run_end) = (list.runs[run], list.end_of(run));
-        (block..end).zip(&list.places[block..end]).map_while(move |(block, place)| {
-            if block == run_end {
-                run += 1;
-                (current, run_end) = (list.runs[run], list.end_of(run));
-            }
-            let (region, grant, len) =
-                (current.region, current.grant, (current.len - skip).min(left));
-            let piece = Piece {
-                region,
-                grant,
-                local: place.local + skip,
-                remote: place.remote + skip,
-                len,
-            };
-            (skip, left) = (0, left - len);
-            (len > 0).then_some(piece)
+    pub(crate) fn groups(mut self, list: List<'_>) -> impl Iterator<Item = Group<'_>> {
+        std::iter::from_fn(move || {
+            (self.bytes > 0).then(|| self.take_group(list, u64::MAX, usize::MAX))
         })
+    }
+
+    /// Takes whole blocks of the current run if it can, and else a part of one.
+    fn take_group<'a>(&mut self, list: List<'a>, max_bytes: u64, block_limit: usize) -> Group<'a> {
+        let (Run { region, grant, len: whole, .. }, run_end) =
+            (list.runs[self.run], list.end_of(self.run));
+        let (skip, wanted) = (self.skip, self.bytes.min(max_bytes));
+        let len = (whole - skip).min(wanted);
+        let count = if len == whole {
+            (run_end.min(block_limit) - self.block).min((wanted / whole) as usize)
+        } else {
+            1
+        };
+        let places = &list.places[self.block..][..count];
+        self.bytes -= len * count as u64;
+        if skip + len == whole {
+            (self.block, self.skip) = (self.block + count, 0);
+            self.run += usize::from(self.block == run_end);
+        } else {
+            self.skip += len;
+        }
+        Group { region, grant, places, skip, len }
     }
 }

@@ -7,10 +7,19 @@ use super::control::{Answer, Control, Greeting, Query};
 use super::fault::{Fault, code_of, refusal};
 use super::field;
 use super::frame::{self, ALIGNMENT, HEADER, Header, Kind, Table};
-use super::slicing::{Cut, List, Piece, Place, Run};
+use super::slicing::{Cut, List, Place, Run};
 use crate::error::{Error, ErrorKind};
 use crate::id::GrantId;
 use crate::limits;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Piece {
+    region: u32,
+    grant: u32,
+    local: u64,
+    remote: u64,
+    len: u64,
+}
 
 #[derive(Debug, Default)]
 struct Blocks {
@@ -22,6 +31,19 @@ struct Blocks {
 impl Blocks {
     fn list(&self) -> List<'_> {
         List { runs: &self.runs, places: &self.places }
+    }
+
+    fn pieces(&self, cut: &Cut) -> impl Iterator<Item = Piece> {
+        cut.groups(self.list()).flat_map(|group| {
+            let (region, grant) = (group.region, group.grant);
+            group.local().zip(group.remote()).map(move |((local, len), (remote, _))| Piece {
+                region,
+                grant,
+                local,
+                remote,
+                len,
+            })
+        })
     }
 
     fn slices(&self, bytes: u64, max_bytes: u64, max_blocks: usize) -> Vec<Cut> {
@@ -80,19 +102,19 @@ proptest! {
         expected.truncate(expected.len().saturating_sub(short_by));
         let cuts = blocks.slices(expected.len() as u64, max_bytes, max_blocks);
         for (index, cut) in cuts.iter().enumerate() {
-            let pieces: Vec<Piece> = cut.pieces(blocks.list()).collect();
+            let pieces: Vec<Piece> = blocks.pieces(cut).collect();
             prop_assert_eq!(pieces.iter().map(|piece| piece.len).sum::<u64>(), cut.bytes());
             prop_assert!(cut.bytes() <= max_bytes && pieces.len() <= max_blocks);
             prop_assert!(cut.bytes() == max_bytes || pieces.len() == max_blocks || index == cuts.len() - 1);
         }
-        prop_assert_eq!(each_byte(cuts.iter().flat_map(|cut| cut.pieces(blocks.list()))), expected);
+        prop_assert_eq!(each_byte(cuts.iter().flat_map(|cut| blocks.pieces(cut))), expected);
     }
 
     #[test]
     fn blocks_past_32_bits_are_cut_exactly(blocks in blocks((1u64 << 32) - 2..(1 << 32) + 2)) {
         let total = blocks.plain.iter().map(|block| block.len).sum();
         let mut joined: Vec<Piece> = Vec::new();
-        for piece in blocks.slices(total, 1 << 30, 4096).iter().flat_map(|cut| cut.pieces(blocks.list())) {
+        for piece in blocks.slices(total, 1 << 30, 4096).iter().flat_map(|cut| blocks.pieces(cut)) {
             match joined.last_mut() {
                 Some(last) if (last.local + last.len, last.remote + last.len) == (piece.local, piece.remote) => last.len += piece.len,
                 _ => joined.push(piece),
@@ -105,7 +127,9 @@ proptest! {
     fn a_request_places_every_byte_as_asked(pieces in vec((0..3u32, 0..12u64, 1..4u32), 1..60), tag: u64, before in 0..70usize) {
         let mut out = vec![0; before];
         let grant = |index| GrantId(u128::MAX - u128::from(index));
-        frame::encode_request(Kind::Write, tag, pieces.iter().copied(), grant, &mut out);
+        let groups = pieces.chunk_by(|a, b| (a.0, a.2) == (b.0, b.2));
+        let groups = groups.map(|group| (grant(group[0].0), group.iter().map(|piece| (piece.1, piece.2.into()))));
+        frame::encode_request(Kind::Write, tag, groups, &mut out);
         let header = Header::decode(&field(&out, before)).unwrap();
         prop_assert_eq!((header.kind, header.tag, out.len()), (Kind::Write, tag, before + HEADER + header.table_len()));
         prop_assert_eq!(header.table_len() % ALIGNMENT, 0);
@@ -122,7 +146,7 @@ proptest! {
     #[test]
     fn a_damaged_request_is_refused_or_consistent(damage in vec((0..128usize, any::<u8>()), 1..4)) {
         let mut out = Vec::new();
-        frame::encode_request(Kind::Read, 0, [(0, 0, 5), (1, 9, 7)].into_iter(), |index| GrantId(index.into()), &mut out);
+        frame::encode_request(Kind::Read, 0, [0, 1].map(|id| (GrantId(id), [(9, 7)].into_iter())).into_iter(), &mut out);
         damage.into_iter().for_each(|(at, byte)| out[at] = byte);
         out.resize(limits::CONTROL_BYTES, 0);
         if let Ok(header) = Header::decode(&field(&out, 0)) && let Ok(table) = Table::decode(&header, &out[HEADER..]) {
