@@ -6,12 +6,12 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 
+use super::copy::racy_copy;
 use super::places::SpareLists;
 use super::{Grants, fits};
 use crate::error::{Error, ErrorKind, Result};
@@ -142,20 +142,4 @@ impl Memory {
     pub(crate) fn take_mapping(&self) -> Option<MmapMut> {
         self.gate.is_quiet().then(|| self.mapping.lock().take())?
     }
-}
-
-/// Copies bytes that others may be writing. A race tears the bytes, and does nothing worse.
-///
-/// The compiler may assume that `ptr::copy` does not race. It can assume nothing about a foreign
-/// function that it cannot identify, which to Rust is then a loop of relaxed one-byte atomics.
-///
-/// # Safety
-///
-/// `from` must be valid for reads and `to` for writes of `len` bytes, and they must not overlap.
-#[inline]
-pub(super) unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) {
-    type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-    static MEMCPY: Copy = libc::memcpy;
-    // SAFETY: the static is valid to read, and the caller upholds what `memcpy` requires.
-    unsafe { (&raw const MEMCPY).read_volatile()(to.cast(), from.cast(), len) };
 }

@@ -1,6 +1,7 @@
 //! Registered memory, the grants on it, and the only ways in which the engine touches it.
 
 mod backing;
+mod copy;
 mod file;
 mod grants;
 mod places;

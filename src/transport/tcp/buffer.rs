@@ -2,8 +2,8 @@
 
 use crate::wire::frame::ALIGNMENT;
 
-/// Holds any header and table, and stays in a core's cache.
-pub(super) const LARGE: usize = 256 << 10;
+/// Holds any header and table. Half of it costs more in calls, and twice it leaves the cache.
+pub(super) const LARGE: usize = 512 << 10;
 /// What an idle lane keeps.
 pub(super) const SMALL: usize = 4 << 10;
 
