@@ -69,7 +69,8 @@ impl Context {
         Card {
             engine: self.grants.engine(),
             transports: self.transports.iter().map(Transport::to_string).collect(),
-            lanes: self.config.tcp_lanes as u16,
+            // One more, for short transfers.
+            lanes: self.config.tcp_lanes as u16 + 1,
             patience_ms: self.config.peer_timeout.as_millis() as u64,
         }
     }
@@ -87,7 +88,7 @@ impl Context {
             let message = format!("no transport in common between {ours} and {theirs}");
             Error::new(ErrorKind::Unsupported, message)
         })?;
-        Ok((transport, peer.lanes.min(self.config.tcp_lanes as u16)))
+        Ok((transport, peer.lanes.min(self.card().lanes)))
     }
 
     pub(super) fn admit(&self) -> Result<OwnedSemaphorePermit> {

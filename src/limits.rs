@@ -13,7 +13,7 @@ pub(crate) const DETACHED_TRANSFERS: usize = 4096;
 pub(crate) const LISTENERS: usize = 256;
 
 // Part of the wire protocol: a peer that passes one is cut off.
-pub(crate) const LANES: usize = 16;
+pub(crate) const LANES: usize = 17;
 pub(crate) const SLICE_BYTES: usize = 4 * MIB;
 pub(crate) const SLICE_BLOCKS: usize = 4096;
 pub(crate) const SLICES_PER_SHARD: usize = 128;

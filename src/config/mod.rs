@@ -149,7 +149,7 @@ const SETTINGS: &[Setting] = &[
         "uring, epoll or auto"),
     setting!("TOWLINE_WORKERS", workers, parse::count, within(1..=256),
         "a number from 1 to 256"),
-    setting!("TOWLINE_TCP_LANES", tcp_lanes, parse::count, within(1..=limits::LANES),
+    setting!("TOWLINE_TCP_LANES", tcp_lanes, parse::count, within(1..=limits::LANES - 1),
         "a number from 1 to 16"),
     setting!("TOWLINE_TCP_SLICE_SIZE", tcp_slice_size, parse::size, within(4096..=limits::SLICE_BYTES as u64),
         "a size from 4KiB to 4MiB"),

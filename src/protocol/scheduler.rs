@@ -1,4 +1,7 @@
 //! Deals slices to shards: transfers take turns, and the least loaded shard gets the next slice.
+//!
+//! Of several shards, shard 0 takes only short transfers, so that those never queue behind the
+//! megabytes that a long one keeps in flight.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,13 +21,14 @@ pub(crate) struct Shape {
     pub(crate) window: u64,
 }
 
+const SHORT_TRANSFER: u64 = 128 << 10;
 /// Below this, a slice's own cost outweighs spreading it further.
 const SMALL_SLICE: u64 = 1 << 20;
 
 impl Shape {
     /// Long slices cost least, and short ones at the end let the shards finish together.
     fn slice_for(&self, rest: u64) -> u64 {
-        let share = (rest / (2 * self.shards as u64)).max(SMALL_SLICE);
+        let share = (rest / (2 * (self.shards as u64 - 1).max(1))).max(SMALL_SLICE);
         // A power of two keeps aligned blocks aligned.
         self.slice_bytes.min(1 << share.ilog2())
     }
@@ -34,8 +38,10 @@ pub(super) struct Scheduler {
     shape: Shape,
     shards: Vec<Load>,
     flows: foldhash::HashMap<JobId, Flow>,
-    /// The flows that have more to send, in the order of their turns.
-    turns: BTreeMap<u64, JobId>,
+    /// The flows that have more to send, in the order of their turns: short ones, and long ones.
+    turns: [BTreeMap<u64, JobId>; 2],
+    /// The two kinds alternate, so that neither starves the other.
+    long_is_next: bool,
     next_turn: u64,
     /// Unanswered slices of failed writes. They may still land, so nothing newer may pass them.
     stragglers: usize,
@@ -53,6 +59,7 @@ struct Flow {
     job: Arc<Job>,
     message: Option<GrantId>,
     rest: Cut,
+    long: bool,
     turn: u64,
     unanswered: [u8; limits::LANES],
     abandoned: bool,
@@ -71,24 +78,27 @@ impl Flow {
 impl Scheduler {
     pub(super) fn new(shape: Shape, now: Instant) -> Self {
         let idle = |_| Load { bytes: 0, slices: 0, activity: 0, moved_at: now };
-        let (flows, turns, next_turn, stragglers, straggler_answered_at) = Default::default();
         Self {
             shape,
             shards: (0..shape.shards).map(idle).collect(),
-            flows,
-            turns,
-            next_turn,
-            stragglers,
-            straggler_answered_at,
+            flows: Default::default(),
+            turns: Default::default(),
+            long_is_next: false,
+            next_turn: 0,
+            stragglers: 0,
+            straggler_answered_at: None,
         }
     }
 
     /// Queues the first `bytes` of the job's plan, which must be more than none.
     pub(super) fn add(&mut self, job: Arc<Job>, bytes: u64, message: Option<GrantId>) {
-        let (id, rest, turn) = (job.id, job.plan.list().cut(0, 0, bytes), self.next_turn);
-        self.flows
-            .insert(id, Flow { job, message, rest, turn, unanswered: [0; _], abandoned: false });
-        self.turns.insert(turn, id);
+        let (id, rest) = (job.id, job.plan.list().cut(0, 0, bytes));
+        let (long, turn) = (bytes > SHORT_TRANSFER, self.next_turn);
+        self.flows.insert(
+            id,
+            Flow { job, message, rest, long, turn, unanswered: [0; _], abandoned: false },
+        );
+        self.turns[usize::from(long)].insert(turn, id);
         self.next_turn += 1;
     }
 
@@ -106,19 +116,25 @@ impl Scheduler {
         if self.has_stragglers() {
             return None;
         }
+        [self.long_is_next, !self.long_is_next].into_iter().find_map(|long| self.deal(long, now))
+    }
+
+    fn deal(&mut self, long: bool, now: Instant) -> Option<Slice> {
+        let (turns, reserved) = (&mut self.turns[usize::from(long)], long && self.shards.len() > 1);
         // Ties go to shard 0, which shares the actor's thread and so spares a hand-off.
-        let (shard, load) = (self.shards.iter_mut().enumerate())
+        let (shard, load) = (self.shards.iter_mut().enumerate().skip(reserved.into()))
             .filter(|(_, load)| {
                 load.slices < limits::SLICES_PER_SHARD && load.bytes < self.shape.window
             })
             .min_by_key(|(_, load)| load.bytes)?;
-        let (_, id) = self.turns.pop_first()?;
+        let (_, id) = turns.pop_first()?;
+        self.long_is_next = !long;
         let flow = self.flows.get_mut(&id).expect("a turn belongs to a flow");
         let bytes = self.shape.slice_for(flow.rest.bytes());
         let cut = flow.rest.split_front(flow.job.plan.list(), bytes, limits::SLICE_BLOCKS);
         if flow.rest.bytes() > 0 {
             flow.turn = self.next_turn;
-            self.turns.insert(flow.turn, id);
+            turns.insert(flow.turn, id);
             self.next_turn += 1;
         }
         if load.slices == 0 {
@@ -151,7 +167,7 @@ impl Scheduler {
     /// Sends no more of a job that has ended. Call it at most once for each.
     pub(super) fn abandon(&mut self, id: JobId) {
         let Some(flow) = self.flows.get_mut(&id) else { return };
-        self.turns.remove(&flow.turn);
+        self.turns[usize::from(flow.long)].remove(&flow.turn);
         flow.abandoned = true;
         match flow.in_flight() {
             0 => drop(self.flows.remove(&id)),

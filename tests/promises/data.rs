@@ -23,7 +23,7 @@ crate::scenarios![
     a_file_is_read_until_it_changes,
     flush_awaits_detached_transfers_and_reports_their_failure,
     statistics_count_what_happened,
-    a_small_transfer_passes_a_million_blocks,
+    smaller_transfers_pass_a_million_blocks,
     sizes_past_32_bits_are_exact if lacks_memory,
 ];
 
@@ -302,16 +302,19 @@ async fn statistics_count_what_happened(path: Path) {
     );
 }
 
-/// The lanes are held until both are queued, so their order is the engine's choice alone.
-async fn a_small_transfer_passes_a_million_blocks(path: Path) {
+/// The lanes are held until all is queued, so the order is the engine's choice alone.
+async fn smaller_transfers_pass_a_million_blocks(path: Path) {
     let len = 1_000_000 * 128;
     let pair = path.proxied_pair(len).await;
-    pair.proxy().hold(Flow::lanes(Flow::Up));
+    let long_lanes = || Flow::lanes(Flow::Up).skip(1);
+    pair.proxy().hold(long_lanes());
     let burst = pair.connection.write(backwards(&pair.local, &pair.descriptor, 128));
-    let small = pair.connection.write(Batch::single(&pair.local, 0, &pair.descriptor, 0, 64));
-    pair.connection.lookup("kv").await.unwrap();
-    pair.proxy().allow(Flow::lanes(Flow::Up), len / 5);
-    small.await.unwrap();
+    let [medium, short] = [MIB, 64]
+        .map(|len| pair.connection.write(Batch::single(&pair.local, 0, &pair.descriptor, 0, len)));
+    short.await.unwrap();
+    assert_eq!(burst.progress().done, 0);
+    pair.proxy().allow(long_lanes(), len / 5);
+    medium.await.unwrap();
     assert!(burst.progress().done < len);
     pair.proxy().release();
     burst.await.unwrap();

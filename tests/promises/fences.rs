@@ -194,7 +194,7 @@ async fn a_retry_is_not_overtaken_by_the_write_that_failed(path: Path) {
 async fn a_message_is_not_overtaken_by_a_write_that_failed(path: Path) {
     let pair = path.proxied_pair(2 * MIB).await;
     let back = pair.listener.accept().await.unwrap();
-    pair.proxy().hold([Flow::Up(2)]);
+    pair.proxy().hold([Flow::Up(3)]);
     let write = pair.connection.write(pair.all());
     pair.proxy().holding(MIB).await;
     drop(write);

@@ -147,7 +147,7 @@ async fn a_slow_link_that_keeps_moving_is_not_dead(path: Path) {
     let trickle = async |start: fn(&Pair, &Connection) -> Vec<Transfer>| {
         let pair = Pair::new(impatient(), impatient(), MIB, true).await;
         let back = pair.listener.accept().await.unwrap();
-        let flows = [Flow::Up(1), Flow::Down(1)];
+        let flows = [Flow::Up(2), Flow::Down(2)];
         pair.proxy().hold(flows);
         let transfers = start(&pair, &back);
         for _ in 0..100 {

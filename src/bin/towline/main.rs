@@ -116,7 +116,7 @@ fn run(command: Command) -> Result<()> {
     result
 }
 
-/// The usual soft limit of 1,024 would be about 200 peers.
+/// The usual soft limit of 1,024 would be about 170 peers.
 fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;

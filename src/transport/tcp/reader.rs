@@ -42,7 +42,12 @@ impl<'a> Reader<'a> {
             self.waiting_since = None;
             let header = Header::decode(&field(self.buffer.filled(), 0))?;
             self.buffer.consume(HEADER);
-            self.fill(header.table_len()).await?;
+            if header.kind == Kind::Read && header.table_len() > SMALL {
+                // No payload follows, but more long tables probably do.
+                self.fill_up_to(header.table_len(), LARGE).await?;
+            } else {
+                self.fill(header.table_len()).await?;
+            }
             match header.kind {
                 Kind::Write => self.take_write(header).await?,
                 Kind::Read => {

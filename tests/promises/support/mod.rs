@@ -12,7 +12,8 @@ pub use proxy::{Flow, Proxy};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
-pub const LANES: usize = 4;
+/// Lane 0 is for short transfers, and four are for long ones.
+pub const LANES: usize = 5;
 /// A timeout that is meant to pass.
 pub const SHORT: Duration = Duration::from_millis(200);
 /// One that is not.
@@ -33,7 +34,7 @@ impl Path {
     pub fn config(self) -> Config {
         let mut config = Config::default();
         (config.transports, config.io) = (vec![self.transport], Some(self.driver));
-        (config.workers, config.tcp_lanes, config.tcp_slice_size) = (2, LANES, MIB);
+        (config.workers, config.tcp_lanes, config.tcp_slice_size) = (2, LANES - 1, MIB);
         (config.timeout, config.peer_timeout, config.connect_timeout) = (LONG, LONG, LONG);
         config
     }
