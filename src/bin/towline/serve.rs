@@ -20,11 +20,14 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> Result<()> {
+    // Dropped after the engine, so that a peer hears that we stopped, and not of a revoked grant.
+    let mut grants = Vec::new();
     let engine = Engine::new(Config::from_env()?)?;
-    let publish = |path: &PathBuf| {
-        publish(&engine, path).with_context(|| format!("cannot serve {}", path.display()))
-    };
-    let grants: Vec<Grant> = options.files.iter().map(publish).collect::<Result<_>>()?;
+    for path in &options.files {
+        grants.push(
+            publish(&engine, path).with_context(|| format!("cannot serve {}", path.display()))?,
+        );
+    }
     let address = engine.listen(&options.listen).await?.local_addr();
     let size = HumanBytes(grants.iter().map(|grant| grant.descriptor().len()).sum());
     let files = if grants.len() == 1 { "file" } else { "files" };

@@ -76,15 +76,13 @@ pub async fn run(options: Options) -> Result<()> {
     if !options.transport.is_empty() {
         config.transports = options.transport.clone();
     }
-    let engine = Engine::new(config.clone())?;
     if let Some(address) = &options.listen {
         return tokio::select! {
-            result = target::run(&engine, address) => result,
+            result = target::run(config, address) => result,
             () = child::orphaned(), if options.child => Ok(()),
         };
     }
-    let driver = engine.io_driver();
-    drop(engine);
+    let driver = Engine::new(config.clone())?.io_driver();
 
     let mut transports = chosen(Transport::ALL, &config.transports);
     transports.retain(|transport| transport.probe().is_ok());

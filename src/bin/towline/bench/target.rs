@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use towline::{Access, Descriptor, Engine, EngineId, Grant, Notification, Region};
+use towline::{Access, Config, Descriptor, Engine, EngineId, Grant, Notification, Region};
 
 use super::workload::{Layout, POOL};
 use crate::terminal::say;
@@ -25,15 +25,18 @@ pub enum Request {
 /// The client's pool, or what went wrong.
 pub type Reply = Result<Descriptor, String>;
 
-pub async fn run(engine: &Engine, address: &str) -> Result<()> {
+pub async fn run(config: Config, address: &str) -> Result<()> {
+    // Dropped after the engine, so that a peer hears that we stopped, and not of a revoked grant.
+    let mut pools = HashMap::new();
+    let engine = Engine::new(config)?;
     let _marker = engine.alloc(0)?.grant(.., Access::Read)?.publish(MARKER)?;
     say(format_args!("{BANNER}{}", engine.listen(address).await?.local_addr()))?;
-    let (notifications, mut pools) = (engine.notifications(), HashMap::new());
+    let notifications = engine.notifications();
     while let Some(notification) = notifications.recv().await {
         match notification {
             Notification::Arrived { peer, connection, payload, .. } => {
                 let reply: Reply =
-                    obey(engine, &mut pools, peer, &payload).map_err(|error| format!("{error:#}"));
+                    obey(&engine, &mut pools, peer, &payload).map_err(|error| format!("{error:#}"));
                 connection.notify(rmp_serde::to_vec_named(&reply)?).detach().await;
             }
             Notification::PeerLost { peer, .. } => drop(pools.remove(&peer)),
