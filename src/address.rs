@@ -23,7 +23,9 @@ impl Address {
         };
         let trimmed = text.trim();
         let split = trimmed.rsplit_once(':').filter(|_| !trimmed.ends_with(']'));
-        let (host, port) = split.ok_or_else(|| bad("has no port"))?;
+        let (host, port) = split.ok_or_else(|| {
+            bad(if trimmed.parse::<u16>().is_ok() { "has no host" } else { "has no port" })
+        })?;
         let host = host.trim_end();
         let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
             Some(inner) => {

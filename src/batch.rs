@@ -59,7 +59,7 @@ impl Batch {
     ///
     /// The peer gets it as [`Arrived`](crate::Notification::Arrived) once every byte has moved, or
     /// as [`Failed`](crate::Notification::Failed). If the connection is lost before either, the
-    /// peer hears that instead.
+    /// peer hears that instead. A payload above the limit fails the transfer, and the peer hears nothing.
     pub fn notify(self, payload: impl AsRef<[u8]>) -> Self {
         Self { notice: Some(payload.as_ref().to_vec()), ..self }
     }

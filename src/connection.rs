@@ -72,7 +72,7 @@ impl Connection {
     /// Ends when every write, read, send and notification started so far has ended.
     ///
     /// It fails if a [detached](Transfer::detach) transfer has failed since the last flush. The
-    /// others report through their own handles.
+    /// others report only through their own handles, so `Ok` here says nothing of them.
     pub fn flush(&self) -> Transfer {
         self.start(Work::Flush, Plan::default(), None)
     }
@@ -135,7 +135,11 @@ impl Connection {
     }
 
     async fn find(&self, query: Query, missing: impl FnOnce() -> String) -> Result<Descriptor> {
-        let found = self.ask(query).await?.rows.first().map(|row| row.descriptor);
+        let page = self.ask(query).await?;
+        if let Some(fault) = page.fault {
+            return Err(self.error(fault.into_error("the grant cannot be used")));
+        }
+        let found = page.rows.first().map(|row| row.descriptor);
         found.ok_or_else(|| self.error(Error::new(ErrorKind::NotFound, missing())))
     }
 

@@ -72,8 +72,8 @@ impl Engine {
 
     /// The connection to whoever listens at `address`, from the cache or freshly dialled.
     ///
-    /// Concurrent callers share one dial. The connection can be kept for ever: after a loss, the
-    /// next operation on it dials again.
+    /// Concurrent callers share one dial. The connection can be kept for as long as the engine
+    /// is: after a loss, the next operation on it dials again.
     ///
     /// Cancel-safe.
     pub async fn session(&self, address: impl ToString) -> Result<Connection> {

@@ -25,7 +25,8 @@ impl Grant {
 
     /// Lets every peer find the grant, by `name` or by address, from now until it is revoked.
     ///
-    /// A name is 1 to 1,024 bytes, compared exactly, and unique in the engine.
+    /// A name is 1 to 1,024 bytes, compared exactly, and unique in the engine. On an error the
+    /// grant is dropped, and so revoked.
     pub fn publish(self, name: &str) -> Result<Self> {
         check_name(name)?;
         self.0.publish(Some(name)).map(|()| self)

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
 use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
@@ -141,8 +142,29 @@ fn out_may_be_a_directory_a_link_or_a_pipe() {
     assert_eq!(out("private").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
     assert_eq!(succeeds(&mut server.client("pull", &["a", "/dev/stdout"])), "new");
+    std::os::unix::fs::symlink("directory/later", out("dangling")).unwrap();
+    succeeds(&mut server.client("pull", &["a", "dangling"]));
+    assert_eq!(server.pulled("directory/later"), b"new");
     fails(&mut server.client("pull", &["a", "missing/a"]), "missing/a");
     fails(&mut server.client("pull", &["a", "missing/"]), "no directory");
+}
+
+#[test]
+fn redirected_output_is_continued_and_not_replaced() {
+    let server = Server::serving(&[("a", b"shard ")]);
+    let log = File::create(server.out.path().join("log")).unwrap();
+    for out in ["/dev/stdout", "-", "/dev/fd/1"] {
+        succeeds(server.client("pull", &["a", out]).stdout(log.try_clone().unwrap()));
+    }
+    assert_eq!(server.pulled("log"), b"shard shard shard ");
+    assert_eq!(names(server.out.path()), ["log"]);
+}
+
+#[test]
+fn an_empty_file_that_has_grown_is_not_pulled_as_empty() {
+    let server = Server::serving(&[("a", b"")]);
+    fs::write(server.files.path().join("a"), "grown").unwrap();
+    fails(&mut server.client("pull", &["a"]), "changed");
 }
 
 #[test]
@@ -185,7 +207,11 @@ fn a_pull_that_is_cut_short_leaves_no_partial_file() {
         kill_process(Pid::from_child(if victim_is_server { &server.child } else { &pull }), signal)
             .unwrap();
         let output = pull.wait_with_output().unwrap();
-        assert_eq!((output.status.code(), output.stderr.lines().count()), (Some(1), 1));
+        let ending = if victim_is_server { (Some(1), None) } else { (None, Some(signal.as_raw())) };
+        assert_eq!(
+            ((output.status.code(), output.status.signal()), output.stderr.lines().count()),
+            (ending, 1)
+        );
         assert_eq!(
             (names(server.out.path()), server.pulled("huge")),
             (vec!["huge".to_owned()], b"older".to_vec())

@@ -143,7 +143,7 @@ const A_DURATION: &str = "a duration from 10ms to 24h, such as 500ms or 30s";
 
 #[rustfmt::skip]
 const SETTINGS: &[Setting] = &[
-    setting!("TOWLINE_TRANSPORTS", transports, parse::list, |list: &Vec<_>| !list.is_empty(),
+    setting!("TOWLINE_TRANSPORTS", transports, parse::transports, |list: &Vec<_>| !list.is_empty(),
         "a list of verbs, local and tcp"),
     setting!("TOWLINE_IO", io, parse::or_auto, |_| true,
         "uring, epoll or auto"),
@@ -173,6 +173,13 @@ fn is_algorithm(name: &Option<String>) -> bool {
 impl Config {
     /// The defaults, changed by the `TOWLINE_*` variables that are set and not empty.
     pub fn from_env() -> Result<Self> {
+        for (name, _) in std::env::vars_os() {
+            let known =
+                name == "TOWLINE_LOG" || SETTINGS.iter().any(|setting| name == setting.variable);
+            if !known && name.as_encoded_bytes().starts_with(b"TOWLINE_") {
+                tracing::warn!("{name:?} is not a setting, and has no effect");
+            }
+        }
         Self::from_variables(|name| std::env::var_os(name))
     }
 

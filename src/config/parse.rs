@@ -3,11 +3,16 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::Transport;
+
 pub(super) fn count(text: &str) -> Option<usize> {
     text.replace('_', "").parse().ok()
 }
 
-pub(super) fn list<T: FromStr>(text: &str) -> Option<Vec<T>> {
+pub(super) fn transports(text: &str) -> Option<Vec<Transport>> {
+    if matches!(text, "all" | "auto") {
+        return Some(Transport::ALL.to_vec());
+    }
     let items = text.split([',', ';', ' ', '\t']).filter(|item| !item.is_empty());
     items.map(|item| item.parse().ok()).collect()
 }

@@ -14,6 +14,7 @@ use crate::id::{self, EngineId, GrantId};
 use crate::limits;
 use crate::sync::Gate;
 use crate::wire::control::{Page, Query};
+use crate::wire::fault::{self, Fault};
 
 /// What a row of a page takes on the wire beside its name, rounded up.
 const ROW_BYTES: usize = 96;
@@ -135,7 +136,19 @@ impl Grants {
             Query::Address { address, len, access } => table.find_address(address, len, access),
             Query::List { from } => return table.page(from),
         };
-        Page { rows: found.into_iter().cloned().collect(), next: None }
+        let entry = found.map(|row| Arc::clone(&table.entries[&row.descriptor.grant].0));
+        let rows = found.into_iter().cloned().collect();
+        drop(table);
+        // Nobody reads an empty file, so only its lookup can tell that it has grown.
+        let changed = match entry.as_ref().map(|entry| &entry.target) {
+            Some(Target::File(file)) if file.len() == 0 => file.check_unchanged().err(),
+            _ => None,
+        };
+        Page {
+            rows,
+            next: None,
+            fault: changed.map(|kind| Fault::new(&fault::refusal(fault::code_of(kind)))),
+        }
     }
 }
 

@@ -63,6 +63,8 @@ pub(crate) enum Query {
 pub(crate) struct Page {
     pub(crate) rows: Vec<Published>,
     pub(crate) next: Option<u64>,
+    /// Why the row that was found cannot be used.
+    pub(crate) fault: Option<Fault>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -7,10 +7,10 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 /// A client is silent by default, so that its failure is one line.
-pub fn start(is_server: bool) -> Result<()> {
+pub fn start(is_server: bool, is_diagnosis: bool) -> Result<()> {
     let typed = std::env::var_os("TOWLINE_LOG").unwrap_or_default();
     let level = match typed.to_string_lossy().trim() {
-        "" if is_server => LevelFilter::WARN,
+        "" if is_server || is_diagnosis => LevelFilter::WARN,
         "" => LevelFilter::OFF,
         level => level.parse().map_err(|_| {
             anyhow!("TOWLINE_LOG is {typed:?}, but it takes off, error, warn, info, debug or trace")

@@ -11,9 +11,10 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::error::ErrorKind as ClapError;
 use clap::{Parser, Subcommand};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Moves bytes between the memory of two processes.
@@ -95,25 +96,33 @@ fn usage_error(error: &clap::Error) -> String {
 
 fn run(command: Command) -> Result<()> {
     let is_server = command.is_server();
-    logging::start(is_server)?;
+    logging::start(is_server, matches!(command, Command::Info))?;
     if is_server {
         raise_descriptor_limit();
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(async {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start")?;
+    let ended = runtime.block_on(async {
+        let catch = |number| signal(SignalKind::from_raw(number)).context("cannot start");
+        // Once SIGXFSZ is caught, passing `ulimit -f` is an ordinary write error.
+        let (mut interrupt, mut terminate, _too_large) =
+            (catch(SIGINT)?, catch(SIGTERM)?, catch(SIGXFSZ)?);
         // Dropping the command is what removes its temporary files and stops its child.
         tokio::select! {
-            result = command.run() => return result,
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            result = command.run() => result.map(|()| None),
+            _ = interrupt.recv() => Ok(Some(SIGINT)),
+            _ = terminate.recv() => Ok(Some(SIGTERM)),
         }
-        anyhow::ensure!(is_server, "interrupted");
-        Ok(())
     });
     runtime.shutdown_background();
-    result
+    if let (Some(signal), false) = (ended?, is_server) {
+        terminal::complain("interrupted");
+        // A shell stops its loop only if the command died of the signal.
+        signal_hook::low_level::emulate_default_handler(signal)?;
+    }
+    Ok(())
 }
 
 /// The usual soft limit of 1,024 would be about 170 peers.

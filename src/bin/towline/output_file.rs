@@ -2,7 +2,7 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,10 +13,11 @@ use tokio::task::spawn_blocking;
 
 /// Before the umask.
 const NEW_FILE_MODE: u32 = 0o666;
+const MAX_LINKS: usize = 40;
 
 pub struct OutputFile {
     file: Arc<File>,
-    /// `None` for a device or a pipe, which is written directly: renaming over it would destroy it.
+    /// `None` for a device, a pipe or a descriptor, which is written directly: renaming over it would destroy it.
     replaces: Option<PathBuf>,
     /// Only where the file system has no unnamed files, which leave nothing even after a kill.
     temporary: Option<TempPath>,
@@ -43,21 +44,39 @@ fn unnamed_in(directory: &Path) -> Option<File> {
     link_to(&file).exists().then_some(file)
 }
 
+/// Where the links at `path` lead, whether or not a file is there. It stops at a link in /proc,
+/// which stands for an open descriptor and not for a name.
+fn follow_links(path: &Path) -> io::Result<PathBuf> {
+    let mut path = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        let directory = directory_of(&path).canonicalize()?;
+        path = directory.join(path.file_name().ok_or(io::ErrorKind::IsADirectory)?);
+        match path.read_link() {
+            Ok(target) if !directory.starts_with("/proc") => path = directory.join(target),
+            _ => return Ok(path),
+        }
+    }
+    Err(rustix::io::Errno::LOOP.into())
+}
+
 impl OutputFile {
     /// Blocks, for a pipe until it has a reader.
     pub fn create(path: &Path, len: u64) -> io::Result<Self> {
+        let direct = |file| Ok(Self { file: Arc::new(file), replaces: None, temporary: None });
+        // A link stays a link, to the new contents.
+        let (is_dash, path) = (path.as_os_str() == "-", follow_links(path)?);
+        if is_dash || path == Path::new(&format!("/proc/{}/fd/1", std::process::id())) {
+            // Opening it afresh would lose the position that it shares with the shell.
+            return direct(io::stdout().as_fd().try_clone_to_owned()?.into());
+        }
         let older = match path.metadata() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             metadata => Some(metadata?),
         };
-        if older.as_ref().is_some_and(|older| !older.is_file()) {
-            let file = File::options().write(true).open(path)?;
-            return Ok(Self { file: Arc::new(file), replaces: None, temporary: None });
+        if let Some(older) = older.as_ref().filter(|older| !older.is_file() || path.is_symlink()) {
+            return direct(File::options().write(true).append(older.is_file()).open(path)?);
         }
-        // A link stays a link, to the new contents.
-        let path = if older.is_some() { path.canonicalize()? } else { path.to_owned() };
         let directory = directory_of(&path);
-        directory.metadata()?;
         let (file, temporary) = match unnamed_in(directory) {
             Some(file) => (file, None),
             None => temporary_name()

@@ -22,9 +22,10 @@ pub struct Options {
     /// Where the peer listens, as HOST:PORT
     #[arg(value_name = "ADDR")]
     address: String,
-    /// The name, as `towline ls` shows it
+    /// The published name; `towline ls` lists them
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: String,
-    /// The file to write, or the directory to put it in [default: NAME]
+    /// The file to write, the directory to put it in, or - for standard output [default: NAME]
     out: Option<PathBuf>,
 }
 
@@ -75,6 +76,8 @@ fn destination(name: &str, out: Option<PathBuf>) -> Result<PathBuf> {
             );
             return Ok(out);
         }
+        // Not standard output.
+        None if name == "-" => ".".into(),
         None => PathBuf::new(),
     };
     // The peer chose the name, so it must not choose the directory.
@@ -90,7 +93,7 @@ async fn copy(
     out: &OutputFile,
     bar: &ProgressBar,
 ) -> Result<()> {
-    let ring = engine.alloc(CHUNKS * CHUNK)?;
+    let ring = engine.alloc(remote.len().min(CHUNKS * CHUNK))?;
     let mut reads = (0..remote.len().div_ceil(CHUNK)).map(|index| {
         let (slot, from) = (index % CHUNKS * CHUNK, index * CHUNK);
         (slot, peer.read(Batch::single(&ring, slot, remote, from, CHUNK.min(remote.len() - from))))

@@ -37,14 +37,17 @@ impl Driver {
         result.map_err(|error| {
             let hint = match (kind, error.raw_os_error()) {
                 (IoDriver::Uring, Some(libc::EPERM)) => {
-                    ", by a seccomp profile or kernel.io_uring_disabled"
+                    " (refused by a seccomp profile or kernel.io_uring_disabled)"
                 }
                 (IoDriver::Uring, Some(libc::ENOSYS)) => {
-                    ", by a seccomp profile or a kernel without it"
+                    " (refused by a seccomp profile, or not in this kernel)"
                 }
                 _ => "",
             };
-            Error::new(ErrorKind::Unsupported, format!("{kind} is refused{hint}: {error}"))
+            Error::new(
+                ErrorKind::Unsupported,
+                format!("cannot start the {kind} driver{hint}: {error}"),
+            )
         })
     }
 

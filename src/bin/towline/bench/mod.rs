@@ -29,7 +29,7 @@ pub struct Options {
     /// Any of verbs, local and tcp [default: all that work]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     transport: Vec<Transport>,
-    /// Any of weights, kv32k, kv4k, token and ping [default: all]
+    /// Any of weights, kv32k, kv4k, token and ping [default: every one]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = choice::<Workload>)]
     workload: Vec<Workload>,
     /// Any of write and read [default: both]
