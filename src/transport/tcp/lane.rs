@@ -1,6 +1,6 @@
 //! One lane: the handle that its connection actor keeps, and what its reader and writer share.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::net::{Shutdown, TcpStream};
 use std::rc::Rc;
@@ -24,6 +24,11 @@ use crate::memory::Grants;
 use crate::protocol::{Event, Ledger, Slice};
 use crate::transport::Shard;
 use crate::wire::frame::Header;
+
+/// A lane that never has to wait lets the rest of its thread run after copying this much.
+const TURN_BYTES: usize = 4 << 20;
+/// A call costs about as much as copying this.
+const CALL_BYTES: usize = 16 << 10;
 
 /// Shared across threads, between the handle and the task.
 pub(super) struct Status {
@@ -103,8 +108,9 @@ impl Task {
             Ok(socket) => socket,
             Err(error) => return ledger.tell(Event::ShardLost(broken(error))),
         };
-        let (sent, owed, owing) = Default::default();
-        let lane = Lane { socket, driver, status, grants, ledger, blocking, sent, owed, owing };
+        let (sent, owed, owing, turn) = Default::default();
+        let lane =
+            Lane { socket, driver, status, grants, ledger, blocking, sent, owed, owing, turn };
         let report = |result: Result<()>| {
             if let (Err(error), false) = (result, lane.status.stopped.is_cancelled()) {
                 lane.ledger.tell(Event::ShardLost(error));
@@ -133,6 +139,8 @@ pub(super) struct Lane {
     pub(super) owed: RefCell<Owed>,
     /// Wakes the writer when `owed` grows.
     pub(super) owing: Notify,
+    /// How much of `TURN_BYTES` is used.
+    turn: Cell<usize>,
 }
 
 /// What the reader has left for the writer to answer.
@@ -145,6 +153,15 @@ pub(super) struct Owed {
 }
 
 impl Lane {
+    /// Accounts for a call that moved `bytes`.
+    pub(super) async fn share_thread(&self, bytes: usize) {
+        self.turn.set(self.turn.get() + CALL_BYTES + bytes);
+        if self.turn.get() > TURN_BYTES {
+            self.turn.set(0);
+            self.driver.breathe().await;
+        }
+    }
+
     pub(super) fn owe(&self, add: impl FnOnce(&mut Owed)) -> Result<()> {
         let mut owed = self.owed.borrow_mut();
         add(&mut owed);

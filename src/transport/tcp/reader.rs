@@ -168,7 +168,7 @@ impl<'a> Reader<'a> {
         let moved = socket.receive(scatter, &mut self.buffer, room).await.map_err(broken)?;
         self.scatter.leave();
         self.drained = moved.drained;
-        socket.share_thread(moved.bytes).await;
+        self.lane.share_thread(moved.bytes).await;
         if moved.bytes == 0 {
             return Ok(());
         }

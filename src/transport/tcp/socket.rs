@@ -19,7 +19,9 @@ use crate::memory::Scatter;
 
 /// The kernel takes 1,024 iovecs, and the buffer needs one.
 const MAX_SPANS: usize = 1023;
-const LONG_COPY: usize = 64 << 10;
+/// A call for more than this is made directly, and never waits. A trip through tokio-uring costs two
+/// system calls and a turn of the runtime, with caches that the last copy has just flushed.
+const LONG_CALL: usize = 64 << 10;
 
 pub(super) enum Socket {
     Uring(Arc<socket2::Socket>),
@@ -67,16 +69,6 @@ impl Socket {
                 submit(entry, ()).await.0.map(drop)
             }
             Self::Epoll(socket) => socket.ready(interest(direction)).await.map(drop),
-        }
-    }
-
-    /// Gives the thread's other lanes a turn after a call that moved `bytes`. On the ring, every
-    /// call does that by itself.
-    pub(super) async fn share_thread(&self, bytes: usize) {
-        match self {
-            Self::Uring(_) => {}
-            Self::Epoll(_) if bytes >= LONG_COPY => tokio::task::yield_now().await,
-            Self::Epoll(_) => tokio::task::coop::consume_budget().await,
         }
     }
 
@@ -137,6 +129,9 @@ impl Socket {
         call.header.msg_iov = call.iovecs.as_mut_ptr();
         call.header.msg_iovlen = call.iovecs.len() as _;
         let (result, call) = match self {
+            Self::Uring(socket) if asked > LONG_CALL => {
+                (directly(socket.as_raw_fd(), direction, &mut call), call)
+            }
             Self::Uring(socket) => through_ring(socket.as_raw_fd(), direction, call).await,
             Self::Epoll(socket) => (
                 socket.try_io(interest(direction), |socket| {

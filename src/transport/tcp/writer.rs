@@ -160,7 +160,7 @@ impl<'a> Writer<'a> {
             let mut nothing = Scatter::default();
             let scatter = if in_place { &mut self.scatter } else { &mut nothing };
             let moved = socket.send(&mut self.buffer, scatter).await.map_err(broken)?;
-            socket.share_thread(moved.bytes).await;
+            self.lane.share_thread(moved.bytes).await;
             if moved.drained {
                 self.wait_for_room().await?;
             }
