@@ -93,7 +93,7 @@ impl Actor {
             self.turn_unlinked().await;
             if !self.protocol.wants_link() {
                 drop(handle);
-                self.wait(std::future::pending::<()>()).await;
+                self.wait(None, std::future::pending::<()>()).await;
                 continue;
             }
             match self.dialling(&address, session).await {
@@ -113,7 +113,7 @@ impl Actor {
         let mut dial = pin!(AbortOnDropHandle::new(dial));
         loop {
             self.check_open()?;
-            if let Some(result) = self.wait(&mut dial).await {
+            if let Some(result) = self.wait(None, &mut dial).await {
                 return result.unwrap_or_else(|_| Err(Error::engine_stopped()));
             }
             self.turn_unlinked().await;
@@ -130,13 +130,15 @@ impl Actor {
     async fn linked(&mut self, handle: &Arc<Handle>, established: Established, dialled: bool) {
         let (peer, transport, patience) =
             (established.peer, established.transport, established.patience);
-        let error = match Link::open(&self.context, &self.ledger, self.worker, established).await {
-            Ok((mut link, shape)) => {
+        let error = match Link::open(&self.context, &self.ledger, self.worker, established, dialled)
+            .await
+        {
+            Ok(mut link) => {
+                let shape = link.shape();
                 tracing::debug!(%peer, %transport, shards = shape.shards, "connected");
                 if !dialled {
                     link.queue(&Answer::Ready {});
                 }
-                self.ledger.tally.lock().link = Some((peer, transport));
                 self.protocol.link_up(peer, shape, patience, Instant::now());
                 let Err(error) = self.serve(handle, &mut link).await;
                 // What was settled before the end still counts.
@@ -151,7 +153,7 @@ impl Actor {
         // Every shard has stopped, so this leaves none of their events for the next link.
         self.take_events(Instant::now());
         self.lost_shard = None;
-        self.ledger.tally.lock().link = None;
+        self.ledger.tally.lock().unlink();
         if !dialled {
             let _ = self.ledger.end.set(error.clone());
         }
@@ -168,6 +170,7 @@ impl Actor {
         handle: &Arc<Handle>,
         link: &mut Link,
     ) -> Result<std::convert::Infallible> {
+        let mut transport = None;
         loop {
             self.check_open()?;
             self.empty_mailbox().await;
@@ -177,16 +180,17 @@ impl Actor {
             } else {
                 self.protocol.sweep_by(now + FULL_INBOX);
             }
-            link.read(|message| self.protocol.receive(message, now))?;
-            for (index, shard) in link.shards.iter().enumerate() {
-                self.protocol.observe(index, shard.activity(), now);
-            }
+            link.report(&mut self.protocol, now)?;
             self.protocol.advance(now)?;
+            link.dispatch(&mut self.protocol.out, now)?;
+            if transport.replace(link.transport()) != transport {
+                self.ledger.tally.lock().link = Some((link.peer, link.transport()));
+            }
             self.carry_out(handle, link)?;
             if let Some((_, error)) = self.lost_shard.take_if(|(until, _)| *until <= now) {
                 return Err(error);
             }
-            self.wait(link.ready()).await;
+            self.wait(link.wake_at(), link.ready()).await;
         }
     }
 
@@ -196,7 +200,6 @@ impl Actor {
 
     fn carry_out(&mut self, handle: &Arc<Handle>, link: &mut Link) -> Result<()> {
         let out = &mut self.protocol.out;
-        out.slices.drain(..).for_each(|slice| link.shards[slice.shard].post(slice));
         out.control.drain(..).for_each(|message| link.queue(&message));
         let written = link.write();
         out.deliveries
@@ -221,12 +224,23 @@ impl Actor {
         self.take_events(now);
     }
 
-    /// Sleeps until there is something to do. Gives `other`'s result if that was it.
-    async fn wait<T>(&mut self, other: impl Future<Output = T>) -> Option<T> {
+    /// Sleeps until there is something to do, at the latest `until`. Gives `other`'s result if that was it.
+    async fn wait<T>(
+        &mut self,
+        until: Option<Instant>,
+        other: impl Future<Output = T>,
+    ) -> Option<T> {
         // The nudge of a close may have been taken since the caller last looked.
         self.check_open().ok()?;
         let lost_shard = self.lost_shard.as_ref().map(|&(until, _)| until);
-        let wake_at = self.protocol.wake_at().into_iter().chain(lost_shard).min().map(Into::into);
+        let wake_at = self
+            .protocol
+            .wake_at()
+            .into_iter()
+            .chain(lost_shard)
+            .chain(until)
+            .min()
+            .map(Into::into);
         if let Some(at) = wake_at.filter(|&at| at != self.timer.deadline()) {
             self.timer.as_mut().reset(at);
         }

@@ -26,15 +26,18 @@ use crate::address::Address;
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{self, EngineId};
+use crate::limits;
 use crate::wire::codec::{self, PREAMBLE};
 use crate::wire::control::{Answer, Card, Greeting};
 use crate::wire::fault::{Fault, printable};
+use crate::wire::rdma::NicCard;
 
 /// A link whose sockets belong to no runtime yet.
 pub(super) struct Established {
     pub(super) peer: EngineId,
     pub(super) patience: Duration,
     pub(super) transport: Transport,
+    pub(super) nics: Vec<NicCard>,
     pub(super) control: std::net::TcpStream,
     pub(super) lanes: Vec<std::net::TcpStream>,
 }
@@ -50,6 +53,7 @@ impl Established {
             peer: peer.engine,
             patience: Duration::from_millis(peer.patience_ms),
             transport,
+            nics: peer.nics.clone(),
             control: control.into_std().map_err(cut_short)?,
             lanes: lanes
                 .into_iter()
@@ -68,27 +72,31 @@ impl Context {
     fn card(&self) -> Card {
         Card {
             engine: self.grants.engine(),
-            transports: self.transports.iter().map(Transport::to_string).collect(),
+            transports: self.transports.usable.iter().map(Transport::to_string).collect(),
+            nics: self.transports.fabric.as_ref().map(|fabric| fabric.cards()).unwrap_or_default(),
             // One more, for short transfers.
             lanes: self.config.tcp_lanes as u16 + 1,
             patience_ms: self.config.peer_timeout.as_millis() as u64,
         }
     }
 
-    /// The transport and the number of lanes. Both sides work out the same from the two cards.
+    /// The best transport and the number of lanes. Both sides work out the same from the two cards.
     fn agree(&self, peer: &Card) -> Result<(Transport, u16)> {
-        if peer.lanes == 0 {
-            return Err(Error::protocol("a link without lanes"));
+        if peer.lanes == 0 || peer.nics.len() > limits::NICS {
+            return Err(Error::protocol("a card without lanes, or with too many NICs"));
         }
-        let shared =
-            self.transports.iter().find(|ours| peer.transports.contains(&ours.to_string()));
-        let transport = *shared.ok_or_else(|| {
+        let mut shared = self.transports.usable.clone();
+        shared.retain(|ours| peer.transports.contains(&ours.to_string()));
+        let transport = *shared.first().ok_or_else(|| {
             let (ours, theirs) =
                 (self.card().transports.join(", "), printable(&peer.transports.join(", ")));
             let message = format!("no transport in common between {ours} and {theirs}");
             Error::new(ErrorKind::Unsupported, message)
         })?;
-        Ok((transport, peer.lanes.min(self.card().lanes)))
+        Ok((
+            transport,
+            if shared.contains(&Transport::Tcp) { peer.lanes.min(self.card().lanes) } else { 0 },
+        ))
     }
 
     pub(super) fn admit(&self) -> Result<OwnedSemaphorePermit> {
@@ -255,7 +263,7 @@ pub(super) async fn answer(
     drop(half_open);
 
     let token = id::random()?;
-    let (sender, mut joined) = mpsc::channel(count.into());
+    let (sender, mut joined) = mpsc::channel(count.max(1).into());
     joins.0.lock().insert(token, sender);
     let _expecting = Expecting(joins, token);
     write_first(&mut stream, &Answer::Welcome { card: context.card(), token }).await?;

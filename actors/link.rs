@@ -1,20 +1,24 @@
-//! A connection actor's sockets while it has a peer: the control stream and the shards.
+//! A connection actor's sockets while it has a peer: the control stream, the shards, and verbs.
 
+use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
+use futures::future::{OptionFuture, join_all};
 use serde::Serialize;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 
 use super::Context;
 use super::handshake::Established;
+use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::limits;
-use crate::protocol::{Ledger, Shape};
-use crate::transport::{Shard, tcp};
+use crate::protocol::{Ledger, Outbox, Protocol, Shape, Slice};
+use crate::transport::{Shard, tcp, verbs};
 use crate::wire::codec;
 use crate::wire::control::Control;
 
@@ -25,7 +29,11 @@ const FAREWELL: Duration = Duration::from_millis(100);
 
 pub(super) struct Link {
     pub(super) peer: EngineId,
-    pub(super) shards: Vec<Box<dyn Shard>>,
+    shards: Vec<Box<dyn Shard>>,
+    verbs: Option<verbs::Link>,
+    shape: Shape,
+    /// The shards' activity, when it was last looked at.
+    heard: u64,
     control: TcpStream,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
@@ -41,7 +49,8 @@ impl Link {
         ledger: &Arc<Ledger>,
         worker: usize,
         established: Established,
-    ) -> Result<(Self, Shape)> {
+        dialled: bool,
+    ) -> Result<Self> {
         let control = TcpStream::from_std(established.control).map_err(broken)?;
         let mut shards = Vec::new();
         for (index, stream) in established.lanes.into_iter().enumerate() {
@@ -51,30 +60,116 @@ impl Link {
             context.workers.spawn(worker + index, name, |driver| task.run(driver)).await;
             shards.push(shard);
         }
-        let config = &context.config;
-        let shape = Shape {
-            shards: shards.len(),
-            slice_bytes: config.tcp_slice_size,
-            window: config.tcp_window,
-        };
-        let (incoming, outgoing, written, mute) = Default::default();
-        Ok((
-            Self { peer: established.peer, shards, control, incoming, outgoing, written, mute },
+        let fabric = context
+            .transports
+            .fabric
+            .as_ref()
+            .filter(|_| established.transport == Transport::Verbs);
+        let mut verbs = fabric.map(|fabric| {
+            verbs::Link::new(
+                fabric,
+                ledger,
+                &context.accept_runtime,
+                established.nics,
+                !shards.is_empty(),
+            )
+        });
+        if let Some(verbs) = verbs.as_mut().filter(|_| dialled) {
+            verbs.begin(Instant::now());
+        }
+        let shape =
+            verbs.as_ref().map(|verbs| verbs.shape(shards.len())).unwrap_or_else(|| Shape {
+                shards: shards.len(),
+                width: shards.len() - 1,
+                slice_bytes: context.config.tcp_slice_size,
+                window: context.config.tcp_window,
+            });
+        let (heard, incoming, outgoing, written, mute) = Default::default();
+        Ok(Self {
+            peer: established.peer,
+            shards,
+            verbs,
             shape,
-        ))
+            heard,
+            control,
+            incoming,
+            outgoing,
+            written,
+            mute,
+        })
+    }
+
+    pub(super) fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// The one that carries the bytes now.
+    pub(super) fn transport(&self) -> Transport {
+        match &self.verbs {
+            Some(verbs) if self.shards.is_empty() || verbs.is_in_use() => Transport::Verbs,
+            _ => Transport::Tcp,
+        }
+    }
+
+    /// When `dispatch` must next be called.
+    pub(super) fn wake_at(&self) -> Option<Instant> {
+        self.verbs.as_ref()?.wake_at()
+    }
+
+    /// Tells the protocol all that has come from the peer. An error ends the link.
+    pub(super) fn report(&mut self, protocol: &mut Protocol, now: Instant) -> Result<()> {
+        for message in self.read()? {
+            let message = message?;
+            protocol.heard(now);
+            let unhandled = match &mut self.verbs {
+                Some(verbs) => verbs.receive(message, now)?,
+                None => Some(message),
+            };
+            unhandled.map_or(Ok(()), |message| protocol.receive(message, now))?;
+        }
+        let (by_rdma, mut heard) = (self.verbs.as_ref().map_or(0, verbs::Link::activity), 0);
+        for index in 0..self.shape.shards {
+            let activity = self.shards.get(index).map_or(0, |shard| shard.activity());
+            protocol.observe(index, activity + by_rdma, now);
+            heard += activity;
+        }
+        if std::mem::replace(&mut self.heard, heard) != heard {
+            protocol.heard(now);
+        }
+        if !self.verbs.as_ref().is_some_and(verbs::Link::is_trying) {
+            protocol.link_ready(now);
+        }
+        Ok(())
+    }
+
+    /// Starts the outbox's slices, and adds what verbs has to say. An error ends the link.
+    pub(super) fn dispatch(&mut self, out: &mut Outbox, now: Instant) -> Result<()> {
+        let post = |slice: Slice| self.shards[slice.shard].post(slice);
+        match &mut self.verbs {
+            Some(verbs) => {
+                out.slices.drain(..).for_each(|slice| verbs.post(slice));
+                verbs.advance(&mut out.control, now)?.for_each(post);
+            }
+            None => out.slices.drain(..).for_each(post),
+        }
+        Ok(())
     }
 
     /// Cancel-safe.
-    pub(super) async fn ready(&self) {
+    pub(super) async fn ready(&mut self) {
         let writing = !self.outgoing.is_empty();
         let interest =
             if writing { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-        // An error shows again in `read`.
-        let _ = self.control.ready(interest).await;
+        tokio::select! {
+            biased;
+            () = poll_fn(|cx| self.verbs.as_mut().map_or(Poll::Pending, |verbs| verbs.poll(cx))) => {}
+            // An error shows again in `read`.
+            _ = self.control.ready(interest) => {}
+        }
     }
 
-    /// Reads once, without waiting, and hands over each whole message.
-    pub(super) fn read(&mut self, mut handle: impl FnMut(Control) -> Result<()>) -> Result<()> {
+    /// Reads once, without waiting, and gives each whole message, up to the first that is malformed.
+    fn read(&mut self) -> Result<Vec<Result<Control>>> {
         self.incoming.reserve(CHUNK);
         let full = match self.control.try_read_buf(&mut self.incoming) {
             Ok(0) => {
@@ -84,18 +179,21 @@ impl Link {
                 ));
             }
             Ok(_) => self.incoming.len() == self.incoming.capacity(),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(Vec::new()),
             Err(error) => return Err(broken(error)),
         };
         let mut rest = self.incoming.as_slice();
-        while let Some(message) = codec::decode(&mut rest)? {
-            handle(message)?;
+        let mut messages: Vec<Result<Control>> = Vec::new();
+        while messages.last().is_none_or(Result::is_ok)
+            && let Some(message) = codec::decode(&mut rest).transpose()
+        {
+            messages.push(message);
         }
         self.incoming.drain(..self.incoming.len() - rest.len());
         if self.incoming.is_empty() && !full {
             self.incoming.shrink_to(CHUNK);
         }
-        Ok(())
+        Ok(messages)
     }
 
     pub(super) fn queue(&mut self, message: &impl Serialize) {
@@ -130,7 +228,8 @@ impl Link {
         let _ =
             tokio::time::timeout(FAREWELL, self.control.write_all(&self.outgoing[self.written..]))
                 .await;
-        futures::future::join_all(self.shards.into_iter().map(Shard::stop)).await;
+        let shards = join_all(self.shards.into_iter().map(Shard::stop));
+        futures::join!(shards, OptionFuture::from(self.verbs.map(verbs::Link::stop)));
     }
 }
 

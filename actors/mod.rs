@@ -8,13 +8,15 @@
 //! threads towline-io-N     worker N               starts the tasks below on its thread
 //!                           └─ connection ADDR    control stream, slicing, credit, deadlines
 //!                               └─ lane N ADDR    its shards: 0 on its thread, the rest on others
+//! threads towline-cq       cq-poller DEVICE N     completions, credit, the device's events
 //! ```
 //!
 //! Stopping goes down the tree and is awaited on the way back up: a connection ends after its
-//! shards, the accept actor after the connections, and the workers after that.
+//! shards, the accept actor after the connections, and the workers and pollers after that.
 
 mod accept;
 mod connection;
+mod cq_poller;
 mod handle;
 mod handshake;
 mod inbox;
@@ -37,19 +39,21 @@ use self::accept::Request;
 use self::inbox::Inbox;
 use self::worker::Workers;
 use crate::address::Address;
-use crate::config::{Config, IoDriver, Transport};
+use crate::config::{Config, IoDriver};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::Grants;
+use crate::transport::Transports;
 
 /// What every actor of one engine shares.
 struct Context {
     config: Config,
-    transports: Vec<Transport>,
+    transports: Arc<Transports>,
     grants: Arc<Grants>,
     inbox: Inbox,
     workers: Workers,
-    /// The accept thread's runtime, which also resolves names and reads files.
+    /// The accept thread's runtime, whose blocking threads resolve names, read files and make slow
+    /// verbs calls.
     accept_runtime: tokio::runtime::Handle,
     connections: Arc<Semaphore>,
     handshakes: Arc<Semaphore>,
@@ -91,15 +95,14 @@ impl Drop for Threads {
 impl Actors {
     pub(crate) fn start(
         config: Config,
-        transports: Vec<Transport>,
+        transports: Arc<Transports>,
         grants: Arc<Grants>,
     ) -> Result<Self> {
         let (workers, mut worker_threads, driver) = Workers::start(&config)?;
-        let runtime = (tokio::runtime::Builder::new_current_thread()
-            .thread_name("towline-blocking"))
-        .enable_all()
-        .build()
-        .map_err(|error| Error::io("cannot start a runtime", &error))?;
+        if let Some(fabric) = &transports.fabric {
+            cq_poller::start(fabric, &config, &mut worker_threads)?;
+        }
+        let runtime = task::Detaching::start()?;
         let (inbox, letters) = Inbox::new();
         let context = Context {
             connections: Arc::new(Semaphore::new(config.max_connections)),
@@ -116,7 +119,6 @@ impl Actors {
         let actor =
             accept::Accept::new(context, mailbox.clone()).run(requests, threads.stop.clone());
         let stop_workers = worker_threads.stop.clone().drop_guard();
-        let runtime = task::Detaching::new(runtime);
         threads.spawn("towline-accept".into(), move || {
             runtime.run("accept", actor);
             drop(stop_workers);

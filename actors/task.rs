@@ -1,8 +1,10 @@
 //! Starts tasks under a name, which both tracing and tokio-console show.
 
-use tokio::runtime::{Handle, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::JoinHandle;
 use tracing::Instrument;
+
+use crate::error::{Error, Result};
 
 fn span(name: &str) -> tracing::Span {
     tracing::info_span!(parent: None, "actor", name)
@@ -33,8 +35,14 @@ pub(super) fn spawn_local(name: &str, task: impl Future<Output = ()> + 'static) 
 pub(super) struct Detaching(Option<Runtime>);
 
 impl Detaching {
-    pub(super) fn new(runtime: Runtime) -> Self {
-        Self(Some(runtime))
+    pub(super) fn start() -> Result<Self> {
+        let runtime =
+            Builder::new_current_thread().thread_name("towline-blocking").enable_all().build();
+        Ok(Self(Some(runtime.map_err(|error| Error::io("cannot start a runtime", &error))?)))
+    }
+
+    pub(super) fn handle(&self) -> &Handle {
+        self.0.as_ref().expect("only dropping takes it").handle()
     }
 
     pub(super) fn run(self, name: &str, task: impl Future<Output = ()> + Send + 'static) {

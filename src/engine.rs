@@ -6,6 +6,7 @@ use crate::actors::Actors;
 use crate::address::Address;
 use crate::id::{self, EngineId};
 use crate::memory::{GrantedFile, Grants, Memory, Target};
+use crate::transport::Transports;
 use crate::{
     Access, Config, Connection, Grant, IoDriver, Listener, Notifications, Region, Result, transport,
 };
@@ -18,6 +19,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Engine {
     pub(crate) grants: Arc<Grants>,
+    pub(crate) transports: Arc<Transports>,
     actors: Arc<Actors>,
 }
 
@@ -25,14 +27,14 @@ impl Engine {
     /// Starts an engine with a new random id.
     pub fn new(config: Config) -> Result<Self> {
         config.validate()?;
-        let transports = transport::usable(&config.transports)?;
         if let Some(name) = &config.tcp_congestion {
             transport::tcp::probe_congestion(name)?;
         }
         let grants = Grants::new(EngineId(id::random()?));
-        let actors = Actors::start(config, transports.clone(), Arc::clone(&grants))?;
-        tracing::info!(id = %grants.engine(), driver = %actors.driver(), ?transports, "engine started");
-        Ok(Self { grants, actors: Arc::new(actors) })
+        let transports = Arc::new(Transports::open(&config, &grants)?);
+        let actors = Actors::start(config, Arc::clone(&transports), Arc::clone(&grants))?;
+        tracing::info!(id = %grants.engine(), driver = %actors.driver(), transports = ?transports.usable, "engine started");
+        Ok(Self { grants, transports, actors: Arc::new(actors) })
     }
 
     /// What peers know this engine by.
@@ -47,9 +49,12 @@ impl Engine {
 
     /// Allocates `len` zeroed bytes as a region. Pages take up memory only once they are touched.
     ///
+    /// An engine with RDMA devices pins the pages at once, which blocks for as long as touching them
+    /// all. If they cannot be pinned, the region moves over TCP; where that is not allowed, this fails.
+    ///
     /// To register memory of your own, see [`lend`](Self::lend).
     pub fn alloc(&self, len: u64) -> Result<Region> {
-        Memory::allocate(&self.grants, len).map(|memory| Region::new(self, memory))
+        Memory::allocate(&self.grants, len).and_then(|memory| Region::new(self, memory))
     }
 
     /// Grants the right to read a regular file, which may be larger than memory.

@@ -40,7 +40,8 @@ impl Grant {
     /// Ends the grant. It begins at the call, and the future is a fence: when it ends, no write
     /// under the grant can land, and no read of later contents can succeed.
     ///
-    /// It waits for no peer, and leaves transfers under other grants alone.
+    /// Transfers under other grants go on. Over TCP it waits for no peer. A peer that holds the
+    /// grant's RDMA keys gets `TOWLINE_RDMA_DRAIN_TIMEOUT` to give them back, and is then cut off.
     ///
     /// Cancel-safe: call it again to wait again.
     pub fn revoke(&self) -> impl Future<Output = ()> + Send + use<> {

@@ -11,6 +11,11 @@ pub(crate) const NAME_BYTES: usize = KIB;
 pub(crate) const GRANTS: usize = 1 << 22;
 pub(crate) const DETACHED_TRANSFERS: usize = 4096;
 pub(crate) const LISTENERS: usize = 256;
+pub(crate) const QUEUE_PAIRS: usize = 8;
+/// The registrations of one region on one device.
+pub(crate) const REGION_PIECES: u64 = 1024;
+/// The grants whose keys one peer holds.
+pub(crate) const HELD_GRANTS: usize = 1 << 18;
 
 // Part of the wire protocol: a peer that passes one is cut off.
 pub(crate) const LANES: usize = 17;
@@ -20,6 +25,11 @@ pub(crate) const SLICES_PER_SHARD: usize = 128;
 pub(crate) const CONTROL_BYTES: usize = 128 * KIB;
 pub(crate) const OPEN_QUERIES: usize = 64;
 pub(crate) const OPEN_OFFERS: usize = 1024;
+pub(crate) const NICS: usize = 16;
+/// One end's queue pairs on a link, with those that are being opened or closed.
+pub(crate) const LINK_QUEUE_PAIRS: usize = 32;
+pub(crate) const LOANS: usize = 64;
+pub(crate) const LOAN_BYTES: u64 = 32 * MIB as u64;
 /// The credit that one connection has for unread notifications.
 pub(crate) const NOTICE_WINDOW: u64 = 4 * MIB as u64;
 /// What a notification costs beyond its payload.
@@ -28,6 +38,8 @@ pub(crate) const NOTICE_OVERHEAD: u64 = 256;
 // The engine's own queues.
 pub(crate) const MAILBOX: usize = 1024;
 pub(crate) const SPARE_LIST_BYTES: usize = 32 * MIB;
+pub(crate) const SPARE_STAGING_BYTES: u64 = 64 * MIB as u64;
+pub(crate) const OPEN_RESOLVES: usize = 128;
 pub(crate) const HANDSHAKES: usize = 1024;
 /// Above this much unread in the whole engine, no connection gets fresh credit.
 pub(crate) const INBOX_BYTES: u64 = 256 * MIB as u64;

@@ -20,7 +20,7 @@ impl Engine {
     /// Registers `len` bytes of the caller's memory, without copying them.
     ///
     /// The engine keeps `owner` until it can no longer touch the memory, and then drops it, on any
-    /// thread. Ranges may overlap other regions.
+    /// thread. Ranges may overlap other regions. For RDMA it is pinned as in [`alloc`](Self::alloc).
     ///
     /// # Safety
     ///
@@ -37,7 +37,7 @@ impl Engine {
         // SAFETY: the caller promises what `lent` requires.
         let memory =
             unsafe { Memory::lent(&self.grants, start, len as u64, true, Box::new(owner)) };
-        memory.map(|memory| Region::new(self, memory))
+        memory.and_then(|memory| Region::new(self, memory))
     }
 
     /// Like [`lend`](Self::lend), for memory that the engine must never write.
@@ -55,13 +55,14 @@ impl Engine {
         let memory = unsafe {
             Memory::lent(&self.grants, start.cast_mut(), len as u64, false, Box::new(owner))
         };
-        memory.map(|memory| Region::new(self, memory))
+        memory.and_then(|memory| Region::new(self, memory))
     }
 }
 
 impl Region {
-    pub(crate) fn new(engine: &Engine, memory: Memory) -> Self {
-        Self { memory: Arc::new(memory), grants: Arc::clone(&engine.grants) }
+    pub(crate) fn new(engine: &Engine, mut memory: Memory) -> Result<Self> {
+        engine.transports.register(&mut memory)?;
+        Ok(Self { memory: Arc::new(memory), grants: Arc::clone(&engine.grants) })
     }
 
     /// Its length in bytes.
@@ -116,7 +117,7 @@ impl Region {
     /// Revokes every grant, and fails the transfers that still need the region, for all clones.
     ///
     /// It begins at the call. When the future ends, the engine will never touch the memory again,
-    /// and drops the owner of lent memory. It waits for no peer. A transfer that is only waiting,
+    /// and drops the owner of lent memory. It waits for a peer no longer than [`Grant::revoke`] does. A transfer that is only waiting,
     /// such as a posted receive, may learn of it up to a heartbeat later.
     ///
     /// Cancel-safe: call it again to wait again.
@@ -125,7 +126,7 @@ impl Region {
         let (quiet, memory) = (self.memory.gate().fence(), Arc::clone(&self.memory));
         async move {
             quiet.await;
-            memory.release_lender();
+            memory.release();
         }
     }
 

@@ -1,5 +1,7 @@
 //! Per-connection statistics.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
@@ -11,9 +13,10 @@ use crate::id::EngineId;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The transport in use, while connected.
+    /// The transport in use, while connected. It is TCP for as long as no RDMA rail works.
     pub transport: Option<Transport>,
-    /// Payload bytes that have left this side, whichever side started the transfer.
+    /// Payload bytes that have left this side, whichever side started the transfer. Those that the
+    /// peer moves by RDMA are counted, here and below, when it reports them a moment later.
     pub bytes_sent: u64,
     /// Payload bytes that have landed on this side, whichever side started the transfer.
     pub bytes_received: u64,
@@ -23,7 +26,28 @@ pub struct Stats {
     pub errors: u64,
     /// How long the successful ones took, without receives, which mostly wait for the sender.
     pub latency: Latency,
+    /// The RDMA rails that this side has tried since it last connected.
+    pub rails: Vec<RailStats>,
 }
+
+/// One of our NICs and one of the peer's, and the transfers that this side started over them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RailStats {
+    /// The name of our device, with the port if it has several.
+    pub local: String,
+    /// The same for the peer's.
+    pub remote: String,
+    /// Those that take slices now.
+    pub queue_pairs: usize,
+    /// Payload bytes written and read.
+    pub bytes: u64,
+    /// How often it broke, or could not be opened.
+    pub failures: u64,
+}
+
+/// The bytes are counted apart, by the pollers.
+pub(crate) type RailTally = (RailStats, Arc<AtomicU64>);
 
 /// A summary of durations, each right to about 6%. All are zero until there is one.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,6 +63,7 @@ pub struct Latency {
 
 pub(crate) struct Tally {
     pub(crate) link: Option<(EngineId, Transport)>,
+    pub(crate) rails: Vec<RailTally>,
     pub(crate) transfers: u64,
     pub(crate) errors: u64,
     nanoseconds: Histogram<u64>,
@@ -47,7 +72,11 @@ pub(crate) struct Tally {
 impl Tally {
     pub(crate) fn new() -> Self {
         let nanoseconds = Histogram::new(1).expect("one significant figure is valid");
-        Self { link: None, transfers: 0, errors: 0, nanoseconds }
+        Self { link: None, rails: Vec::new(), transfers: 0, errors: 0, nanoseconds }
+    }
+
+    pub(crate) fn unlink(&mut self) {
+        (self.link, self.rails) = (None, Vec::new());
     }
 
     pub(crate) fn record_latency(&mut self, latency: Duration) {
@@ -64,6 +93,14 @@ impl Tally {
             transfers: self.transfers,
             errors: self.errors,
             latency: Latency { p50: at(0.5), p99: at(0.99), max: at(1.0) },
+            rails: self
+                .rails
+                .iter()
+                .map(|(rail, bytes)| RailStats {
+                    bytes: bytes.load(Ordering::Relaxed),
+                    ..rail.clone()
+                })
+                .collect(),
         }
     }
 }

@@ -59,6 +59,7 @@ impl Transfer {
 
     /// Ends the transfer without waiting for the peer. Awaiting it then gives
     /// [`Cancelled`](crate::ErrorKind::Cancelled), or its result if that was already decided.
+    /// RDMA requests that are under way get `TOWLINE_RDMA_DRAIN_TIMEOUT` to end by themselves.
     pub fn cancel(&self) {
         self.job.cancel();
     }

@@ -275,7 +275,10 @@ fn bad_input_gets_one_clear_line() {
     fails(&mut run(&["bench", &server.address]), "bench --listen");
     fails(&mut run(&["bench", "--workload", "kv8k"]), "kv32k");
     fails(&mut run(&["bench", "--seconds", "-1"]), "0 to 3600");
-    fails(&mut run(&["bench", "--transport", "verbs"]), "verbs");
+    fails(
+        run(&["bench", "--transport", "verbs"]).env("TOWLINE_RDMA_LIBRARY", "libabsent.so"),
+        "libibverbs",
+    );
     fails(run(&["info"]).env("TOWLINE_IO", "kqueue"), "TOWLINE_IO");
     fails(run(&["info"]).env("TOWLINE_LOG", "loud"), "TOWLINE_LOG");
 }
@@ -292,16 +295,20 @@ fn info_says_what_works_and_why_the_rest_does_not() {
     let said = succeeds(
         towline(Path::new("."), &["info"])
             .env("TOWLINE_IO", " EPOLL ")
+            .env("TOWLINE_RDMA_LIBRARY", "libabsent.so")
             .env("TOWLINE_TCP_WINDOW", "64k"),
     );
-    for line in ["epoll  works, in use", "tcp    works", "verbs  unavailable: ", "64.00 KiB"] {
+    for line in ["epoll  works, in use", "tcp    works", "verbs  unavailable: ", "64KiB"] {
         assert!(said.contains(line), "{said}");
     }
 }
 
 #[test]
 fn bench_runs_every_workload_both_ways() {
-    let said = succeeds(&mut towline(Path::new("."), &["bench", "--json", "--seconds", "0"]));
+    let said = succeeds(&mut towline(
+        Path::new("."),
+        &["bench", "--json", "--seconds", "0", "--transport", "tcp"],
+    ));
     let report: serde_json::Value = serde_json::from_str(&said).unwrap();
     let mut rows = report["results"].as_array().unwrap().iter();
     let workloads = [

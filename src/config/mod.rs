@@ -1,23 +1,27 @@
 //! Settings. `docs/configuration.md` is their reference.
 
 mod parse;
+mod settings;
+mod show;
 #[cfg(test)]
 mod tests;
 
 use std::ffi::OsString;
 use std::fmt;
-use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+pub(crate) use self::parse::DeviceRule;
+pub(crate) use self::settings::DURATIONS;
+use self::settings::{SETTINGS, Setting};
 use crate::error::{Error, Result};
-use crate::limits;
 
 /// A way of moving bytes between two engines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// RDMA verbs. Not implemented in this release.
+    /// RDMA verbs, on InfiniBand or RoCE.
     Verbs,
     /// Same-host copies. Not implemented in this release.
     Local,
@@ -93,6 +97,52 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// `TOWLINE_MAX_CONNECTIONS`
     pub max_connections: usize,
+    /// `TOWLINE_RDMA_DEVICES`
+    pub rdma_devices: Vec<String>,
+    /// `TOWLINE_RDMA_PORT`
+    pub rdma_port: Option<u8>,
+    /// `TOWLINE_RDMA_GID_INDEX`
+    pub rdma_gid_index: Option<u8>,
+    /// `TOWLINE_RDMA_MTU`
+    pub rdma_mtu: u64,
+    /// `TOWLINE_RDMA_TRAFFIC_CLASS`
+    pub rdma_traffic_class: u8,
+    /// `TOWLINE_RDMA_ACK_TIMEOUT`
+    pub rdma_ack_timeout: u8,
+    /// `TOWLINE_RDMA_RETRY_COUNT`
+    pub rdma_retry_count: u8,
+    /// `TOWLINE_RDMA_DEVICE_AFFINITY`
+    pub rdma_device_affinity: bool,
+    /// `TOWLINE_RDMA_QUEUE_PAIRS`
+    pub rdma_queue_pairs: Option<usize>,
+    /// `TOWLINE_RDMA_WORKERS`
+    pub rdma_workers: usize,
+    /// `TOWLINE_RDMA_SHARDS`
+    pub rdma_shards: usize,
+    /// `TOWLINE_RDMA_CQ_DEPTH`
+    pub rdma_cq_depth: usize,
+    /// `TOWLINE_RDMA_OUTSTANDING`
+    pub rdma_outstanding: usize,
+    /// `TOWLINE_RDMA_REQUESTS_PER_POST`
+    pub rdma_requests_per_post: usize,
+    /// `TOWLINE_RDMA_POLL_BATCH`
+    pub rdma_poll_batch: usize,
+    /// `TOWLINE_RDMA_SLICE_SIZE`
+    pub rdma_slice_size: u64,
+    /// `TOWLINE_RDMA_FRAGMENT_LIMIT`
+    pub rdma_fragment_limit: u64,
+    /// `TOWLINE_RDMA_SGE`
+    pub rdma_sge: usize,
+    /// `TOWLINE_RDMA_INLINE_SIZE`
+    pub rdma_inline_size: u64,
+    /// `TOWLINE_RDMA_SPIN`
+    pub rdma_spin: Duration,
+    /// `TOWLINE_RDMA_RAIL_TIMEOUT`
+    pub rdma_rail_timeout: Duration,
+    /// `TOWLINE_RDMA_DRAIN_TIMEOUT`
+    pub rdma_drain_timeout: Duration,
+    /// `TOWLINE_RDMA_LIBRARY`
+    pub rdma_library: PathBuf,
 }
 
 impl Default for Config {
@@ -110,64 +160,31 @@ impl Default for Config {
             peer_timeout: Duration::from_secs(20),
             connect_timeout: Duration::from_secs(10),
             max_connections: 4096,
+            rdma_devices: Vec::new(),
+            rdma_port: None,
+            rdma_gid_index: None,
+            rdma_mtu: 4096,
+            rdma_traffic_class: 0,
+            rdma_ack_timeout: 14,
+            rdma_retry_count: 7,
+            rdma_device_affinity: false,
+            rdma_queue_pairs: None,
+            rdma_workers: 1,
+            rdma_shards: 1,
+            rdma_cq_depth: 16_384,
+            rdma_outstanding: 256,
+            rdma_requests_per_post: 64,
+            rdma_poll_batch: 64,
+            rdma_slice_size: 0,
+            rdma_fragment_limit: 4096,
+            rdma_sge: 4,
+            rdma_inline_size: 64,
+            rdma_spin: Duration::from_micros(100),
+            rdma_rail_timeout: Duration::from_secs(2),
+            rdma_drain_timeout: Duration::from_millis(500),
+            rdma_library: "libibverbs.so.1".into(),
         }
     }
-}
-
-/// Everything that is known about one setting, so that code and variables obey the same rule.
-struct Setting {
-    variable: &'static str,
-    accepts: &'static str,
-    set: fn(&mut Config, &str) -> Option<()>,
-    is_valid: fn(&Config) -> bool,
-}
-
-macro_rules! setting {
-    ($variable:literal, $field:ident, $parse:expr, $is_valid:expr, $accepts:expr) => {
-        Setting {
-            variable: $variable,
-            accepts: $accepts,
-            set: |config, text| $parse(text).map(|value| config.$field = value),
-            is_valid: |config| $is_valid(&config.$field),
-        }
-    };
-}
-
-fn within<T: PartialOrd>(range: RangeInclusive<T>) -> impl Fn(&T) -> bool {
-    move |value| range.contains(value)
-}
-
-pub(crate) const DURATIONS: RangeInclusive<Duration> =
-    Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
-const A_DURATION: &str = "a duration from 10ms to 24h, such as 500ms or 30s";
-
-#[rustfmt::skip]
-const SETTINGS: &[Setting] = &[
-    setting!("TOWLINE_TRANSPORTS", transports, parse::transports, |list: &Vec<_>| !list.is_empty(),
-        "a list of verbs, local and tcp"),
-    setting!("TOWLINE_IO", io, parse::or_auto, |_| true,
-        "uring, epoll or auto"),
-    setting!("TOWLINE_WORKERS", workers, parse::count, within(1..=256),
-        "a number from 1 to 256"),
-    setting!("TOWLINE_TCP_LANES", tcp_lanes, parse::count, within(1..=limits::LANES - 1),
-        "a number from 1 to 16"),
-    setting!("TOWLINE_TCP_SLICE_SIZE", tcp_slice_size, parse::size, within(4096..=limits::SLICE_BYTES as u64),
-        "a size from 4KiB to 4MiB"),
-    setting!("TOWLINE_TCP_WINDOW", tcp_window, parse::size, within(4096..=512 << 20),
-        "a size from 4KiB to 512MiB"),
-    setting!("TOWLINE_TCP_CONGESTION", tcp_congestion, parse::or_auto, is_algorithm,
-        "auto, or a name from /proc/sys/net/ipv4/tcp_available_congestion_control"),
-    setting!("TOWLINE_TIMEOUT", timeout, parse::duration, within(DURATIONS), A_DURATION),
-    setting!("TOWLINE_PEER_TIMEOUT", peer_timeout, parse::duration, within(DURATIONS), A_DURATION),
-    setting!("TOWLINE_CONNECT_TIMEOUT", connect_timeout, parse::duration, within(DURATIONS), A_DURATION),
-    setting!("TOWLINE_MAX_CONNECTIONS", max_connections, parse::count, within(1..=1 << 20),
-        "a number from 1 to 1048576"),
-];
-
-fn is_algorithm(name: &Option<String>) -> bool {
-    let is_word =
-        |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-    name.as_ref().is_none_or(|name| (1..16).contains(&name.len()) && is_word(name))
 }
 
 impl Config {
@@ -185,17 +202,22 @@ impl Config {
 
     fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let mut config = Self::default();
-        for Setting { variable, accepts, set, is_valid } in SETTINGS {
+        for Setting { variable, accepts, set, is_valid, .. } in SETTINGS {
             let Some(value) = lookup(variable) else { continue };
             let value = value.to_string_lossy();
-            let text = value.trim().to_ascii_lowercase();
-            if !text.is_empty() && (set(&mut config, &text).is_none() || !is_valid(&config)) {
+            let text = value.trim();
+            if !text.is_empty() && (set(&mut config, text).is_none() || !is_valid(&config)) {
                 return Err(Error::invalid(format!(
                     "{variable} is {value:?}, but it takes {accepts}"
                 )));
             }
         }
         Ok(config)
+    }
+
+    /// Every variable, with this configuration's value in a form that the variable takes.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+        SETTINGS.iter().map(|setting| (setting.variable, (setting.show)(self)))
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

@@ -1,20 +1,64 @@
-//! Values as people type them. The text arrives trimmed and in lower case.
+//! Values as people type them. The text arrives trimmed and, unless it names things, in lower case.
 
 use std::str::FromStr;
 use std::time::Duration;
 
 use super::Transport;
 
-pub(super) fn count(text: &str) -> Option<usize> {
+pub(super) fn count<T: FromStr>(text: &str) -> Option<T> {
     text.replace('_', "").parse().ok()
+}
+
+pub(super) fn count_or_auto<T: FromStr>(text: &str) -> Option<Option<T>> {
+    or_auto(&text.replace('_', ""))
+}
+
+pub(super) fn switch(text: &str) -> Option<bool> {
+    match text {
+        "on" | "yes" | "true" | "1" => Some(true),
+        "off" | "no" | "false" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split([',', ';', ' ', '\t']).filter(|item| !item.is_empty())
+}
+
+pub(super) fn devices(text: &str) -> Option<Vec<String>> {
+    if ["all", "auto"].iter().any(|word| text.eq_ignore_ascii_case(word)) {
+        return Some(Vec::new());
+    }
+    // One `^` at the start excludes the whole list, as it does for NCCL and UCX.
+    let mark = |item: &str| if text.starts_with('^') && !item.starts_with('^') { "^" } else { "" };
+    let list: Vec<String> = items(text).map(|item| format!("{}{item}", mark(item))).collect();
+    (!list.is_empty()).then_some(list)
+}
+
+/// One item of `TOWLINE_RDMA_DEVICES`.
+pub(crate) struct DeviceRule<'a> {
+    pub(crate) excludes: bool,
+    pub(crate) name: &'a str,
+    pub(crate) port: Option<u8>,
+}
+
+impl<'a> DeviceRule<'a> {
+    pub(crate) fn parse(item: &'a str) -> Option<Self> {
+        let rest = item.strip_prefix('^').unwrap_or(item);
+        let (name, port) = match rest.split_once(':') {
+            Some((name, port)) => (name, Some(port.parse().ok()?)),
+            None => (rest, None),
+        };
+        let is_name = name.starts_with(char::is_alphabetic) && !name.contains(['^', '/', ',', ' ']);
+        is_name.then_some(Self { excludes: rest != item, name, port })
+    }
 }
 
 pub(super) fn transports(text: &str) -> Option<Vec<Transport>> {
     if matches!(text, "all" | "auto") {
         return Some(Transport::ALL.to_vec());
     }
-    let items = text.split([',', ';', ' ', '\t']).filter(|item| !item.is_empty());
-    items.map(|item| item.parse().ok()).collect()
+    items(text).map(|item| item.parse().ok()).collect()
 }
 
 pub(super) fn or_auto<T: FromStr>(text: &str) -> Option<Option<T>> {
@@ -43,6 +87,8 @@ pub(super) fn size(text: &str) -> Option<u64> {
 pub(super) fn duration(text: &str) -> Option<Duration> {
     let (number, unit) = number_and_unit(text)?;
     let seconds = match unit {
+        "ns" => 1e-9,
+        "us" | "µs" | "usec" | "microseconds" => 1e-6,
         "ms" | "msec" | "milliseconds" => 1e-3,
         "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
         "m" | "min" | "mins" | "minute" | "minutes" => 60.0,

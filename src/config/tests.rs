@@ -59,3 +59,14 @@ fn every_variable_has_one_row_in_the_manual() {
         assert_eq!(manual.matches(&format!("| `{variable}` |")).count(), 1, "{variable}");
     }
 }
+
+#[test]
+fn what_is_shown_reads_back() {
+    let mut config = with("TOWLINE_RDMA_DEVICES", " ^mlx5_0, rocep1S0:2 ").unwrap();
+    assert_eq!(config.rdma_devices, ["^mlx5_0", "^rocep1S0:2"]);
+    (config.rdma_gid_index, config.rdma_library) = (Some(3), "/Opt/libibverbs.so".into());
+    let shown = |name: &str| {
+        config.variables().find(|&(variable, _)| variable == name).map(|row| row.1.into())
+    };
+    assert_eq!(Config::from_variables(shown).unwrap(), config);
+}

@@ -17,6 +17,13 @@ use super::{Grants, fits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::sync::{Gate, Lease};
+use crate::wire::keys::KeyMap;
+
+/// How this engine's NICs, and its peers', name a region's bytes.
+pub(crate) struct Keys {
+    pub(crate) local: KeyMap,
+    pub(crate) remote: KeyMap,
+}
 
 pub(crate) struct Memory {
     engine: EngineId,
@@ -25,6 +32,9 @@ pub(crate) struct Memory {
     len: u64,
     writable: bool,
     gate: Arc<Gate>,
+    keys: Option<Result<Keys>>,
+    /// The registrations behind `keys`. Before the bytes' owners, so that it is dropped first.
+    pins: Mutex<Option<Box<dyn Any + Send>>>,
     mapping: Mutex<Option<MmapMut>>,
     lender: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -37,8 +47,19 @@ unsafe impl Sync for Memory {}
 impl Memory {
     fn new(engine: &Grants, base: *mut u8, len: u64, writable: bool) -> Self {
         let (engine, spare_lists) = (engine.engine(), Arc::clone(&engine.spare_lists));
-        let (mapping, lender) = Default::default();
-        Self { engine, spare_lists, base, len, writable, gate: Gate::new(), mapping, lender }
+        let (keys, pins, mapping, lender) = Default::default();
+        Self {
+            engine,
+            spare_lists,
+            base,
+            len,
+            writable,
+            gate: Gate::new(),
+            keys,
+            pins,
+            mapping,
+            lender,
+        }
     }
 
     pub(crate) fn allocate(engine: &Grants, len: u64) -> Result<Self> {
@@ -95,6 +116,23 @@ impl Memory {
         &self.gate
     }
 
+    /// Keeps `pins` for as long as the bytes are valid, and no longer. Call it before the memory is shared.
+    pub(crate) fn set_keys(&mut self, registered: Result<(Keys, Box<dyn Any + Send>)>) {
+        self.keys = Some(registered.map(|(keys, pins)| {
+            *self.pins.get_mut() = Some(pins);
+            keys
+        }));
+    }
+
+    /// The error says why RDMA cannot reach this memory.
+    #[inline]
+    pub(crate) fn keys(&self) -> Result<&Keys> {
+        match &self.keys {
+            Some(keys) => keys.as_ref().map_err(Error::clone),
+            None => Err(Error::new(ErrorKind::Unsupported, "the engine has no RDMA device")),
+        }
+    }
+
     pub(crate) fn deregistered() -> Error {
         Error::new(ErrorKind::Deregistered, "the local region is deregistered")
     }
@@ -131,15 +169,25 @@ impl Memory {
         Ok((self.base.wrapping_add(offset as usize), lease))
     }
 
-    /// Lets go of the owner of lent memory. Does nothing until the gate is quiet.
-    pub(crate) fn release_lender(&self) {
-        if self.gate.is_quiet() {
+    /// False, and does nothing, until the gate is quiet. The lock is held while the pins go, so
+    /// that a second caller cannot give the bytes away sooner.
+    fn unpin(&self) -> bool {
+        let quiet = self.gate.is_quiet();
+        if quiet {
+            *self.pins.lock() = None;
+        }
+        quiet
+    }
+
+    /// Lets go of the pins and of the owner of lent memory. Does nothing until the gate is quiet.
+    pub(crate) fn release(&self) {
+        if self.unpin() {
             let _lender = self.lender.lock().take();
         }
     }
 
     /// Gives away allocated memory, once. Gives nothing until the gate is quiet.
     pub(crate) fn take_mapping(&self) -> Option<MmapMut> {
-        self.gate.is_quiet().then(|| self.mapping.lock().take())?
+        self.unpin().then(|| self.mapping.lock().take())?
     }
 }

@@ -41,7 +41,7 @@ pub(crate) struct Entry {
 
 impl Entry {
     /// The memory and the start, if it grants a range of a region.
-    pub(super) fn range(&self) -> Option<(&Arc<Memory>, u64)> {
+    pub(crate) fn range(&self) -> Option<(&Arc<Memory>, u64)> {
         let Target::Range { memory, start, .. } = &self.target else { return None };
         Some((memory, *start))
     }
@@ -144,11 +144,7 @@ impl Grants {
             Some(Target::File(file)) if file.len() == 0 => file.check_unchanged().err(),
             _ => None,
         };
-        Page {
-            rows,
-            next: None,
-            fault: changed.map(|kind| Fault::new(&fault::refusal(fault::code_of(kind)))),
-        }
+        Page { rows, next: None, fault: changed.map(|kind| Fault::new(&fault::refused(kind))) }
     }
 }
 

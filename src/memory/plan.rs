@@ -114,6 +114,11 @@ impl Plan {
         self.grants.values()[index as usize].grant
     }
 
+    #[inline]
+    pub(crate) fn region(&self, index: u32) -> &Arc<Memory> {
+        &self.regions.values()[index as usize]
+    }
+
     /// Checks that `engine` may use the local blocks, as a destination if `written`.
     pub(crate) fn check_local(&self, engine: EngineId, written: bool) -> Result<()> {
         if let Some(fault) = &self.fault {

@@ -6,7 +6,10 @@ use std::sync::atomic::Ordering;
 use super::{Entry, Grants, Scatter, Target, fits};
 use crate::descriptor::Access;
 use crate::error::ErrorKind;
+use crate::interner::Interner;
+use crate::sync::Gate;
 use crate::wire::frame::{Extent, Table};
+use crate::wire::keys::KeyMap;
 
 /// Every grant exists and allows the access, and every extent lies within its grant.
 pub(crate) struct Request<'a> {
@@ -56,6 +59,28 @@ impl<'a> Request<'a> {
         } else {
             self.extents().for_each(|(entry, extent)| place(entry, extent, scatter));
         }
+    }
+
+    /// Where RDMA finds the requested bytes of a message, with its grant and the gates that guard them. Nothing
+    /// if they are not all registered, or are in more pieces than a map holds.
+    pub(crate) fn map_message(
+        &self,
+        mut map: KeyMap,
+    ) -> Option<(KeyMap, Arc<Entry>, Vec<Arc<Gate>>)> {
+        let [entry] = self.entries.as_slice() else { return None };
+        let Target::Message { plan, served } = &entry.target else { return None };
+        let mut gates = Interner::default();
+        gates.index(None, || Arc::clone(&entry.gate));
+        for extent in self.table.extents() {
+            for group in plan.stretch(extent.offset, extent.len.into()).groups(plan.list()) {
+                let memory = plan.region(group.region);
+                gates.index(Some(group.region), || Arc::clone(memory.gate()));
+                let keys = &memory.keys().ok()?.remote;
+                group.local().all(|(offset, len)| map.extend(keys, offset, len)).then_some(())?;
+            }
+        }
+        served.fetch_add(self.table.bytes().into(), Ordering::Relaxed);
+        Some((map, Arc::clone(entry), gates.values().to_vec()))
     }
 
     /// Appends the requested bytes to `out`, waiting for the disk where it must. Each extent has

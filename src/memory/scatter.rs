@@ -2,13 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
-use std::task::Poll;
 
 use super::copy::{CACHE_LINE, Streaming, prefetch, racy_copy};
 use super::{Memory, fits};
 use crate::interner::Interner;
 use crate::limits;
-use crate::sync::{Gate, Lease, Watch};
+use crate::sync::{Gate, Lease};
 
 /// How many spans ahead to prefetch when copying. It made 256-byte blocks about a sixth faster.
 const PREFETCH_SPANS: usize = 16;
@@ -115,11 +114,7 @@ impl Scatter {
 
     /// Ends when somebody wants the leases back.
     pub(crate) fn recalled(&self) -> impl Future<Output = ()> + use<> {
-        let mut watches: Vec<Watch> = self.gates().map(Gate::watch).collect();
-        std::future::poll_fn(move |cx| {
-            let closed = watches.iter_mut().any(|watch| watch.poll_closed(cx).is_ready());
-            if closed { Poll::Ready(()) } else { Poll::Pending }
-        })
+        Gate::first_closed(self.gates())
     }
 
     /// The remaining spans, valid for reads until this is changed or dropped.

@@ -20,7 +20,7 @@ const SUSPENDED: Duration = Duration::from_secs(2);
 const PAUSE_PER_JOB: Duration = Duration::from_micros(2);
 
 pub(super) struct Liveness {
-    pub(super) heard_at: Instant,
+    heard_at: Instant,
     resumed_at: Instant,
     heartbeat: Duration,
     next_heartbeat: Instant,
@@ -50,11 +50,16 @@ impl Protocol {
         link.into_iter().chain(self.next_sweep).min()
     }
 
-    /// Takes note of a count that grows whenever bytes from the peer reach `shard`.
+    /// Takes note of a count that grows whenever `shard` moves bytes.
     pub(crate) fn observe(&mut self, shard: usize, activity: u64, now: Instant) {
-        if let Some(link) = &mut self.link
-            && link.scheduler.observe(shard, activity, now)
-        {
+        if let Some(link) = &mut self.link {
+            link.scheduler.observe(shard, activity, now);
+        }
+    }
+
+    /// Takes note that the peer's process has sent something.
+    pub(crate) fn heard(&mut self, now: Instant) {
+        if let Some(link) = &mut self.link {
             link.liveness.heard_at = now;
         }
     }

@@ -65,6 +65,8 @@ pub(crate) struct Protocol {
 
 struct Link {
     peer: EngineId,
+    /// Its transport is settled, so that a caller who waits to connect may go on.
+    ready: bool,
     scheduler: Scheduler,
     queries: Line,
     /// The peer's queries since the last `advance`, whose replies have not left.
@@ -141,6 +143,7 @@ impl Protocol {
     ) {
         self.link = Some(Link {
             peer,
+            ready: false,
             scheduler: Scheduler::new(shape, now),
             queries: Line::new(limits::OPEN_QUERIES, now),
             queries_heard: 0,
@@ -148,6 +151,16 @@ impl Protocol {
             messages: Messages::new(now),
             liveness: Liveness::new(patience, now),
         });
+        self.start_unlinked(now);
+    }
+
+    pub(crate) fn link_ready(&mut self, now: Instant) {
+        if self.link.as_mut().is_some_and(|link| !std::mem::replace(&mut link.ready, true)) {
+            self.start_unlinked(now);
+        }
+    }
+
+    fn start_unlinked(&mut self, now: Instant) {
         for id in std::mem::take(&mut self.unlinked) {
             self.start(id, now);
         }
@@ -222,6 +235,10 @@ impl Protocol {
             Work::Query(..) => {
                 link.queries.join(id);
                 Stage::Asking
+            }
+            Work::Connect if !link.ready => {
+                self.unlinked.insert(id);
+                return;
             }
             Work::Connect | Work::Flush => return self.settle(id, Ok(())),
         };
@@ -321,7 +338,6 @@ impl Protocol {
     /// An error ends the link.
     pub(crate) fn receive(&mut self, message: Control, now: Instant) -> Result<()> {
         let Some(link) = &mut self.link else { return Ok(()) };
-        link.liveness.heard_at = now;
         match message {
             Control::Heartbeat {} => {}
             Control::Query { id, query } => {
@@ -364,6 +380,9 @@ impl Protocol {
                     id,
                     failure.map_or(Ok(()), |fault| Err(fault.into_error("the receive failed"))),
                 );
+            }
+            Control::ToTarget(_) | Control::ToInitiator(_) => {
+                return Err(Error::protocol("a message of a transport that was not agreed"));
             }
             Control::Close { fault } => {
                 let said = fault.into_error("the peer ended the connection");

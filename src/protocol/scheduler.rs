@@ -16,6 +16,8 @@ use crate::wire::slicing::Cut;
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
     pub(crate) shards: usize,
+    /// Over how many paths a long transfer spreads.
+    pub(crate) width: usize,
     pub(crate) slice_bytes: u64,
     /// A shard with this many bytes unanswered gets no more.
     pub(crate) window: u64,
@@ -28,7 +30,7 @@ const SMALL_SLICE: u64 = 1 << 20;
 impl Shape {
     /// Long slices cost least, and short ones at the end let the shards finish together.
     fn slice_for(&self, rest: u64) -> u64 {
-        let share = (rest / (2 * (self.shards as u64 - 1).max(1))).max(SMALL_SLICE);
+        let share = (rest / (2 * self.width.max(1) as u64)).max(SMALL_SLICE);
         // A power of two keeps aligned blocks aligned.
         self.slice_bytes.min(1 << share.ilog2())
     }
@@ -176,14 +178,12 @@ impl Scheduler {
         }
     }
 
-    /// Takes note of a shard's activity count. True if it has changed.
-    pub(super) fn observe(&mut self, shard: usize, activity: u64, now: Instant) -> bool {
+    /// Takes note of a shard's activity count.
+    pub(super) fn observe(&mut self, shard: usize, activity: u64, now: Instant) {
         let load = &mut self.shards[shard];
-        let changed = load.activity != activity;
-        if changed {
+        if load.activity != activity {
             (load.activity, load.moved_at) = (activity, now);
         }
-        changed
     }
 
     /// When a shard that the job waits on last moved: one with its slices or, failing that, any.

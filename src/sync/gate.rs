@@ -8,6 +8,7 @@
 //!
 //! A gate never reopens.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Waker};
@@ -49,6 +50,11 @@ impl Gate {
         self.state.load(Ordering::Relaxed) & CLOSED != 0
     }
 
+    /// Only a hint: it orders nothing.
+    pub(crate) fn is_leased(&self) -> bool {
+        self.state.load(Ordering::Relaxed) >= ONE_LEASE
+    }
+
     pub(crate) fn is_quiet(&self) -> bool {
         self.state.load(Ordering::Acquire) == CLOSED
     }
@@ -64,6 +70,11 @@ impl Gate {
         std::future::poll_fn(move |cx| watch.poll_quiet(cx))
     }
 
+    /// Ends when any of `gates` is closed.
+    pub(crate) fn first_closed<'a>(gates: impl Iterator<Item = &'a Arc<Self>>) -> FirstClosed {
+        FirstClosed(gates.map(Self::watch).collect())
+    }
+
     fn wake_all(&self) {
         let due: Vec<Waker> = self.wakers.lock().iter_mut().filter_map(|(_, w)| w.take()).collect();
         due.into_iter().for_each(Waker::wake);
@@ -72,6 +83,13 @@ impl Gate {
 
 /// Keeps a gate from becoming quiet.
 pub(crate) struct Lease(Arc<Gate>);
+
+impl Lease {
+    /// Whether somebody waits for it to be given up.
+    pub(crate) fn is_recalled(&self) -> bool {
+        self.0.is_closed()
+    }
+}
 
 impl Drop for Lease {
     fn drop(&mut self) {
@@ -108,6 +126,17 @@ impl Watch {
             wakers[slot].replace(waker)
         };
         if reached(&self.gate) { Poll::Ready(()) } else { Poll::Pending }
+    }
+}
+
+pub(crate) struct FirstClosed(Vec<Watch>);
+
+impl Future for FirstClosed {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let closed = self.0.iter_mut().any(|watch| watch.poll_closed(cx).is_ready());
+        if closed { Poll::Ready(()) } else { Poll::Pending }
     }
 }
 

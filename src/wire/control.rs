@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::fault::Fault;
+use super::rdma::{NicCard, ToInitiator, ToTarget};
 use crate::descriptor::{Access, Published};
 use crate::id::{EngineId, GrantId};
 
@@ -18,6 +19,8 @@ pub(crate) struct Card {
     pub(crate) lanes: u16,
     /// How long it puts up with silence.
     pub(crate) patience_ms: u64,
+    #[serde(default)]
+    pub(crate) nics: Vec<NicCard>,
 }
 
 /// The dialler's first message on a socket.
@@ -108,4 +111,6 @@ pub(crate) enum Control {
     Close {
         fault: Fault,
     },
+    ToTarget(ToTarget),
+    ToInitiator(ToInitiator),
 }

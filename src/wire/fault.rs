@@ -41,7 +41,10 @@ fn kind_of(code: u8) -> ErrorKind {
 
 /// The error for a slice that the peer refused with `code`.
 pub(crate) fn refusal(code: u8) -> Error {
-    let kind = kind_of(code);
+    refused(kind_of(code))
+}
+
+pub(crate) fn refused(kind: ErrorKind) -> Error {
     let message = match kind {
         ErrorKind::Revoked => "the grant is stale: it was revoked, or never existed",
         ErrorKind::OutOfBounds => "a block reaches outside its grant",

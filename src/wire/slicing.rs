@@ -88,6 +88,11 @@ impl Cut {
         front
     }
 
+    /// Drops that many bytes from the front.
+    pub(crate) fn skip(&mut self, list: List<'_>, bytes: u64) {
+        self.split_front(list, bytes, list.places.len());
+    }
+
     pub(crate) fn groups(mut self, list: List<'_>) -> impl Iterator<Item = Group<'_>> {
         std::iter::from_fn(move || {
             (self.bytes > 0).then(|| self.take_group(list, u64::MAX, usize::MAX))

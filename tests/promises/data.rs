@@ -23,37 +23,36 @@ crate::scenarios![
     a_file_is_read_until_it_changes,
     flush_awaits_detached_transfers_and_reports_their_failure,
     statistics_count_what_happened,
-    smaller_transfers_pass_a_million_blocks,
+    smaller_transfers_pass_a_million_blocks on Tcp,
     sizes_past_32_bits_are_exact if lacks_memory,
 ];
 
 async fn blocks_of_every_size_arrive(path: Path) {
-    let len = 6 * MIB;
-    let pair = path.pair(len).await;
+    let pair = path.pair(1).await;
     for (seed, block) in
         [(10, 24), (12, 256), (14, 2 * KIB), (16, 3 * KIB), (18, 96 * KIB), (20, 3 * MIB)]
     {
-        let batch = backwards(&pair.local, &pair.descriptor, block);
-        pair.local.copy_in(0, &noise(seed, len)).unwrap();
+        let len = (shrunk(1 << 18, 32) * block).min(6 * MIB);
+        let (local, remote) =
+            (filled(&pair.initiator, &noise(seed, len)), pair.target.alloc(len).unwrap());
+        let grant = remote.grant(.., Access::ReadWrite).unwrap();
+        let batch = backwards(&local, &grant.descriptor(), block);
         assert_eq!(pair.connection.write(batch.clone()).await.unwrap(), len);
-        assert_holds(&pair.remote, &noise(seed, len));
-        pair.remote.copy_in(0, &noise(seed + 1, len)).unwrap();
+        assert_holds(&remote, &noise(seed, len));
+        remote.copy_in(0, &noise(seed + 1, len)).unwrap();
         assert_eq!(pair.connection.read(batch).await.unwrap(), len);
-        assert_holds(&pair.local, &noise(seed + 1, len));
+        assert_holds(&local, &noise(seed + 1, len));
     }
     assert_eq!(pair.connection.write(Batch::new()).await.unwrap(), 0);
     assert_eq!(
-        pair.connection
-            .read(Batch::single(&pair.local, len, &pair.descriptor, len, 0))
-            .await
-            .unwrap(),
+        pair.connection.read(Batch::single(&pair.local, 1, &pair.descriptor, 1, 0)).await.unwrap(),
         0
     );
 }
 
 /// Far more than the sockets hold, so that a reader that waited for its writer would deadlock.
 async fn both_ends_write_and_read_at_once(path: Path) {
-    let part = 48 * MIB;
+    let part = shrunk(48 * MIB, 6);
     let pair = path.pair(4 * part).await;
     let back = pair.listener.accept().await.unwrap();
     let grant = pair.local.grant(.., Access::ReadWrite).unwrap();
@@ -93,7 +92,7 @@ async fn one_batch_mixes_regions_and_grants(path: Path) {
 
 /// Each starts more transfers than any queue holds before it waits, with no executor.
 async fn many_threads_share_a_connection(path: Path) {
-    let (threads, each, block) = (10, 3000, 128);
+    let (threads, each, block) = (10, shrunk(3000, 5), 128);
     let pair = path.pair(threads * each * block).await;
     let start = |index| {
         pair.connection.write(Batch::single(
@@ -209,7 +208,7 @@ async fn a_large_table_is_listed_whole(path: Path) {
         |index: usize| format!("{index:0width$}", width = if index < 200 { 1024 } else { 8 });
     let publish =
         |index| pair.remote.grant(.., Access::Read).unwrap().publish(&name(index)).unwrap();
-    let grants: Vec<Grant> = (0..20_000).map(publish).collect();
+    let grants: Vec<Grant> = (0..shrunk(20_000, 4) as usize).map(publish).collect();
     let listed = pair.connection.published().await.unwrap();
     assert_eq!(listed.len(), 1 + grants.len());
     for (index, (row, grant)) in listed[1..].iter().zip(&grants).enumerate() {
@@ -292,6 +291,7 @@ async fn statistics_count_what_happened(path: Path) {
         (3 * MIB, 5, 2, 1)
     );
     assert!(!here.latency.p50.is_zero() && here.latency.p50 <= here.latency.max);
+    until(|| !path.is_rdma() || back.stats().bytes_sent > 0).await;
     assert_eq!(
         (back.stats().bytes_sent, back.stats().bytes_received, back.stats().transfers),
         (5, 3 * MIB, 0)
@@ -321,7 +321,7 @@ async fn smaller_transfers_pass_a_million_blocks(path: Path) {
     assert_holds(&pair.remote, &noise(1, len));
 }
 
-fn lacks_memory() -> Option<String> {
+fn lacks_memory(_: Path) -> Option<String> {
     (proc_number("/proc/meminfo", "MemAvailable") < 12 * MIB)
         .then(|| "needs 12 GiB of free memory".into())
 }

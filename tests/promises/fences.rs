@@ -10,17 +10,17 @@ use crate::support::raw::{self, Mock};
 use crate::support::*;
 
 crate::scenarios![
-    a_write_held_in_the_network_cannot_land_after_revoke,
-    revoke_in_the_middle_of_a_frame_spares_other_grants,
+    a_write_held_in_the_network_cannot_land_after_revoke if lacks_proxy,
+    revoke_in_the_middle_of_a_frame_spares_other_grants if lacks_proxy,
     a_frozen_reader_never_sees_later_contents,
-    revoke_finishes_a_stuck_answer_with_the_earlier_bytes,
+    revoke_finishes_a_stuck_answer_with_the_earlier_bytes on Tcp,
     revoke_races_writers,
     dropping_a_grant_revokes_it,
     an_old_descriptor_never_reaches_new_memory_at_its_address,
     overlapping_registrations_are_independent,
-    a_retry_is_not_overtaken_by_the_write_that_failed,
-    a_message_is_not_overtaken_by_a_write_that_failed,
-    a_dead_links_bytes_cannot_land_after_its_successor_starts,
+    a_retry_is_not_overtaken_by_the_write_that_failed if lacks_proxy,
+    a_message_is_not_overtaken_by_a_write_that_failed if lacks_proxy,
+    a_dead_links_bytes_cannot_land_after_its_successor_starts if lacks_proxy,
 ];
 
 async fn a_write_held_in_the_network_cannot_land_after_revoke(path: Path) {
@@ -43,11 +43,11 @@ async fn revoke_in_the_middle_of_a_frame_spares_other_grants(path: Path) {
         let other_grant = other.grant(.., Access::Write).unwrap();
         pair.proxy().allow(Flow::lanes(Flow::Up), 300 * KIB);
         let doomed = pair.connection.write(backwards(&pair.local, &pair.descriptor, block));
+        let before = noise(2, MIB);
+        until(|| contents(&pair.remote) != before).await;
         let bystanders: Vec<_> = (0..8)
             .map(|_| pair.connection.write(whole(&pair.local, &other_grant.descriptor())))
             .collect();
-        let before = noise(2, MIB);
-        until(|| contents(&pair.remote) != before).await;
 
         pair.grant.revoke().await;
         pair.remote.copy_in(0, &noise(3, MIB)).unwrap();
@@ -56,12 +56,12 @@ async fn revoke_in_the_middle_of_a_frame_spares_other_grants(path: Path) {
         futures::future::try_join_all(bystanders).await.unwrap();
         assert_holds(&pair.remote, &noise(3, MIB));
         assert_holds(&other, &noise(1, MIB));
-        assert_eq!(pair.proxy().sockets(), 1 + LANES);
+        assert_eq!(pair.proxy().sockets(), path.sockets_of_a_link());
     }
 }
 
 async fn a_frozen_reader_never_sees_later_contents(path: Path) {
-    let (len, engine) = (64 * MIB, path.engine());
+    let (len, engine) = (shrunk(64 * MIB, 8), path.engine());
     let region = filled(&engine, &noise(1, len));
     let grant = region.grant(.., Access::Read).unwrap().publish("kv").unwrap();
     let listener = engine.listen("127.0.0.1:0").await.unwrap();
@@ -104,7 +104,7 @@ async fn revoke_finishes_a_stuck_answer_with_the_earlier_bytes(path: Path) {
 async fn revoke_races_writers(path: Path) {
     let pair = path.pair(2 * MIB).await;
     let fresh = noise(3, 2 * MIB);
-    for round in 0..100 {
+    for round in 0..shrunk(100, 16) as usize {
         let grant = pair.remote.grant(.., Access::Write).unwrap();
         let batch = backwards(&pair.local, &grant.descriptor(), [512, 64 * KIB][round % 2]);
         let mut writes: Vec<_> = (0..4).map(|_| pair.connection.write(batch.clone())).collect();
@@ -218,6 +218,7 @@ async fn a_dead_links_bytes_cannot_land_after_its_successor_starts(path: Path) {
     fails(first.await, ErrorKind::Closed);
 
     pair.local.copy_in(0, &noise(3, MIB)).unwrap();
+    pair.proxy().let_new_links_pass();
     let successor = pair.initiator.session(pair.proxy().address).await.unwrap();
     successor.write(pair.all()).await.unwrap();
     // The old link's end is still held, so only its successor can have ended it.

@@ -28,7 +28,7 @@ async fn host_names_work_and_bad_addresses_are_explained(path: Path) {
     fails(engine.listen("7400").await, ErrorKind::InvalidInput);
 }
 
-fn lacks_ipv6() -> Option<String> {
+fn lacks_ipv6(_: Path) -> Option<String> {
     std::net::TcpListener::bind("[::1]:0")
         .err()
         .map(|error| format!("needs IPv6 on loopback: {error}"))
@@ -108,7 +108,10 @@ async fn unusable_settings_are_named(path: Path) {
         start(|config| config.tcp_congestion = Some("nonesuch".into()))
             .contains("TOWLINE_TCP_CONGESTION")
     );
-    assert!(start(|config| config.transports = vec![Transport::Verbs]).contains("verbs"));
+    let without_verbs = |config: &mut Config| {
+        (config.transports, config.rdma_library) = (vec![Transport::Verbs], "libabsent.so".into());
+    };
+    assert!(start(without_verbs).contains("libibverbs (from rdma-core) cannot be loaded"));
 }
 
 /// A thread that polled or spun would keep being scheduled, and this would never end.
@@ -131,7 +134,7 @@ async fn an_idle_connection_wakes_no_thread(path: Path) {
     };
     loop {
         let before = activity();
-        assert_eq!(before.len(), 6);
+        assert!(before.len() >= 6);
         tokio::time::sleep(2 * SHORT).await;
         if activity() == before {
             break;

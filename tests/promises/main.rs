@@ -11,6 +11,7 @@ mod mock_peer;
 mod notifications;
 mod oracle;
 mod quiet;
+mod rdma;
 mod sessions;
 mod support;
 
@@ -30,27 +31,31 @@ pub struct Scenario {
     name: &'static str,
     run: fn(Path) -> LocalBoxFuture<'static, ()>,
     /// Says what this machine lacks for it, if anything.
-    lacks: fn() -> Option<String>,
+    lacks: fn(Path) -> Option<String>,
+    only_on: Option<Transport>,
 }
 
-/// Lists a module's scenarios. One that needs something is written `name if check`.
+/// Lists a module's scenarios. One that needs something is written `name if check`, and one that
+/// is about a single transport `name on Tcp`.
 #[macro_export]
 macro_rules! scenarios {
-    (@lacks) => { || None };
+    (@lacks) => { |_| None };
     (@lacks $lacks:expr) => { $lacks };
-    ($($name:ident $(if $lacks:expr)?),+ $(,)?) => {
+    ($($name:ident $(on $transport:ident)? $(if $lacks:expr)?),+ $(,)?) => {
         pub const ALL: &[$crate::Scenario] = &[$($crate::Scenario {
             name: concat!(module_path!(), "::", stringify!($name)),
             run: |path| Box::pin($name(path)),
             lacks: $crate::scenarios!(@lacks $($lacks)?),
+            only_on: [$(Some(towline::Transport::$transport),)? None][0],
         }),+];
     };
 }
 
-pub fn paths() -> [Path; 2] {
+pub fn paths() -> [Path; 3] {
     [
         Path { name: "tcp_uring", transport: Transport::Tcp, driver: IoDriver::Uring },
         Path { name: "tcp_epoll", transport: Transport::Tcp, driver: IoDriver::Epoll },
+        Path { name: "verbs", transport: Transport::Verbs, driver: IoDriver::Epoll },
     ]
 }
 
@@ -64,12 +69,17 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         notifications::ALL,
         oracle::ALL,
         quiet::ALL,
+        rdma::devices::ALL,
+        rdma::fences::ALL,
+        rdma::mock_peer::ALL,
+        rdma::rails::ALL,
         sessions::ALL,
     ];
     paths().into_iter().flat_map(move |path| {
         modules
             .into_iter()
             .flatten()
+            .filter(move |scenario| scenario.only_on.is_none_or(|only| only == path.transport))
             .map(move |scenario| (scenario.name.replacen("promises", path.name, 1), path, scenario))
     })
 }
@@ -79,13 +89,21 @@ fn main() {
         Ok(role) if role == "peer" => support::peer::main(),
         Ok(name) => run_here(&name),
         Err(_) => {
+            let missing = paths().map(|path| (path.name, path.lacks()));
             let trials = cases().map(|(name, path, scenario)| {
-                let lack = path.lacks().or_else(scenario.lacks);
+                let of_path =
+                    missing.iter().find(|(name, _)| *name == path.name).unwrap().1.clone();
+                let lack = of_path.or_else(|| (scenario.lacks)(path));
                 Trial::test(name.clone(), move || run_in_child(&name))
                     .with_ignored_flag(lack.is_some())
                     .with_kind(lack.unwrap_or_default())
             });
-            libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
+            let mut arguments = Arguments::from_args();
+            if support::in_guest() {
+                // They share its wires.
+                arguments.test_threads = Some(1);
+            }
+            libtest_mimic::run(&arguments, trials.collect()).exit();
         }
     }
 }
@@ -101,10 +119,16 @@ fn run_in_child(name: &str) -> Result<(), Failed> {
     if output.status.success() {
         return Ok(());
     }
+    if support::in_guest() {
+        drop([0, 1].map(support::Wire::new));
+    }
     Err(format!("{}\n{}", output.status, String::from_utf8_lossy(&output.stderr)).into())
 }
 
 fn run_here(name: &str) {
+    if let Ok(level) = std::env::var("TOWLINE_LOG") {
+        tracing_subscriber::fmt().with_max_level(level.parse::<tracing::Level>().unwrap()).init();
+    }
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);

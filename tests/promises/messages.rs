@@ -14,7 +14,7 @@ crate::scenarios![
     a_message_too_large_names_both_sizes,
     cancelling_either_end_loses_no_other_message,
     withdrawn_sends_keep_no_other_alive,
-    an_offer_exposes_only_its_blocks,
+    an_offer_exposes_only_its_blocks on Tcp,
     a_posted_receive_ends_with_its_connection,
 ];
 

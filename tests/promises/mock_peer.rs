@@ -10,10 +10,10 @@ use crate::support::raw::{self, *};
 use crate::support::*;
 
 crate::scenarios![
-    bad_requests_are_refused_and_the_next_one_works,
-    a_broken_peer_is_cut_off_alone,
-    mutated_frames_never_reach_outside_the_grant,
-    a_lying_target_fails_the_transfer,
+    bad_requests_are_refused_and_the_next_one_works on Tcp,
+    a_broken_peer_is_cut_off_alone on Tcp,
+    mutated_frames_never_reach_outside_the_grant on Tcp,
+    a_lying_target_fails_the_transfer on Tcp,
     strangers_at_the_listener_are_closed,
     dialling_a_stranger_says_what_it_found,
     a_peers_text_stays_text,

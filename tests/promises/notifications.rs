@@ -6,8 +6,8 @@ use towline::*;
 use crate::support::*;
 
 crate::scenarios![
-    a_delayed_lane_delays_the_notification,
-    the_receiver_learns_of_every_kind_of_failure,
+    a_delayed_lane_delays_the_notification if lacks_proxy,
+    the_receiver_learns_of_every_kind_of_failure if lacks_proxy,
     the_two_ends_agree_when_cancel_races_completion,
     payloads_up_to_the_limit_arrive_whole_and_in_order,
     an_unread_flood_is_bounded_and_loses_nothing,
@@ -59,7 +59,7 @@ async fn the_receiver_learns_of_every_kind_of_failure(path: Path) {
 
 async fn the_two_ends_agree_when_cancel_races_completion(path: Path) {
     let (pair, mut random) = (path.pair(KIB).await, fastrand::Rng::with_seed(1));
-    for round in 0..1000u32 {
+    for round in 0..shrunk(1000, 5) as u32 {
         let write = pair.connection.write(pair.all().notify(round.to_le_bytes()));
         (0..random.usize(..1 << (round % 10))).for_each(|_| std::thread::yield_now());
         write.cancel();

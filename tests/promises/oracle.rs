@@ -126,6 +126,14 @@ async fn run(path: Path, seed: u64) {
             config.tcp_lanes = random.usize(1..=LANES);
             config.tcp_slice_size = (4096 << random.u32(..10)) + random.u64(..100);
             config.tcp_window = 4096 << random.u32(..12);
+            config.rdma_queue_pairs = Some(random.usize(1..=8));
+            config.rdma_outstanding = random.usize(2..300);
+            config.rdma_requests_per_post = random.usize(2..100);
+            config.rdma_slice_size = random.u64(..2) * random.u64(KIB..MIB);
+            config.rdma_fragment_limit = random.u64(..8 * KIB);
+            (config.rdma_sge, config.rdma_inline_size) = (random.usize(1..=32), random.u64(..=KIB));
+            (config.rdma_workers, config.rdma_poll_batch) =
+                (random.usize(1..=2), random.usize(1..=64));
         })
     };
     let pair = Pair::new(engine(), engine(), 1, false).await;
@@ -174,8 +182,8 @@ async fn run(path: Path, seed: u64) {
 }
 
 async fn random_operations_match_plain_arrays(path: Path) {
-    let seeds =
-        std::env::var("SEED").map_or(0..=11, |seed| seed.parse().map(|seed| seed..=seed).unwrap());
+    let seeds = std::env::var("SEED")
+        .map_or(0..=shrunk(11, 8), |seed| seed.parse().map(|seed| seed..=seed).unwrap());
     for seed in seeds {
         eprintln!("SEED={seed}");
         run(path, seed).await;

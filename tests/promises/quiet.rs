@@ -11,13 +11,13 @@ use crate::support::*;
 crate::scenarios![
     no_success_while_the_target_is_stopped,
     a_read_that_timed_out_never_touches_its_buffer,
-    a_read_cancelled_in_the_middle_of_a_frame_stops_there,
-    later_contents_of_a_failed_writes_source_never_leave,
+    a_read_cancelled_in_the_middle_of_a_frame_stops_there if lacks_proxy,
+    later_contents_of_a_failed_writes_source_never_leave on Tcp,
     deregistering_fails_the_transfers_that_need_the_region,
     the_default_timeout_and_a_deadline_both_end_a_stall,
-    a_slow_link_that_keeps_moving_is_not_dead,
+    a_slow_link_that_keeps_moving_is_not_dead on Tcp,
     a_stopped_peer_delays_no_other,
-    the_engine_holds_the_memory_of_a_detached_transfer,
+    the_engine_holds_the_memory_of_a_detached_transfer if lacks_proxy,
     teardown_in_every_order_touches_no_freed_memory,
     the_engine_drops_while_facing_a_stopped_peer,
 ];
@@ -101,10 +101,10 @@ async fn later_contents_of_a_failed_writes_source_never_leave(path: Path) {
 
 async fn deregistering_fails_the_transfers_that_need_the_region(path: Path) {
     let Frozen { peer, engine: _engine, connection, local, remote } =
-        frozen(path, path.engine(), 64 * MIB).await;
+        frozen(path, path.engine(), shrunk(64 * MIB, 4)).await;
     let transfers =
         [connection.write(whole(&local, &remote)), connection.read(whole(&local, &remote))];
-    until(|| connection.stats().bytes_sent > 0).await;
+    path.stuck(&connection).await;
     let mut bytes = local.clone().into_allocation().await.unwrap();
     bytes.fill(0xdd);
     peer.thaw();
@@ -180,7 +180,7 @@ async fn a_slow_link_that_keeps_moving_is_not_dead(path: Path) {
 async fn a_stopped_peer_delays_no_other(path: Path) {
     let engine = path.engine_with(|config| config.workers = 1);
     let Frozen { peer: _peer, engine, connection, local, remote } =
-        frozen(path, engine, 64 * MIB).await;
+        frozen(path, engine, shrunk(64 * MIB, 4)).await;
     let stuck: Vec<Transfer> =
         (0..5000).map(|_| connection.write(whole(&local, &remote))).collect();
     let pair = Pair::new(engine, path.engine(), 16 * MIB, false).await;
@@ -189,14 +189,15 @@ async fn a_stopped_peer_delays_no_other(path: Path) {
 }
 
 async fn the_engine_holds_the_memory_of_a_detached_transfer(path: Path) {
-    let pair = path.proxied_pair(32 * MIB).await;
+    let len = shrunk(32 * MIB, 4);
+    let pair = path.proxied_pair(len).await;
     pair.proxy().hold(Flow::lanes(Flow::Up));
-    let source = filled(&pair.initiator, &noise(3, 32 * MIB));
+    let source = filled(&pair.initiator, &noise(3, len));
     pair.connection.write(whole(&source, &pair.descriptor)).detach().await;
     drop(source);
     pair.proxy().release();
     pair.connection.flush().await.unwrap();
-    assert_holds(&pair.remote, &noise(3, 32 * MIB));
+    assert_holds(&pair.remote, &noise(3, len));
 }
 
 /// Where another owner would free its bytes, this poisons them and keeps them for inspection.
@@ -212,7 +213,7 @@ impl Drop for Poisoning {
 }
 
 async fn teardown_in_every_order_touches_no_freed_memory(path: Path) {
-    let len = 8 * MIB;
+    let len = shrunk(8 * MIB, 32);
     let target = path.engine();
     let remote = filled(&target, &vec![2; len as usize]);
     let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
@@ -256,7 +257,7 @@ async fn teardown_in_every_order_touches_no_freed_memory(path: Path) {
 async fn the_engine_drops_while_facing_a_stopped_peer(path: Path) {
     drop(path.engine());
     let Frozen { peer, engine, connection, local, remote } =
-        frozen(path, path.engine(), 64 * MIB).await;
+        frozen(path, path.engine(), shrunk(64 * MIB, 4)).await;
     let transfers = [
         connection.write(whole(&local, &remote)),
         connection.recv(Blocks::new()),

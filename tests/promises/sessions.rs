@@ -16,8 +16,8 @@ crate::scenarios![
     a_killed_peer_fails_its_transfers,
     heartbeats_keep_an_idle_peer_and_find_a_frozen_one,
     a_restarted_peer_is_a_new_peer,
-    a_cut_link_comes_back_by_itself,
-    one_stuck_lane_ends_the_link,
+    a_cut_link_comes_back_by_itself if lacks_proxy,
+    one_stuck_lane_ends_the_link on Tcp,
     silent_listeners_delay_no_live_peer,
     the_connection_limit_is_named_and_recovers,
     peers_that_come_and_go_leave_nothing,
@@ -36,7 +36,7 @@ async fn concurrent_callers_share_one_dial(path: Path) {
     });
     try_join_all(callers).await.unwrap();
     assert_eq!(engine.session(proxy.address).await.unwrap().stats().transfers, 32);
-    assert_eq!(proxy.sockets(), 1 + LANES);
+    assert_eq!(proxy.sockets(), path.sockets_of_a_link());
 }
 
 async fn connections_outlast_their_listener(path: Path) {
@@ -72,7 +72,7 @@ async fn close_is_heard_by_a_busy_actor(path: Path) {
     let patient = || path.engine_with(|config| config.peer_timeout = Duration::from_secs(3600));
     let (engine, target) = (patient(), patient());
     let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
-    for round in 0..300 {
+    for round in (0..300).step_by(300 / shrunk(300, 10) as usize) {
         let connection = engine.session(address).await.unwrap();
         let _posted: Vec<Transfer> =
             (0..round * 3).map(|_| connection.recv(Blocks::new())).collect();
@@ -93,7 +93,7 @@ async fn a_killed_peer_fails_its_transfers(path: Path) {
     ];
     let lookup = connection.lookup("kv");
     let kill = async {
-        until(|| connection.stats().bytes_sent > 0).await;
+        path.stuck(&connection).await;
         drop(peer);
     };
     let (lookup, results, ()) = tokio::join!(lookup, join_all(transfers), kill);
@@ -135,10 +135,11 @@ async fn a_restarted_peer_is_a_new_peer(path: Path) {
 
 async fn link_ends_and_recovers(path: Path, cut: Vec<Flow>, cause: &str) {
     let engine = path.engine_with(|config| config.peer_timeout = Duration::from_secs(1));
-    let pair = Pair::new(engine, path.engine(), 8 * MIB, true).await;
+    let pair = path.proxied(engine, path.engine(), 8 * MIB).await;
     pair.proxy().hold(cut);
     let error = fails(pair.connection.write(pair.all()).await, ErrorKind::ConnectionLost);
     assert!(error.is_retryable() && error.to_string().contains(cause), "{error}");
+    pair.proxy().let_new_links_pass();
     pair.connection.write(pair.all()).await.unwrap();
     assert_holds(&pair.remote, &noise(1, 8 * MIB));
 }
@@ -189,7 +190,7 @@ async fn peers_that_come_and_go_leave_nothing(path: Path) {
     let (target, visitor) = (path.engine(), path.engine());
     let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
     let [baseline, _] = descriptors_and_threads();
-    for _ in 0..200 {
+    for _ in 0..shrunk(200, 10) {
         let mid_handshake = std::net::TcpStream::connect(address).unwrap();
         visitor.session(address).await.unwrap().close().await;
         drop(mid_handshake);

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use towline::{Config, Engine, IoDriver, Transport};
+use rustix::process::{Resource, getrlimit};
+use towline::{Config, Engine, IoDriver, RdmaPort, Transport};
 
 use crate::terminal::say;
 
@@ -24,25 +25,70 @@ pub fn run() -> Result<()> {
         let allowed = config.transports.contains(&transport);
         row(
             transport,
-            transport.probe(),
+            transport.probe_with(&config),
             if allowed { "works" } else { "works, but TOWLINE_TRANSPORTS leaves it out" },
         )?;
     }
+    let ports = RdmaPort::list(&config).unwrap_or_default();
+    if !ports.is_empty() {
+        rdma(&ports)?;
+    }
     say("\nSettings")?;
-    for (variable, value) in [
-        ("TOWLINE_WORKERS", config.workers.to_string()),
-        ("TOWLINE_TCP_LANES", config.tcp_lanes.to_string()),
-        ("TOWLINE_TCP_SLICE_SIZE", HumanBytes(config.tcp_slice_size).to_string()),
-        ("TOWLINE_TCP_WINDOW", HumanBytes(config.tcp_window).to_string()),
-        ("TOWLINE_TCP_CONGESTION", congestion_control(&config)),
-        ("TOWLINE_TIMEOUT", format!("{:?}", config.timeout)),
-        ("TOWLINE_PEER_TIMEOUT", format!("{:?}", config.peer_timeout)),
-        ("TOWLINE_CONNECT_TIMEOUT", format!("{:?}", config.connect_timeout)),
-        ("TOWLINE_MAX_CONNECTIONS", config.max_connections.to_string()),
-    ] {
-        say(format_args!("  {variable:<25}{value}"))?;
+    for (variable, value) in config.variables() {
+        match variable {
+            "TOWLINE_TCP_CONGESTION" => {
+                say(format_args!("  {variable:<32}{}", congestion_control(&config)))?
+            }
+            _ if variable.contains("RDMA") && ports.is_empty() => {}
+            _ => say(format_args!("  {variable:<32}{value}"))?,
+        }
     }
     Ok(engine.map(drop)?)
+}
+
+fn rdma(ports: &[RdmaPort]) -> Result<()> {
+    say("\nRDMA ports")?;
+    let mut advice = Vec::new();
+    for RdmaPort { device, port, usable, mtu, pci_address, numa_node, gids, .. } in ports {
+        let name = if *port == 0 { device.clone() } else { format!("{device}:{port}") };
+        let facts = [
+            Some(
+                usable
+                    .as_ref()
+                    .map_or_else(|reason| format!("not used: {reason}"), |_| "in use".into()),
+            ),
+            mtu.map(|mtu| format!("MTU {mtu}")),
+            pci_address.as_ref().map(|address| format!("PCI {address}")),
+            numa_node.map(|node| format!("NUMA node {node}")),
+        ];
+        say(format_args!(
+            "  {name}  {}",
+            facts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+        ))?;
+        for gid in gids {
+            let chosen = usable.as_ref().is_ok_and(|&index| index == gid.index);
+            let mark = if chosen { "  (preferred)" } else { "" };
+            say(format_args!("    GID {:<4}{:<12}{}{mark}", gid.index, gid.kind, gid.address))?;
+            if chosen && !gid.routable {
+                advice.push(format!("{name} has no routable RoCE v2 GID in use, so it reaches only its own segment. Give its interface an IP address."));
+            }
+        }
+        if let Some(mtu @ ..4096) = mtu.filter(|_| usable.is_ok()) {
+            advice.push(format!("{name} sends packets of {mtu} bytes. 4096 is faster, and on RoCE needs an interface MTU of 4200 along the whole path."));
+        }
+    }
+    match getrlimit(Resource::Memlock).current {
+        None => say("  Locked memory: unlimited")?,
+        Some(limit) => {
+            say(format_args!("  Locked memory: {}", HumanBytes(limit)))?;
+            advice.push(
+                "Without CAP_IPC_LOCK, every region counts against the memlock limit once for each device, and one \
+                 that does not fit moves over TCP. Lift it with `ulimit -l unlimited`, LimitMEMLOCK=infinity \
+                 (systemd) or --ulimit memlock=-1 (Docker).".into(),
+            );
+        }
+    }
+    advice.iter().try_for_each(|line| say(format_args!("  Advice: {line}")))
 }
 
 fn row(name: impl std::fmt::Display, trial: towline::Result<()>, if_it_works: &str) -> Result<()> {

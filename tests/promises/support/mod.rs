@@ -1,14 +1,19 @@
 pub mod peer;
 pub mod proxy;
 pub mod raw;
+pub mod spy;
+pub mod wire;
 
 use std::fmt::Debug;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use towline::*;
 
 pub use peer::Peer;
 pub use proxy::{Flow, Proxy};
+pub use wire::{Wire, lacks_wires};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -18,6 +23,39 @@ pub const LANES: usize = 5;
 pub const SHORT: Duration = Duration::from_millis(200);
 /// One that is not.
 pub const LONG: Duration = Duration::from_secs(60);
+
+/// Whether this runs under `scripts/rdma-guest`.
+pub fn in_guest() -> bool {
+    std::env::var_os("RDMA_GUEST").is_some()
+}
+
+/// A size or count, or a part of it in the guest, whose processor is emulated.
+pub fn shrunk(usual: u64, by: u64) -> u64 {
+    if in_guest() { usual / by } else { usual }
+}
+
+/// For scenarios that hold data back.
+pub fn lacks_proxy(path: Path) -> Option<String> {
+    lacks_wires(path).filter(|_| path.is_rdma())
+}
+
+/// In the guest, engines take the two ends of a wire in turn. Elsewhere they share a device.
+fn rdma_device() -> String {
+    static ENGINES: AtomicUsize = AtomicUsize::new(0);
+    static FIRST: OnceLock<String> = OnceLock::new();
+    if in_guest() {
+        let in_peer = std::env::args().len() > 1;
+        return format!(
+            "rxe{}",
+            (ENGINES.fetch_add(1, Ordering::Relaxed) + usize::from(in_peer)) % 2
+        );
+    }
+    let first =
+        || RdmaPort::list(&Config::default()).unwrap().into_iter().find(|port| port.usable.is_ok());
+    FIRST
+        .get_or_init(|| first().map(|port| format!("{}:{}", port.device, port.port)).unwrap())
+        .clone()
+}
 
 #[derive(Clone, Copy)]
 pub struct Path {
@@ -31,11 +69,29 @@ impl Path {
         self.driver.probe().and(self.transport.probe()).err().map(|reason| reason.to_string())
     }
 
+    pub fn is_rdma(self) -> bool {
+        self.transport == Transport::Verbs
+    }
+
+    pub fn sockets_of_a_link(self) -> usize {
+        if self.is_rdma() { 1 } else { 1 + LANES }
+    }
+
+    /// Waits until a transfer to a frozen peer is as far as it can get. By RDMA it lacks the keys.
+    pub async fn stuck(self, connection: &Connection) {
+        until(|| self.is_rdma() || connection.stats().bytes_sent > 0).await;
+    }
+
     pub fn config(self) -> Config {
         let mut config = Config::default();
         (config.transports, config.io) = (vec![self.transport], Some(self.driver));
         (config.workers, config.tcp_lanes, config.tcp_slice_size) = (2, LANES - 1, MIB);
         (config.timeout, config.peer_timeout, config.connect_timeout) = (LONG, LONG, LONG);
+        if self.is_rdma() {
+            // The device retries for 8.6 s, so that a wire that is held is not a rail that is dead.
+            (config.rdma_devices, config.rdma_rail_timeout, config.rdma_ack_timeout) =
+                (vec![rdma_device()], LONG, 18);
+        }
         config
     }
 
@@ -54,7 +110,16 @@ impl Path {
     }
 
     pub async fn proxied_pair(self, len: u64) -> Pair {
-        Pair::new(self.engine(), self.engine(), len, true).await
+        self.proxied(self.engine(), self.engine(), len).await
+    }
+
+    pub async fn proxied(self, initiator: Engine, target: Engine, len: u64) -> Pair {
+        let mut pair = Pair::new(initiator, target, len, true).await;
+        if self.is_rdma() {
+            pair.proxy.as_mut().unwrap().wire = Some(Wire::new(0));
+            pair.warm_up().await;
+        }
+        pair
     }
 }
 
@@ -83,6 +148,11 @@ impl Pair {
         Self { initiator, target, listener, connection, local, remote, grant, descriptor, proxy }
     }
 
+    /// Gets the keys of "kv", and waits for every queue pair, so that the next transfer is posted at once.
+    pub async fn warm_up(&self) {
+        warm_up(&self.initiator, &self.connection, &self.descriptor).await;
+    }
+
     pub fn proxy(&self) -> &Proxy {
         self.proxy.as_ref().unwrap()
     }
@@ -90,6 +160,13 @@ impl Pair {
     pub fn all(&self) -> Batch {
         whole(&self.local, &self.descriptor)
     }
+}
+
+pub async fn warm_up(engine: &Engine, connection: &Connection, remote: &Descriptor) {
+    let byte = engine.alloc(1).unwrap();
+    connection.read(whole(&byte, remote)).await.unwrap();
+    until(|| connection.stats().rails.iter().map(|rail| rail.queue_pairs).sum::<usize>() >= 4)
+        .await;
 }
 
 pub fn whole(local: &Region, remote: &Descriptor) -> Batch {

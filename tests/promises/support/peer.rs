@@ -6,7 +6,7 @@ use std::process::{Child, ChildStdout, Stdio};
 use rustix::process::{
     Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid,
 };
-use towline::{Access, Batch};
+use towline::{Access, Batch, Connection};
 
 use super::{Path, filled, noise};
 
@@ -47,7 +47,11 @@ impl Peer {
     /// Makes it READ all of "kv" at `address`, again and again until a read fails. It then says
     /// the error's kind, and whether each of its bytes is still from `noise(1)` or `noise(2)`.
     pub fn read_in_a_loop(&mut self, address: impl ToString) {
-        writeln!(self.child.stdin.as_mut().unwrap(), "{}", address.to_string()).unwrap();
+        writeln!(self.child.stdin.as_mut().unwrap(), "read {}", address.to_string()).unwrap();
+    }
+
+    pub fn write_in_a_loop(&mut self, address: impl ToString) {
+        writeln!(self.child.stdin.as_mut().unwrap(), "write {}", address.to_string()).unwrap();
     }
 
     pub fn freeze(&self) {
@@ -76,12 +80,14 @@ pub fn main() {
     let _grant = region.grant(.., Access::ReadWrite).unwrap().publish("kv").unwrap();
     futures::executor::block_on(async {
         println!("{}", engine.listen(address).await.unwrap().local_addr());
-        for address in std::io::stdin().lines() {
-            let connection = engine.session(address.unwrap()).await.unwrap();
+        for line in std::io::stdin().lines().map(Result::unwrap) {
+            let (verb, address) = line.split_once(' ').unwrap();
+            let start = if verb == "read" { Connection::read } else { Connection::write };
+            let connection = engine.session(address).await.unwrap();
             let remote = connection.lookup("kv").await.unwrap();
             let error = loop {
                 if let Err(error) =
-                    connection.read(Batch::single(&region, 0, &remote, 0, len)).await
+                    start(&connection, Batch::single(&region, 0, &remote, 0, len)).await
                 {
                     break error;
                 }

@@ -1,4 +1,5 @@
-//! A TCP proxy that holds bytes back, as a slow network would.
+//! A TCP proxy that holds bytes back, as a slow network would. With a wire, what is asked of any
+//! lane happens to all RDMA traffic.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -9,7 +10,7 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, watch};
 
-use super::LANES;
+use super::{LANES, Wire};
 
 /// One direction of one socket. Sockets count from 0 in the order in which they connect, so a
 /// link's control stream comes before its lanes.
@@ -39,13 +40,15 @@ struct State {
 
 pub struct Proxy {
     pub address: SocketAddr,
+    pub wire: Option<Wire>,
     state: Arc<watch::Sender<State>>,
 }
 
 impl Proxy {
     pub async fn to(target: SocketAddr) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let proxy = Self { address: listener.local_addr().unwrap(), state: Arc::default() };
+        let proxy =
+            Self { address: listener.local_addr().unwrap(), wire: None, state: Arc::default() };
         let state = Arc::clone(&proxy.state);
         tokio::spawn(async move {
             for socket in 0.. {
@@ -64,6 +67,11 @@ impl Proxy {
 
     /// Lets only `bytes` more through each of the flows. The end of a stream is held too.
     pub fn allow(&self, flows: impl IntoIterator<Item = Flow>, bytes: u64) {
+        let mut flows: Vec<Flow> = flows.into_iter().collect();
+        if let Some(wire) = &self.wire {
+            flows.retain(|flow| matches!(flow, Flow::Up(0) | Flow::Down(0)));
+            if bytes == 0 { wire.hold() } else { wire.allow(bytes) }
+        }
         self.state.send_modify(|state| {
             state.allowances.extend(flows.into_iter().map(|flow| (flow, bytes)))
         });
@@ -73,12 +81,25 @@ impl Proxy {
         self.allow(flows, 0);
     }
 
+    pub fn hold_control(&self) {
+        self.state
+            .send_modify(|state| state.allowances.extend([(Flow::Up(0), 0), (Flow::Down(0), 0)]));
+    }
+
+    pub fn let_new_links_pass(&self) {
+        self.wire.iter().for_each(Wire::let_new_packets_pass);
+    }
+
     pub fn release(&self) {
+        self.wire.iter().for_each(Wire::release);
         self.state.send_modify(|state| state.allowances.clear());
     }
 
     /// Waits until at least `bytes` are stuck in flows that have used up their allowance.
     pub async fn holding(&self, bytes: u64) {
+        if let Some(wire) = &self.wire {
+            return wire.holding().await;
+        }
         let stuck = |state: &State| -> u64 {
             state
                 .allowances

@@ -82,14 +82,24 @@ pub struct Mock {
 
 pub const MOCK_ID: [u8; 16] = [9; 16];
 
+fn open(address: SocketAddr, greeting: Vec<u8>) -> TcpStream {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.set_nodelay(true).unwrap();
+    stream.write_all(&[PREAMBLE, &greeting].concat()).unwrap();
+    stream
+}
+
+/// Opens a control stream, and gives the fields of its `Welcome`.
+pub fn greet(address: SocketAddr, card: Value) -> (TcpStream, Value) {
+    let mut control =
+        open(address, message("Hello", [("card", card), ("session", fastrand::u64(..).into())]));
+    assert_eq!(read_bytes(&mut control, 8), PREAMBLE);
+    let welcome = expect(&mut control, "Welcome");
+    (control, welcome)
+}
+
 impl Mock {
     pub fn connect(address: SocketAddr) -> Self {
-        let open = |greeting: Vec<u8>| {
-            let mut stream = TcpStream::connect(address).unwrap();
-            stream.set_nodelay(true).unwrap();
-            stream.write_all(&[PREAMBLE, &greeting].concat()).unwrap();
-            stream
-        };
         let card = map([
             ("engine", MOCK_ID[..].into()),
             ("transports", Value::Array(vec!["carrier pigeon".into(), "tcp".into()])),
@@ -97,11 +107,11 @@ impl Mock {
             ("patience_ms", 60_000.into()),
             ("from_a_later_release", true.into()),
         ]);
-        let mut control =
-            open(message("Hello", [("card", card), ("session", fastrand::u64(..).into())]));
-        assert_eq!(read_bytes(&mut control, 8), PREAMBLE);
-        let token = expect(&mut control, "Welcome")["token"].clone();
-        let lane = open(message("Join", [("token", token), ("lane", 0.into())]));
+        let (mut control, welcome) = greet(address, card);
+        let lane = open(
+            address,
+            message("Join", [("token", welcome["token"].clone()), ("lane", 0.into())]),
+        );
         expect(&mut control, "Ready");
         Self { control, lane }
     }

@@ -1,5 +1,6 @@
 //! The end of a benchmark that starts and times the transfers.
 
+use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -54,10 +55,11 @@ impl Initiator {
     pub async fn measure(
         &self,
         workload: Workload,
+        shrink: NonZeroU64,
         op: Op,
         duration: Duration,
     ) -> Result<Duration> {
-        let layout = || Layout { workload, seed: fastrand::u64(..) };
+        let layout = || Layout { workload, shrink, seed: fastrand::u64(..) };
         let (here, there) = (layout(), layout());
         // A single transfer is verified by itself first: repeats would hide one that skips a block.
         self.verified_round(op, here, there, Duration::ZERO).await?;
@@ -81,10 +83,8 @@ impl Initiator {
             }
             Op::Read => self.ask(Request::Fill { layout: there, seed }).await?,
         };
-        let (places, len) = (
-            here.places().into_iter().zip(there.places()).collect::<Vec<_>>(),
-            here.workload.shape().1,
-        );
+        let (places, len) =
+            (here.places().into_iter().zip(there.places()).collect::<Vec<_>>(), here.shape().1);
 
         let (began, mut samples) = (Instant::now(), Vec::new());
         while samples.is_empty() || (began.elapsed() < duration && samples.len() < MAX_SAMPLES) {

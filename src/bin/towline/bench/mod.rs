@@ -6,11 +6,12 @@ mod report;
 mod target;
 mod workload;
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
-use towline::{Config, Engine, Transport};
+use towline::{Config, Engine, ErrorKind, Transport};
 
 use self::child::Child;
 use self::initiator::Initiator;
@@ -24,7 +25,7 @@ pub struct Options {
     #[arg(value_name = "ADDR")]
     address: Option<String>,
     /// Be the far end for other hosts, at HOST:PORT
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["address", "workload", "op", "seconds", "json"])]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["address", "workload", "op", "seconds", "shrink", "json"])]
     pub listen: Option<String>,
     /// Any of verbs, local and tcp [default: all that work]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
@@ -38,6 +39,9 @@ pub struct Options {
     /// How long to measure each row
     #[arg(long, default_value = "1", value_parser = seconds, allow_negative_numbers = true)]
     seconds: Duration,
+    /// Move only one in N of each workload's blocks, for slow links
+    #[arg(long, value_name = "N", default_value = "1")]
+    shrink: NonZeroU64,
     /// Print JSON, with the median seconds per transfer
     #[arg(long)]
     json: bool,
@@ -66,11 +70,19 @@ fn chosen<T: Copy + PartialEq>(all: &[T], chosen: &[T]) -> Vec<T> {
     all.iter().copied().filter(|value| chosen.is_empty() || chosen.contains(value)).collect()
 }
 
+/// That a transport works here does not mean that the peer has it, or that the pool can be pinned.
+fn is_lack_of_transport(error: &anyhow::Error) -> bool {
+    use ErrorKind::{LimitExceeded, Unreachable, Unsupported};
+    error.downcast_ref().is_some_and(|error: &towline::Error| {
+        matches!(error.kind(), Unsupported | Unreachable | LimitExceeded)
+    })
+}
+
 pub async fn run(options: Options) -> Result<()> {
     let mut config = Config::from_env()?;
     for transport in &options.transport {
         transport
-            .probe()
+            .probe_with(&config)
             .map_err(|reason| anyhow!("the {transport} transport is unavailable: {reason}"))?;
     }
     if !options.transport.is_empty() {
@@ -85,7 +97,7 @@ pub async fn run(options: Options) -> Result<()> {
     let driver = Engine::new(config.clone())?.io_driver();
 
     let mut transports = chosen(Transport::ALL, &config.transports);
-    transports.retain(|transport| transport.probe().is_ok());
+    transports.retain(|transport| transport.probe_with(&config).is_ok());
     let workloads = chosen(Workload::value_variants(), &options.workload);
     let ops = chosen(Op::value_variants(), &options.op);
     let bar = progress_bar(
@@ -93,21 +105,38 @@ pub async fn run(options: Options) -> Result<()> {
         "{msg:20} [{wide_bar}] {pos}/{len}",
     )?;
     let mut rows = Vec::new();
-    for transport in transports {
+    for &transport in &transports {
         config.transports = vec![transport];
-        let (address, _child) = match &options.address {
-            Some(address) => (address.clone(), None),
-            None => Child::start(transport).map(|(address, child)| (address, Some(child)))?,
-        };
-        let engine = Engine::new(config.clone())?;
-        let initiator = Initiator::connect(&engine, &address).await?;
-        for &workload in &workloads {
-            for &op in &ops {
-                bar.set_message(format!("{transport} {} {}", name(&workload), name(&op)));
-                let median = initiator.measure(workload, op, options.seconds).await?;
-                rows.push(Row::new(initiator.transport()?, workload, op, median));
-                bar.inc(1);
+        let measured = async {
+            let (address, _child) = match &options.address {
+                Some(address) => (address.clone(), None),
+                None => Child::start(transport).map(|(address, child)| (address, Some(child)))?,
+            };
+            let engine = Engine::new(config.clone())?;
+            let initiator = Initiator::connect(&engine, &address).await?;
+            for &workload in &workloads {
+                for &op in &ops {
+                    bar.set_message(format!("{transport} {} {}", name(&workload), name(&op)));
+                    let median =
+                        initiator.measure(workload, options.shrink, op, options.seconds).await?;
+                    rows.push(Row::new(
+                        initiator.transport()?,
+                        workload,
+                        options.shrink,
+                        op,
+                        median,
+                    ));
+                    bar.inc(1);
+                }
             }
+            anyhow::Ok(())
+        };
+        let optional = options.transport.is_empty() && Some(&transport) != transports.last();
+        match measured.await {
+            Err(error) if optional && is_lack_of_transport(&error) => {
+                bar.suspend(|| tracing::warn!("skipping {transport}: {error:#}"));
+            }
+            result => result?,
         }
     }
     drop(bar);

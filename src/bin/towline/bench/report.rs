@@ -1,5 +1,6 @@
 //! A benchmark's results, for people and for programs.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -22,8 +23,14 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn new(transport: Transport, workload: Workload, op: Op, median: Duration) -> Self {
-        let (blocks, len) = workload.shape();
+    pub fn new(
+        transport: Transport,
+        workload: Workload,
+        shrink: NonZeroU64,
+        op: Op,
+        median: Duration,
+    ) -> Self {
+        let (blocks, len) = workload.shape(shrink);
         Self {
             transport: transport.to_string(),
             workload,
@@ -59,7 +66,7 @@ pub fn table(rows: &[Row], config: &Config, driver: IoDriver) -> Result<()> {
         } else {
             format!("{:.2} ms", seconds * 1e3)
         };
-        let rate = if *blocks == 1 {
+        let rate = if *workload == Workload::Ping {
             "-".into()
         } else {
             format!("{:.2} GB/s", *bytes as f64 / seconds / 1e9)

@@ -1,5 +1,7 @@
 //! What is moved, where it lies, and the pattern that proves it arrived.
 
+use std::num::NonZeroU64;
+
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -39,18 +41,21 @@ pub fn name(value: &impl ValueEnum) -> String {
 pub struct Layout {
     pub workload: Workload,
     pub seed: u64,
+    /// Divides the number of blocks.
+    pub shrink: NonZeroU64,
 }
 
 impl Workload {
     /// The number of blocks, and the length of each.
-    pub fn shape(self) -> (u64, u64) {
-        match self {
+    pub fn shape(self, shrink: NonZeroU64) -> (u64, u64) {
+        let (blocks, len): (u64, u64) = match self {
             Workload::Weights => (64, 4 << 20),
             Workload::Kv32k => (4096, 32 << 10),
             Workload::Kv4k => (16_384, 4 << 10),
             Workload::Token => (65_536, 256),
             Workload::Ping => (1, 64),
-        }
+        };
+        (blocks.div_ceil(shrink.get()), len)
     }
 }
 
@@ -70,9 +75,13 @@ fn pattern(seed: u64, block: usize, bytes: &mut [u8]) {
 }
 
 impl Layout {
+    pub fn shape(self) -> (u64, u64) {
+        self.workload.shape(self.shrink)
+    }
+
     /// The blocks' offsets: distinct slots, in random order.
     pub fn places(self) -> Vec<u64> {
-        let (blocks, len) = self.workload.shape();
+        let (blocks, len) = self.shape();
         let mut taken = vec![false; (POOL / len) as usize];
         let slots = (0..).map(|index| word(self.seed, index) % (POOL / len));
         let fresh = slots.filter(|&slot| !std::mem::replace(&mut taken[slot as usize], true));
@@ -80,7 +89,7 @@ impl Layout {
     }
 
     pub fn fill(self, pool: &Region, seed: u64) -> Result<()> {
-        let mut bytes = vec![0; self.workload.shape().1 as usize];
+        let mut bytes = vec![0; self.shape().1 as usize];
         for (block, offset) in self.places().into_iter().enumerate() {
             pattern(seed, block, &mut bytes);
             pool.copy_in(offset, &bytes)?;
@@ -89,7 +98,7 @@ impl Layout {
     }
 
     pub fn verify(self, pool: &Region, seed: u64) -> Result<()> {
-        let mut expected = vec![0; self.workload.shape().1 as usize];
+        let mut expected = vec![0; self.shape().1 as usize];
         let mut found = expected.clone();
         for (block, offset) in self.places().into_iter().enumerate() {
             pattern(seed, block, &mut expected);
@@ -111,8 +120,10 @@ mod tests {
     #[test]
     fn one_wrong_byte_is_found() {
         let engine = towline::Engine::new(towline::Config::default()).unwrap();
-        let (pool, layout) =
-            (engine.alloc(POOL).unwrap(), Layout { workload: Workload::Token, seed: 1 });
+        let (pool, layout) = (
+            engine.alloc(POOL).unwrap(),
+            Layout { workload: Workload::Token, seed: 1, shrink: NonZeroU64::MIN },
+        );
         layout.fill(&pool, 7).unwrap();
         layout.verify(&pool, 7).unwrap();
         assert!(layout.verify(&pool, 8).is_err());

@@ -1,0 +1,115 @@
+//! The table of variables: how each is read, checked and shown.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Config;
+use super::parse::{self, DeviceRule};
+use super::show::Show;
+use crate::limits;
+
+/// Everything that is known about one setting, so that code and variables obey the same rule.
+pub(super) struct Setting {
+    pub(super) variable: &'static str,
+    pub(super) accepts: &'static str,
+    pub(super) set: fn(&mut Config, &str) -> Option<()>,
+    pub(super) is_valid: fn(&Config) -> bool,
+    pub(super) show: fn(&Config) -> String,
+}
+
+macro_rules! setting {
+    ($variable:literal, $field:ident, $parse:expr, $is_valid:expr, $accepts:expr) => {
+        setting!(verbatim $variable, $field, |text: &str| $parse(&text.to_ascii_lowercase()), $is_valid, $accepts)
+    };
+    (verbatim $variable:literal, $field:ident, $parse:expr, $is_valid:expr, $accepts:expr) => {
+        Setting {
+            variable: $variable,
+            accepts: $accepts,
+            set: |config, text| $parse(text).map(|value| config.$field = value),
+            is_valid: |config| $is_valid(&config.$field),
+            show: |config| config.$field.show(),
+        }
+    };
+}
+
+fn within<T: PartialOrd>(range: RangeInclusive<T>) -> impl Fn(&T) -> bool {
+    move |value| range.contains(value)
+}
+
+pub(crate) const DURATIONS: RangeInclusive<Duration> =
+    Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
+const A_DURATION: &str = "a duration from 10ms to 24h, such as 500ms or 30s";
+
+#[rustfmt::skip]
+pub(super) const SETTINGS: &[Setting] = &[
+    setting!("TOWLINE_TRANSPORTS", transports, parse::transports, |list: &Vec<_>| !list.is_empty(),
+        "a list of verbs, local and tcp"),
+    setting!("TOWLINE_IO", io, parse::or_auto, |_| true,
+        "uring, epoll or auto"),
+    setting!("TOWLINE_WORKERS", workers, parse::count, within(1..=256),
+        "a number from 1 to 256"),
+    setting!("TOWLINE_TCP_LANES", tcp_lanes, parse::count, within(1..=limits::LANES - 1),
+        "a number from 1 to 16"),
+    setting!("TOWLINE_TCP_SLICE_SIZE", tcp_slice_size, parse::size, within(4096..=limits::SLICE_BYTES as u64),
+        "a size from 4KiB to 4MiB"),
+    setting!("TOWLINE_TCP_WINDOW", tcp_window, parse::size, within(4096..=512 << 20),
+        "a size from 4KiB to 512MiB"),
+    setting!("TOWLINE_TCP_CONGESTION", tcp_congestion, parse::or_auto, is_algorithm,
+        "auto, or a name from /proc/sys/net/ipv4/tcp_available_congestion_control"),
+    setting!("TOWLINE_TIMEOUT", timeout, parse::duration, within(DURATIONS), A_DURATION),
+    setting!("TOWLINE_PEER_TIMEOUT", peer_timeout, parse::duration, within(DURATIONS), A_DURATION),
+    setting!("TOWLINE_CONNECT_TIMEOUT", connect_timeout, parse::duration, within(DURATIONS), A_DURATION),
+    setting!("TOWLINE_MAX_CONNECTIONS", max_connections, parse::count, within(1..=1 << 20),
+        "a number from 1 to 1048576"),
+    setting!(verbatim "TOWLINE_RDMA_DEVICES", rdma_devices, parse::devices, |list: &Vec<String>| list.iter().all(|item| DeviceRule::parse(item).is_some()),
+        "auto, or a list such as mlx5_0,mlx5_1:2 or ^mlx5_4"),
+    setting!("TOWLINE_RDMA_PORT", rdma_port, parse::count_or_auto, |port: &Option<u8>| *port != Some(0),
+        "auto, or a number from 1 to 255"),
+    setting!("TOWLINE_RDMA_GID_INDEX", rdma_gid_index, parse::count_or_auto, |_| true,
+        "auto, or a number from 0 to 255"),
+    setting!("TOWLINE_RDMA_MTU", rdma_mtu, parse::size, |mtu| [256, 512, 1024, 2048, 4096].contains(mtu),
+        "256, 512, 1024, 2048 or 4096"),
+    setting!("TOWLINE_RDMA_TRAFFIC_CLASS", rdma_traffic_class, parse::count, |_| true,
+        "a number from 0 to 255"),
+    setting!("TOWLINE_RDMA_ACK_TIMEOUT", rdma_ack_timeout, parse::count, within(0..=31),
+        "an exponent from 0 to 31"),
+    setting!("TOWLINE_RDMA_RETRY_COUNT", rdma_retry_count, parse::count, within(0..=7),
+        "a number from 0 to 7"),
+    setting!("TOWLINE_RDMA_DEVICE_AFFINITY", rdma_device_affinity, parse::switch, |_| true,
+        "on or off"),
+    setting!("TOWLINE_RDMA_QUEUE_PAIRS", rdma_queue_pairs, parse::count_or_auto, |count: &Option<usize>| count.is_none_or(|count| (1..=limits::QUEUE_PAIRS).contains(&count)),
+        "auto, or a number from 1 to 8"),
+    setting!("TOWLINE_RDMA_WORKERS", rdma_workers, parse::count, within(1..=8),
+        "a number from 1 to 8"),
+    setting!("TOWLINE_RDMA_SHARDS", rdma_shards, parse::count, within(1..=64),
+        "a number from 1 to 64"),
+    setting!("TOWLINE_RDMA_CQ_DEPTH", rdma_cq_depth, parse::count, within(2..=1 << 20),
+        "a number from 2 to 1048576"),
+    setting!("TOWLINE_RDMA_OUTSTANDING", rdma_outstanding, parse::count, within(2..=1 << 16),
+        "a number from 2 to 65536"),
+    setting!("TOWLINE_RDMA_REQUESTS_PER_POST", rdma_requests_per_post, parse::count, within(2..=1024),
+        "a number from 2 to 1024"),
+    setting!("TOWLINE_RDMA_POLL_BATCH", rdma_poll_batch, parse::count, within(1..=256),
+        "a number from 1 to 256"),
+    setting!("TOWLINE_RDMA_SLICE_SIZE", rdma_slice_size, parse::size, within(0..=1 << 30),
+        "a size up to 1GiB, or 0 for no cutting"),
+    setting!("TOWLINE_RDMA_FRAGMENT_LIMIT", rdma_fragment_limit, parse::size, within(0..=1 << 30),
+        "a size up to 1GiB"),
+    setting!("TOWLINE_RDMA_SGE", rdma_sge, parse::count, within(1..=32),
+        "a number from 1 to 32"),
+    setting!("TOWLINE_RDMA_INLINE_SIZE", rdma_inline_size, parse::size, within(0..=1024),
+        "a size up to 1KiB"),
+    setting!("TOWLINE_RDMA_SPIN", rdma_spin, parse::duration, within(Duration::ZERO..=Duration::from_secs(1)),
+        "a duration up to 1s, such as 100us"),
+    setting!("TOWLINE_RDMA_RAIL_TIMEOUT", rdma_rail_timeout, parse::duration, within(DURATIONS), A_DURATION),
+    setting!("TOWLINE_RDMA_DRAIN_TIMEOUT", rdma_drain_timeout, parse::duration, within(DURATIONS), A_DURATION),
+    setting!(verbatim "TOWLINE_RDMA_LIBRARY", rdma_library, |text: &str| Some(text.into()), |path: &PathBuf| path.to_string_lossy().contains(".so"),
+        "the name or path of a shared library, such as libibverbs.so.1"),
+];
+
+fn is_algorithm(name: &Option<String>) -> bool {
+    let is_word =
+        |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    name.as_ref().is_none_or(|name| (1..16).contains(&name.len()) && is_word(name))
+}

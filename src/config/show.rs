@@ -1,0 +1,67 @@
+//! Values in a form that their variables take.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{IoDriver, Transport};
+
+pub(super) trait Show {
+    fn show(&self) -> String;
+}
+
+macro_rules! as_displayed {
+    ($($type:ty),+) => {$(
+        impl Show for $type {
+            fn show(&self) -> String {
+                self.to_string()
+            }
+        }
+    )+};
+}
+
+as_displayed!(u8, usize, String, IoDriver, Transport);
+
+/// Every `u64` setting is a size.
+impl Show for u64 {
+    fn show(&self) -> String {
+        let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+        match units.into_iter().find(|&(shift, _)| *self > 0 && self.trailing_zeros() >= shift) {
+            Some((shift, unit)) => format!("{}{unit}", self >> shift),
+            None => self.to_string(),
+        }
+    }
+}
+
+impl Show for bool {
+    fn show(&self) -> String {
+        if *self { "on" } else { "off" }.into()
+    }
+}
+
+impl Show for Duration {
+    fn show(&self) -> String {
+        format!("{self:?}").replace('µ', "u")
+    }
+}
+
+impl Show for PathBuf {
+    fn show(&self) -> String {
+        self.display().to_string()
+    }
+}
+
+impl<T: Show> Show for Option<T> {
+    fn show(&self) -> String {
+        self.as_ref().map_or("auto".into(), T::show)
+    }
+}
+
+impl<T: Show> Show for Vec<T> {
+    fn show(&self) -> String {
+        if self.is_empty() {
+            "auto".into()
+        } else {
+            self.iter().map(T::show).collect::<Vec<_>>().join(",")
+        }
+    }
+}

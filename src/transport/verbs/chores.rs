@@ -1,0 +1,58 @@
+//! What a link waits for beside its control stream: slow verbs calls, pollers and gates.
+
+use std::task::{Context, Poll};
+
+use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use futures::future::LocalBoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+
+/// Queue pairs, holds and slices bound what is in it.
+pub(super) struct Chores<T> {
+    blocking: tokio::runtime::Handle,
+    sender: UnboundedSender<T>,
+    receiver: UnboundedReceiver<T>,
+    waits: FuturesUnordered<LocalBoxFuture<'static, Option<T>>>,
+    ready: Vec<T>,
+}
+
+impl<T: Send + 'static> Chores<T> {
+    pub(super) fn new(blocking: tokio::runtime::Handle) -> Self {
+        let (sender, receiver) = mpsc::unbounded();
+        Self { blocking, sender, receiver, waits: FuturesUnordered::new(), ready: Vec::new() }
+    }
+
+    pub(super) fn sender(&self) -> UnboundedSender<T> {
+        self.sender.clone()
+    }
+
+    /// Runs it off the I/O threads. It runs to its end even if the link is gone by then.
+    pub(super) fn slowly(&self, call: impl FnOnce() -> T + Send + 'static) {
+        let sender = self.sender();
+        self.blocking.spawn_blocking(move || drop(sender.unbounded_send(call())));
+    }
+
+    /// Drops it off the I/O threads.
+    pub(super) fn discard(&self, handles: impl Send + 'static) {
+        self.blocking.spawn_blocking(move || drop(handles));
+    }
+
+    pub(super) fn wait(&self, future: impl Future<Output = Option<T>> + 'static) {
+        self.waits.push(future.boxed_local());
+    }
+
+    /// Ready when `take` has something. Call it after every `wait`, before sleeping.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while let Poll::Ready(Some(news)) = self.waits.poll_next_unpin(cx) {
+            self.ready.extend(news);
+        }
+        while let Poll::Ready(Some(news)) = self.receiver.poll_next_unpin(cx) {
+            self.ready.push(news);
+        }
+        if self.ready.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    pub(super) fn take(&mut self) -> Vec<T> {
+        std::mem::take(&mut self.ready)
+    }
+}

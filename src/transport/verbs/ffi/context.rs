@@ -1,0 +1,252 @@
+//! An open device with its protection domain: queries, events and memory registration.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::{Handle, Library, Listed, Readiness, check, destroyed, sys, watch};
+use crate::transport::verbs::gid::GidEntry;
+use crate::wire::rdma::GidKind;
+
+struct Opened {
+    library: Arc<Library>,
+    handle: Handle<sys::ibv_context>,
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made on the context kept it alive, and is gone.
+        destroyed("context", unsafe { self.library.ibv_close_device(self.handle.as_ptr()) });
+    }
+}
+
+pub(crate) struct Context {
+    pub(crate) name: String,
+    pub(crate) sysfs: PathBuf,
+    pub(crate) capabilities: Capabilities,
+    domain: Handle<sys::ibv_pd>,
+    opened: Opened,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Capabilities {
+    pub(crate) ports: u8,
+    pub(crate) region_bytes: u64,
+    pub(crate) requests: usize,
+    /// Scatter-gather entries, in a READ as in a WRITE.
+    pub(crate) entries: usize,
+    pub(crate) cq_depth: usize,
+    /// How many READs one queue pair may have started, and may serve, at once.
+    pub(crate) reads_started: u8,
+    pub(crate) reads_served: u8,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct PortState {
+    pub(crate) active: bool,
+    pub(crate) ethernet: bool,
+    pub(crate) lid: u16,
+    pub(crate) mtu: u32,
+    pub(crate) message_bytes: u64,
+    pub(crate) needs_global_route: bool,
+    gids: usize,
+}
+
+pub(crate) enum Event {
+    PortChanged,
+    DeviceFailed,
+    /// Errors of queues, which their completions report too, and the rest. It has the event's type.
+    Other(u32),
+}
+
+impl Context {
+    pub(crate) fn open(listed: &Listed) -> io::Result<Arc<Self>> {
+        let library = Arc::clone(listed.library());
+        // SAFETY: `listed` keeps the device alive.
+        let handle = Handle::new(unsafe { library.ibv_open_device(listed.as_ptr()) })?;
+        let opened = Opened { library, handle };
+        let (library, context) = (&opened.library, opened.handle.as_ptr());
+        let mut device = sys::ibv_device_attr::default();
+        // SAFETY: the context is open, and it writes only `device`.
+        check(unsafe { library.ibv_query_device(context, &raw mut device) })?;
+        let count = |value: i32| value.max(1) as usize;
+        let reads = |value: i32| value.clamp(1, u8::MAX.into()) as u8;
+        let capabilities = Capabilities {
+            ports: device.phys_port_cnt,
+            region_bytes: device.max_mr_size,
+            requests: count(device.max_qp_wr),
+            entries: count(device.max_sge.min(device.max_sge_rd)),
+            cq_depth: count(device.max_cqe),
+            reads_started: reads(device.max_qp_init_rd_atom),
+            reads_served: reads(device.max_qp_rd_atom),
+        };
+        // SAFETY: the context is open.
+        let domain = Handle::new(unsafe { library.ibv_alloc_pd(context) })?;
+        let (name, sysfs) = (listed.name.clone(), listed.sysfs.clone());
+        Ok(Arc::new(Self { name, sysfs, capabilities, domain, opened }))
+    }
+
+    pub(super) fn library(&self) -> &Library {
+        &self.opened.library
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut sys::ibv_context {
+        self.opened.handle.as_ptr()
+    }
+
+    pub(super) fn domain(&self) -> *mut sys::ibv_pd {
+        self.domain.as_ptr()
+    }
+
+    /// The provider's own post, poll and arm, which are not symbols of the library.
+    pub(super) fn operations(&self) -> &sys::ibv_context_ops {
+        // SAFETY: the context is open, and its table never changes.
+        unsafe { &(*self.as_ptr()).ops }
+    }
+
+    pub(super) fn completion_vectors(&self) -> usize {
+        // SAFETY: the context is open, and the field never changes.
+        unsafe { (*self.as_ptr()).num_comp_vectors }.max(1) as usize
+    }
+
+    pub(crate) fn port(&self, port: u8) -> io::Result<PortState> {
+        let mut state = sys::ibv_port_attr::default();
+        // SAFETY: the exported function fills a prefix of this struct.
+        check(unsafe {
+            self.library().ibv_query_port(self.as_ptr(), port, (&raw mut state).cast())
+        })?;
+        Ok(PortState {
+            active: state.state == sys::IBV_PORT_ACTIVE,
+            ethernet: u32::from(state.link_layer) == sys::IBV_LINK_LAYER_ETHERNET,
+            lid: state.lid,
+            mtu: 128 << state.active_mtu.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096),
+            message_bytes: state.max_msg_sz.max(1).into(),
+            needs_global_route: u32::from(state.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
+            gids: state.gid_tbl_len.max(0) as usize,
+        })
+    }
+
+    /// The entries of a port's table that are in use, as far as a route can name them.
+    pub(crate) fn gids(&self, port: u8, state: &PortState) -> io::Result<Vec<GidEntry>> {
+        let Ok(query_table) = self.library()._ibv_query_gid_table else {
+            return Ok((0..=u8::MAX)
+                .take(state.gids)
+                .filter_map(|at| self.gid(port, state, at))
+                .collect());
+        };
+        let room = state.gids * usize::from(self.capabilities.ports);
+        let mut table = vec![sys::ibv_gid_entry::default(); room.max(1)];
+        let (entries, size) = (table.as_mut_ptr(), size_of::<sys::ibv_gid_entry>());
+        // SAFETY: it writes at most `table.len()` entries of `size` bytes.
+        let count = unsafe { query_table(self.as_ptr(), entries, table.len(), 0, size) };
+        check(count.min(0) as _)?;
+        let ours =
+            table.iter().take(count as usize).filter(|entry| entry.port_num == u32::from(port));
+        let gids = ours.filter_map(|entry| {
+            let kind = match entry.gid_type {
+                sys::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+                sys::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+                _ => GidKind::InfiniBand,
+            };
+            // SAFETY: both views of a GID are plain bytes.
+            GidEntry::new(entry.gid_index.try_into().ok()?, unsafe { entry.gid.raw }, kind)
+        });
+        Ok(gids.collect())
+    }
+
+    /// For rdma-core before version 32, which tells a GID's kind only through sysfs.
+    fn gid(&self, port: u8, state: &PortState, index: u8) -> Option<GidEntry> {
+        let mut gid = sys::ibv_gid::default();
+        // SAFETY: it writes only `gid`, whose views are plain bytes.
+        let bytes = unsafe {
+            check(self.library().ibv_query_gid(self.as_ptr(), port, index.into(), &raw mut gid))
+                .ok()?;
+            gid.raw
+        };
+        let kind = std::fs::read_to_string(
+            self.sysfs.join(format!("ports/{port}/gid_attrs/types/{index}")),
+        );
+        let kind = match kind {
+            _ if !state.ethernet => GidKind::InfiniBand,
+            Ok(kind) if kind.contains("v2") => GidKind::RoceV2,
+            _ => GidKind::RoceV1,
+        };
+        GidEntry::new(index, bytes, kind)
+    }
+
+    /// Readable when `next_event` has one.
+    pub(crate) fn watch_events(&self) -> io::Result<Readiness> {
+        // SAFETY: the context owns the descriptor until it is closed.
+        watch(unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) })
+    }
+
+    /// Never waits, once watched. It acknowledges the event at once, or destroying its object would block.
+    pub(crate) fn next_event(&self) -> io::Result<Event> {
+        let mut event = sys::ibv_async_event::default();
+        // SAFETY: the first call writes only `event`, and the second is given what it wrote.
+        unsafe {
+            check(self.library().ibv_get_async_event(self.as_ptr(), &raw mut event))?;
+            self.library().ibv_ack_async_event(&raw mut event);
+        }
+        Ok(match event.event_type {
+            sys::IBV_EVENT_PORT_ACTIVE | sys::IBV_EVENT_PORT_ERR => Event::PortChanged,
+            sys::IBV_EVENT_DEVICE_FATAL => Event::DeviceFailed,
+            other => Event::Other(other),
+        })
+    }
+
+    /// Pins the bytes, and lets whoever has the remote key read them, and write them if `writable`.
+    ///
+    /// # Safety
+    ///
+    /// Until the result is dropped, the bytes must stay allocated, and the device may touch them at
+    /// any time.
+    pub(crate) unsafe fn register(
+        self: &Arc<Self>,
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+    ) -> io::Result<MemoryRegion> {
+        let writes = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
+        let access = sys::IBV_ACCESS_REMOTE_READ | if writable { writes } else { 0 };
+        let (library, domain) = (self.library(), self.domain());
+        // SAFETY: the domain is alive, and the caller vouches for the bytes.
+        let handle = Handle::new(unsafe {
+            match library.ibv_reg_mr_iova2 {
+                // The flag is optional: a device or kernel without it ignores it.
+                Ok(register) => {
+                    let access = access | sys::IBV_ACCESS_RELAXED_ORDERING;
+                    register(domain, start.cast(), len, start.addr() as u64, access)
+                }
+                Err(_) => library.ibv_reg_mr(domain, start.cast(), len, access as _),
+            }
+        })?;
+        // SAFETY: the region was just made.
+        let sys::ibv_mr { lkey, rkey, .. } = unsafe { *handle.as_ptr() };
+        Ok(MemoryRegion { local_key: lkey, remote_key: rkey, handle, context: Arc::clone(self) })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made in the domain kept it alive, and is gone.
+        destroyed("protection domain", unsafe { self.library().ibv_dealloc_pd(self.domain()) });
+    }
+}
+
+pub(crate) struct MemoryRegion {
+    pub(crate) local_key: u32,
+    pub(crate) remote_key: u32,
+    handle: Handle<sys::ibv_mr>,
+    context: Arc<Context>,
+}
+
+impl Drop for MemoryRegion {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and requests know the region only by its keys.
+        destroyed("registration", unsafe {
+            self.context.library().ibv_dereg_mr(self.handle.as_ptr())
+        });
+    }
+}

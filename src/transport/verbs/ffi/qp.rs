@@ -1,0 +1,147 @@
+//! Reliable-connected queue pairs.
+
+use std::io;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::{Chain, CompletionQueue, Handle, check, destroyed, sys};
+
+/// Dropping it is a fence: afterwards the device touches no memory on its behalf.
+pub(crate) struct QueuePair {
+    handle: Handle<sys::ibv_qp>,
+    completions: Arc<CompletionQueue>,
+}
+
+/// What the send queue holds.
+#[derive(Clone, Copy)]
+pub(crate) struct Depths {
+    pub(crate) requests: usize,
+    pub(crate) entries: usize,
+    pub(crate) inline_bytes: usize,
+}
+
+/// All that connects a queue pair to its peer.
+pub(crate) struct Route {
+    pub(crate) port: u8,
+    pub(crate) mtu: u32,
+    pub(crate) peer_number: u32,
+    pub(crate) peer_lid: u16,
+    /// Our GID's index and the peer's GID, unless a LID is enough.
+    pub(crate) global: Option<(u8, [u8; 16])>,
+    pub(crate) traffic_class: u8,
+    pub(crate) first_packet: u32,
+    pub(crate) peer_first_packet: u32,
+    pub(crate) ack_timeout: u8,
+    pub(crate) retries: u8,
+    pub(crate) reads: u8,
+    /// Whether the peer may read and write through it.
+    pub(crate) serves: bool,
+}
+
+impl QueuePair {
+    pub(crate) fn new(completions: &Arc<CompletionQueue>, depths: Depths) -> io::Result<Self> {
+        let mut wanted = sys::ibv_qp_init_attr {
+            send_cq: completions.as_ptr(),
+            recv_cq: completions.as_ptr(),
+            qp_type: sys::IBV_QPT_RC,
+            cap: sys::ibv_qp_cap {
+                max_send_wr: depths.requests as u32,
+                max_send_sge: depths.entries as u32,
+                max_inline_data: depths.inline_bytes as u32,
+                max_recv_wr: 1,
+                max_recv_sge: 1,
+            },
+            ..Default::default()
+        };
+        let context = completions.context();
+        // SAFETY: the domain and the queue are alive, and it writes only `wanted`.
+        let handle = Handle::new(unsafe {
+            context.library().ibv_create_qp(context.domain(), &raw mut wanted)
+        })?;
+        Ok(Self { handle, completions: Arc::clone(completions) })
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive, and the field never changes.
+        unsafe { (*self.handle.as_ptr()).qp_num }
+    }
+
+    fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: u32) -> io::Result<()> {
+        let (library, mask) = (self.completions.context().library(), mask | sys::IBV_QP_STATE);
+        // SAFETY: the queue pair is alive, and the kernel checks the attributes.
+        check(unsafe {
+            library.ibv_modify_qp(self.handle.as_ptr(), &raw mut attributes, mask as _)
+        })
+    }
+
+    /// On RoCE this waits for the neighbour's address to resolve, which can take seconds.
+    pub(crate) fn connect(&self, route: &Route) -> io::Result<()> {
+        let remote = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
+        let global = route.global.map(|(sgid_index, raw)| sys::ibv_global_route {
+            dgid: sys::ibv_gid { raw },
+            flow_label: 0,
+            sgid_index,
+            hop_limit: u8::MAX,
+            traffic_class: route.traffic_class,
+        });
+        let all = sys::ibv_qp_attr {
+            port_num: route.port,
+            qp_access_flags: if route.serves { remote } else { 0 },
+            path_mtu: (route.mtu / 128).max(2).ilog2(),
+            dest_qp_num: route.peer_number,
+            rq_psn: route.peer_first_packet,
+            sq_psn: route.first_packet,
+            max_dest_rd_atomic: if route.serves { route.reads } else { 1 },
+            max_rd_atomic: if route.serves { 1 } else { route.reads },
+            timeout: route.ack_timeout,
+            retry_cnt: route.retries,
+            ah_attr: sys::ibv_ah_attr {
+                is_global: global.is_some().into(),
+                grh: global.unwrap_or_default(),
+                dlid: route.peer_lid,
+                port_num: route.port,
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        #[rustfmt::skip]
+        let steps = [
+            (sys::IBV_QPS_INIT, sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS),
+            (sys::IBV_QPS_RTR, sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN
+                | sys::IBV_QP_RQ_PSN | sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER),
+            (sys::IBV_QPS_RTS, sys::IBV_QP_SQ_PSN | sys::IBV_QP_TIMEOUT | sys::IBV_QP_RETRY_CNT
+                | sys::IBV_QP_RNR_RETRY | sys::IBV_QP_MAX_QP_RD_ATOMIC),
+        ];
+        steps.into_iter().try_for_each(|(qp_state, mask)| {
+            self.modify(sys::ibv_qp_attr { qp_state, ..all }, mask)
+        })
+    }
+
+    /// Posts the chain and empties it. Only its last request is signalled, with `id`. After an
+    /// error, any prefix of it may be running.
+    ///
+    /// # Safety
+    ///
+    /// The chain's local spans must be valid for reads, since short ones are copied by this call.
+    /// Every other access is the device's, which reaches only registered memory.
+    pub(crate) unsafe fn post(&self, chain: &mut Chain, id: u64) -> io::Result<()> {
+        let post =
+            self.completions.context().operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
+        let Some(first) = chain.seal(id) else { return Ok(()) };
+        let mut refused = null_mut();
+        // SAFETY: `first` heads a list that `chain` owns, and the provider copies what it needs.
+        check(unsafe { post(self.handle.as_ptr(), first, &raw mut refused) })
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // The error state stops it even if destroying fails.
+        let _ =
+            self.modify(sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() }, 0);
+        // SAFETY: the handle is ours.
+        let code =
+            unsafe { self.completions.context().library().ibv_destroy_qp(self.handle.as_ptr()) };
+        destroyed("queue pair", code);
+    }
+}

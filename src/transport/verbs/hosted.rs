@@ -1,0 +1,136 @@
+//! The far ends of the peer's queue pairs. The device serves them without us.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use super::chores::Chores;
+use super::fabric::Fabric;
+use super::failed;
+use super::ffi::{Depths, QueuePair, Span};
+use super::target::News;
+use crate::error::{Error, Result};
+use crate::limits;
+use crate::wire::fault::Fault;
+use crate::wire::rdma::{Endpoint, ToInitiator};
+
+#[derive(Default)]
+pub(super) struct Hosted(HashMap<u64, Stage>);
+
+enum Stage {
+    /// The peer does not know its number yet, so nothing can come through it.
+    Opening {
+        wanted: bool,
+    },
+    Open(QueuePair),
+    /// Cancelled once it is destroyed.
+    Closing(CancellationToken),
+}
+
+/// Slow.
+fn open(fabric: &Fabric, nic: usize, peer: &Endpoint) -> Result<(QueuePair, Endpoint)> {
+    let device = &fabric.nics[nic].device;
+    let pair =
+        QueuePair::new(&device.unused_queue, Depths { requests: 1, entries: 1, inline_bytes: 0 });
+    let pair = pair.map_err(|error| failed("cannot make a queue pair", &error))?;
+    let end = fabric.end(nic, &pair, device.context.capabilities.reads_served, peer.gid)?;
+    fabric.connect(&pair, &end, peer, true)?;
+    Ok((pair, end.endpoint))
+}
+
+impl Hosted {
+    pub(super) fn any_open(&self) -> bool {
+        self.0.values().any(|stage| matches!(stage, Stage::Open(_)))
+    }
+
+    /// An error ends the link.
+    pub(super) fn open(
+        &mut self,
+        id: u64,
+        nic: usize,
+        peer: Endpoint,
+        fabric: &Arc<Fabric>,
+        chores: &Chores<News>,
+    ) -> Result<()> {
+        if nic >= fabric.nics.len()
+            || self.0.len() == limits::LINK_QUEUE_PAIRS
+            || self.0.contains_key(&id)
+        {
+            return Err(Error::protocol("a queue pair that cannot be"));
+        }
+        self.0.insert(id, Stage::Opening { wanted: true });
+        let fabric = Arc::clone(fabric);
+        chores.slowly(move || {
+            News::Opened(
+                id,
+                open(&fabric, nic, &peer).map(|(pair, at)| (pair, at, fabric.probe_page(nic))),
+            )
+        });
+        Ok(())
+    }
+
+    pub(super) fn opened(
+        &mut self,
+        id: u64,
+        opened: Result<(QueuePair, Endpoint, Span)>,
+        chores: &Chores<News>,
+    ) -> Option<ToInitiator> {
+        let wanted = matches!(self.0.remove(&id), Some(Stage::Opening { wanted: true }));
+        let (pair, at, probe) = match opened {
+            Ok(opened) => opened,
+            Err(error) => {
+                return Some(ToInitiator::Closed { pair: id, fault: Some(Fault::new(&error)) });
+            }
+        };
+        self.0.insert(id, Stage::Open(pair));
+        if !wanted {
+            self.close(id, chores);
+        }
+        wanted.then_some(ToInitiator::Opened {
+            pair: id,
+            at,
+            probe: probe.address,
+            probe_key: probe.key,
+        })
+    }
+
+    /// One that is unknown was cut off, and the peer has been told.
+    pub(super) fn close(&mut self, id: u64, chores: &Chores<News>) {
+        let Some(stage) = self.0.remove(&id) else { return };
+        let next = match stage {
+            Stage::Opening { .. } => Stage::Opening { wanted: false },
+            Stage::Open(pair) => {
+                let gone = CancellationToken::new();
+                let in_order = (pair, gone.clone().drop_guard());
+                chores.slowly(move || {
+                    drop(in_order);
+                    News::Destroyed(id)
+                });
+                Stage::Closing(gone)
+            }
+            closing => closing,
+        };
+        self.0.insert(id, next);
+    }
+
+    pub(super) fn destroyed(&mut self, id: u64) -> ToInitiator {
+        self.0.remove(&id);
+        ToInitiator::Closed { pair: id, fault: None }
+    }
+
+    /// When the future ends, nothing that the peer posts on a queue pair it knows of can land.
+    pub(super) fn cut_off(&mut self, chores: &Chores<News>) -> impl Future<Output = ()> + use<> {
+        let open = self.0.iter().filter(|(_, stage)| matches!(stage, Stage::Open(_)));
+        open.map(|(&id, _)| id)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.close(id, chores));
+        let closing = self.0.values().filter_map(|stage| match stage {
+            Stage::Closing(gone) => Some(gone.clone().cancelled_owned()),
+            _ => None,
+        });
+        let all = futures::future::join_all(closing);
+        async { _ = all.await }
+    }
+}

@@ -1,0 +1,87 @@
+//! Registers a region with every device, and finds out which of them are near it.
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::{Device, failed};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
+use crate::memory::{Keys, Memory};
+use crate::wire::keys::KeyMap;
+
+pub(super) fn pin(devices: &[Arc<Device>], memory: &mut Memory) -> Result<()> {
+    memory.set_keys(register(devices, memory));
+    memory.keys().map(drop)
+}
+
+/// The result must go to `memory`, which drops it before its bytes.
+fn register(devices: &[Arc<Device>], memory: &Memory) -> Result<(Keys, Box<dyn Any + Send>)> {
+    let len = memory.len();
+    let piece = devices
+        .iter()
+        .map(|device| device.context.capabilities.region_bytes)
+        .fold(u64::MAX, u64::min);
+    // A power of two keeps aligned blocks in one piece.
+    let piece = 1u64 << piece.max(1).ilog2();
+    if len.div_ceil(piece) > limits::REGION_PIECES {
+        let message = format!(
+            "cannot register {len} bytes for RDMA: a region is at most {} registrations, of {piece} bytes here",
+            limits::REGION_PIECES
+        );
+        return Err(Error::new(ErrorKind::LimitExceeded, message));
+    }
+    let nics = || devices.iter().flat_map(|device| device.ports.iter().map(move |_| device));
+    let (mut local, mut pins) = (KeyMap::new(nics().count()), Vec::new());
+    let mut remote = local.clone();
+    for offset in (0..len).step_by(piece as usize) {
+        let (start, part) = (memory.base().wrapping_add(offset as usize), piece.min(len - offset));
+        let (mut local_keys, mut remote_keys) = (Vec::new(), Vec::new());
+        for device in devices {
+            // SAFETY: the range lies in `memory`, whose bytes outlive its pins and are never behind
+            // a reference.
+            let pin =
+                unsafe { device.context.register(start, part as usize, memory.is_writable()) };
+            let pin = pin.map_err(|error| {
+                let (name, locked) = (device.name(), len.saturating_mul(devices.len() as u64));
+                failed(format_args!("cannot register {len} bytes with {name}, which needs {locked} bytes of locked memory over all devices"), &error)
+            })?;
+            local_keys.extend(device.ports.iter().map(|_| pin.local_key));
+            remote_keys.extend(device.ports.iter().map(|_| pin.remote_key));
+            pins.push(pin);
+        }
+        local.push(start.addr() as u64, part, &local_keys);
+        remote.push(start.addr() as u64, part, &remote_keys);
+    }
+    if let Some(node) = node_of(memory) {
+        let far = nics().map(|device| device.numa_node.is_some_and(|its| its != node));
+        local.far = far.enumerate().map(|(nic, far)| u16::from(far) << nic).sum();
+        remote.far = local.far;
+    }
+    Ok((Keys { local, remote }, Box::new(pins)))
+}
+
+/// The NUMA node of pinned memory, if samples from all over it agree.
+fn node_of(memory: &Memory) -> Option<u32> {
+    const NODE_OF_ADDRESS: libc::c_ulong = 3;
+    const SAMPLES: u64 = 7;
+    let last = memory.len().checked_sub(1)?;
+    let sample = |index: u64| {
+        let (mut node, address) =
+            (0u32, memory.base().wrapping_add((last / SAMPLES * index) as usize));
+        // SAFETY: it writes only `node`, and looks the address up without following it.
+        let code = unsafe {
+            libc::syscall(
+                libc::SYS_get_mempolicy,
+                &raw mut node,
+                0usize,
+                0usize,
+                address,
+                NODE_OF_ADDRESS,
+            )
+        };
+        (code == 0).then_some(node)
+    };
+    let first = sample(0)?;
+    (1..=SAMPLES).all(|index| sample(index) == Some(first)).then_some(first)
+}

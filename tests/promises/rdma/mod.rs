@@ -1,0 +1,6 @@
+//! What only the verbs transport has, and its counterparts of the scenarios about TCP lanes.
+
+pub mod devices;
+pub mod fences;
+pub mod mock_peer;
+pub mod rails;

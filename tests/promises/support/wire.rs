@@ -1,0 +1,146 @@
+//! One of the guest's two RDMA wires, which a test can hold, slow, spoil and cut.
+
+use std::process::Command;
+
+use towline::{Config, Engine};
+
+use super::{Path, in_guest, until};
+
+pub fn lacks_wires(_: Path) -> Option<String> {
+    (!in_guest()).then(|| "needs the wires of scripts/rdma-guest".into())
+}
+
+pub fn run(line: &str) -> String {
+    let mut words = line.split(' ');
+    let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Wire 0 joins rxe0 and rxe1, and wire 1 joins rxe2 and rxe3. Dropping it mends it.
+pub struct Wire(usize);
+
+impl Wire {
+    pub fn new(number: usize) -> Self {
+        assert!(in_guest());
+        Self(number)
+    }
+
+    /// An engine on the near or the far end of each of `wires`.
+    pub fn engine(
+        path: Path,
+        wires: &[usize],
+        far: bool,
+        change: impl FnOnce(&mut Config),
+    ) -> Engine {
+        path.engine_with(|config| {
+            config.rdma_devices =
+                wires.iter().map(|wire| format!("rxe{}", 2 * wire + usize::from(far))).collect();
+            change(config);
+        })
+    }
+
+    fn ends(&self) -> [String; 2] {
+        [0, 1].map(|end| format!("roce{}", 2 * self.0 + end))
+    }
+
+    /// Sends packets through `discipline`, and no longer through any earlier one.
+    fn shape(&self, discipline: &str) {
+        for end in self.ends() {
+            run(&format!(
+                "tc qdisc replace dev {end} root handle 1: prio bands 2 priomap{}",
+                " 1".repeat(16)
+            ));
+            run(&format!("tc qdisc replace dev {end} parent 1:2 {discipline}"));
+        }
+    }
+
+    pub fn hold(&self) {
+        self.shape("plug limit 100000000");
+    }
+
+    /// Lets about `bytes` through each way, and holds the rest.
+    pub fn allow(&self, bytes: u64) {
+        self.shape(&format!("tbf rate 8bit burst {bytes} limit 100000000"));
+    }
+
+    pub fn throttle(&self, bytes_a_second: u64) {
+        self.shape(&format!("tbf rate {bytes_a_second}bps burst 16384 limit 100000000"));
+    }
+
+    pub fn lose(&self, percent: u32) {
+        self.shape(&format!("netem loss {percent}% limit 100000"));
+    }
+
+    /// What is held stays so, and later packets overtake it.
+    pub fn let_new_packets_pass(&self) {
+        for end in self.ends() {
+            run(&format!(
+                "tc qdisc change dev {end} root handle 1: prio bands 2 priomap{}",
+                " 0".repeat(16)
+            ));
+        }
+    }
+
+    /// Delivers what is held. Then it is a plain wire again.
+    pub fn release(&self) {
+        for end in self.ends() {
+            let shown = run(&format!("tc qdisc show dev {end}"));
+            if shown.contains("plug") {
+                run(&format!("tc qdisc change dev {end} parent 1:2 plug release_indefinite"));
+            } else if shown.contains("tbf") {
+                run(&format!(
+                    "tc qdisc change dev {end} parent 1:2 tbf rate 10gbit burst 1000000 limit 100000000"
+                ));
+            }
+            while self.count(&end, "backlog") > 0 {
+                // Only a packet makes a token bucket look at its queue again.
+                run(&format!("ip neighbour replace 198.18.{}.9 dev {end} use", self.0));
+            }
+        }
+        self.unshape();
+    }
+
+    fn unshape(&self) {
+        for end in self.ends() {
+            // It fails if there is none.
+            Command::new("tc").args(["qdisc", "del", "dev", &end, "root"]).output().unwrap();
+        }
+    }
+
+    fn count(&self, end: &str, what: &str) -> u64 {
+        let shown: serde_json::Value =
+            serde_json::from_str(&run(&format!("tc -s -j qdisc show dev {end}"))).unwrap();
+        shown[0][what].as_u64().unwrap()
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.ends().iter().map(|end| self.count(end, "drops")).sum()
+    }
+
+    /// Waits until a whole packet of data is held.
+    pub async fn holding(&self) {
+        until(|| self.ends().iter().any(|end| self.count(end, "backlog") >= 4096)).await;
+    }
+
+    /// Takes the far end down, and so both ports.
+    pub fn cut(&self) {
+        run(&format!("ip link set {} down", self.ends()[1]));
+    }
+
+    pub fn set_far_mtu(&self, mtu: u32) {
+        run(&format!("ip link set {} mtu {mtu}", self.ends()[1]));
+    }
+
+    pub fn mend(&self) {
+        self.unshape();
+        run(&format!("ip link set {} mtu 4200 up", self.ends()[1]));
+        while run("rdma link").contains("DOWN") {}
+    }
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        self.mend();
+    }
+}
