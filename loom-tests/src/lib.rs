@@ -1,4 +1,4 @@
-//! Runs the shipped slice counter and lease gate under loom, with plain `cargo test`.
+//! Runs the shipped `src/sync` under loom, with plain `cargo test`.
 //!
 //! Every model puts a loom cell where the transferred bytes would be, so that a missing ordering
 //! shows as a data race. `weaken.sh` proves that.
@@ -6,9 +6,16 @@
 
 #[path = "../../src/sync/counter.rs"]
 mod counter;
+#[path = "../../src/sync/doze.rs"]
+mod doze;
+#[allow(dead_code)]
 #[path = "../../src/sync/gate.rs"]
 mod gate;
 mod models;
+#[allow(dead_code)]
+#[path = "../../src/sync/pipeline.rs"]
+mod pipeline;
+mod poller;
 
 mod shim {
     pub use loom::sync::atomic::{AtomicU64, AtomicUsize};

@@ -10,7 +10,7 @@ use crate::counter::Counter;
 use crate::gate::Gate;
 
 /// Without a bound on preemptions, the models with three threads take many minutes.
-fn model(test: fn()) {
+pub fn model(test: fn()) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(3);
     builder.check(test);

@@ -23,7 +23,8 @@ const FUNCTIONS: &str = "\
     ibv_reg_mr_iova2|ibv_(create|destroy)_(comp_channel|cq|qp)|ibv_get_cq_event|\
     ibv_ack_cq_events|ibv_modify_qp|ibv_wc_status_str";
 
-const TYPES: &str = "ibv_(port_attr|access_flags|qp_attr_mask|send_flags|gid_type)|ib_uverbs_query_port_flags";
+const TYPES: &str =
+    "ibv_(port_attr|access_flags|qp_attr_mask|send_flags|gid_type)|ib_uverbs_query_port_flags";
 
 /// Only ever behind a pointer that we do not follow.
 const OPAQUE: &str = "ibv_(srq|wq|ah|mw|recv_wr|mw_bind|qp_ex)";

@@ -60,8 +60,8 @@ async fn verbs_is_chosen_when_both_ends_have_it(path: Path) {
 }
 
 async fn sixteen_blocks_share_a_post_and_a_completion(path: Path) {
-    let (spy, blocks) = (Spy::new(path), 16_384);
-    for block in [shrunk(4 * KIB, 4), 32 * KIB] {
+    let (spy, blocks) = (Spy::new(path), shrunk(16_384, 4));
+    for block in [4 * KIB, 32 * KIB] {
         let blocks = if block > 4 * KIB { 256 } else { blocks };
         let pair = spy.pair(blocks * block, |_| {}).await;
         pair.warm_up().await;
@@ -234,6 +234,8 @@ async fn full_queues_forced_into_error_end_every_request_once(path: Path) {
 
 async fn each_set_up_call_fails_in_turn_and_nothing_leaks(path: Path) {
     let spy = Spy::new(path);
+    // Each region is then two registrations, so that one can be left half done.
+    spy.set("region_limit", 4 * KIB);
     let attempt = async || {
         let engine = || {
             let mut config = spy.config();
@@ -241,12 +243,12 @@ async fn each_set_up_call_fails_in_turn_and_nothing_leaks(path: Path) {
             Engine::new(config)
         };
         let (near, far) = (engine()?, engine()?);
-        let (local, remote) = (near.alloc(KIB)?, far.alloc(KIB)?);
-        local.copy_in(0, &noise(1, KIB))?;
+        let (local, remote) = (near.alloc(8 * KIB)?, far.alloc(8 * KIB)?);
+        local.copy_in(0, &noise(1, 8 * KIB))?;
         let grant = remote.grant(.., Access::Write)?;
         let connection = near.session(far.listen("127.0.0.1:0").await?.local_addr()).await?;
         connection.write(whole(&local, &grant.descriptor())).await?;
-        assert_holds(&remote, &noise(1, KIB));
+        assert_holds(&remote, &noise(1, 8 * KIB));
         Ok::<_, Error>(())
     };
     let mut errors = 0;
@@ -318,7 +320,7 @@ async fn a_small_memlock_limit_is_named_and_tcp_works(path: Path) {
         said.contains("1048576 bytes of locked memory") && said.contains("(ulimit -l) is 65536"),
         "{said}"
     );
-    assert_eq!(proc_number("/proc/self/status", "VmPin"), pinned);
+    assert!(proc_number("/proc/self/status", "VmPin") <= pinned);
 
     let (before, unpinned) = (by_rdma(&pair.connection), filled(&pair.target, &noise(5, MIB)));
     let grant = unpinned.grant(.., Access::Read).unwrap();

@@ -1,6 +1,7 @@
 //! One of the guest's two RDMA wires, which a test can hold, slow, spoil and cut.
 
-use std::process::Command;
+use std::io::Write;
+use std::process::{Command, Stdio};
 
 use towline::{Config, Engine};
 
@@ -15,6 +16,19 @@ pub fn run(line: &str) -> String {
     let output = Command::new(words.next().unwrap()).args(words).output().unwrap();
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// One process for all, since starting one is slow in the guest.
+fn tc(changes: &[String]) {
+    let mut child = Command::new("tc").args(["-batch", "-"]).stdin(Stdio::piped()).spawn().unwrap();
+    changes
+        .iter()
+        .for_each(|change| writeln!(child.stdin.as_ref().unwrap(), "qdisc {change}").unwrap());
+    assert!(child.wait().unwrap().success(), "{changes:?}");
+}
+
+fn to_band(band: u8) -> String {
+    format!("prio bands 2 priomap{}", format!(" {band}").repeat(16))
 }
 
 /// Wire 0 joins rxe0 and rxe1, and wire 1 joins rxe2 and rxe3. Dropping it mends it.
@@ -46,12 +60,15 @@ impl Wire {
 
     /// Sends packets through `discipline`, and no longer through any earlier one.
     fn shape(&self, discipline: &str) {
+        self.unshape();
         for end in self.ends() {
-            run(&format!(
-                "tc qdisc replace dev {end} root handle 1: prio bands 2 priomap{}",
-                " 1".repeat(16)
-            ));
-            run(&format!("tc qdisc replace dev {end} parent 1:2 {discipline}"));
+            // A delay detaches packets from their queue pair, as leaving the host would. Soft-RoCE
+            // cannot destroy one whose packets are still queued, and crashes if it tries for long.
+            tc(&[
+                format!("add dev {end} root handle 9: netem delay 1us limit 1000000"),
+                format!("add dev {end} parent 9:1 handle 1: {}", to_band(1)),
+                format!("add dev {end} parent 1:2 {discipline}"),
+            ]);
         }
     }
 
@@ -74,12 +91,7 @@ impl Wire {
 
     /// What is held stays so, and later packets overtake it.
     pub fn let_new_packets_pass(&self) {
-        for end in self.ends() {
-            run(&format!(
-                "tc qdisc change dev {end} root handle 1: prio bands 2 priomap{}",
-                " 0".repeat(16)
-            ));
-        }
+        tc(&self.ends().map(|end| format!("change dev {end} parent 9:1 handle 1: {}", to_band(0))));
     }
 
     /// Delivers what is held. Then it is a plain wire again.
