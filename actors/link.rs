@@ -127,17 +127,17 @@ impl Link {
             };
             unhandled.map_or(Ok(()), |message| protocol.receive(message, now))?;
         }
-        let (by_rdma, mut heard) = (self.verbs.as_ref().map_or(0, verbs::Link::activity), 0);
-        for index in 0..self.shape.shards {
-            let activity = self.shards.get(index).map_or(0, |shard| shard.activity());
-            protocol.observe(index, activity + by_rdma, now);
+        let mut heard = 0;
+        for (index, activity) in self.shards.iter().map(|shard| shard.activity()).enumerate() {
+            protocol.observe(index, activity, now);
             heard += activity;
         }
         if std::mem::replace(&mut self.heard, heard) != heard {
             protocol.heard(now);
         }
-        if !self.verbs.as_ref().is_some_and(verbs::Link::is_trying) {
-            protocol.link_ready(now);
+        match &mut self.verbs {
+            Some(verbs) => verbs.report(protocol, now),
+            None => protocol.link_ready(now),
         }
         Ok(())
     }

@@ -107,6 +107,12 @@ pub struct Config {
     pub rdma_mtu: u64,
     /// `TOWLINE_RDMA_TRAFFIC_CLASS`
     pub rdma_traffic_class: u8,
+    /// `TOWLINE_RDMA_SERVICE_LEVEL`
+    pub rdma_service_level: u8,
+    /// `TOWLINE_RDMA_PKEY_INDEX`
+    pub rdma_pkey_index: u8,
+    /// `TOWLINE_RDMA_RELAXED_ORDERING`
+    pub rdma_relaxed_ordering: bool,
     /// `TOWLINE_RDMA_ACK_TIMEOUT`
     pub rdma_ack_timeout: u8,
     /// `TOWLINE_RDMA_RETRY_COUNT`
@@ -165,6 +171,9 @@ impl Default for Config {
             rdma_gid_index: None,
             rdma_mtu: 4096,
             rdma_traffic_class: 0,
+            rdma_service_level: 0,
+            rdma_pkey_index: 0,
+            rdma_relaxed_ordering: true,
             rdma_ack_timeout: 14,
             rdma_retry_count: 7,
             rdma_device_affinity: false,

@@ -25,6 +25,12 @@ pub(crate) struct Keys {
     pub(crate) remote: KeyMap,
 }
 
+/// A device's right to the bytes, which ends when this is dropped.
+pub(crate) trait Pins: Send {
+    /// Drops the pins and then what owns the bytes, perhaps later and on another thread.
+    fn drop_before(self: Box<Self>, bytes: Box<dyn Any + Send>);
+}
+
 pub(crate) struct Memory {
     engine: EngineId,
     spare_lists: Arc<SpareLists>,
@@ -33,8 +39,7 @@ pub(crate) struct Memory {
     writable: bool,
     gate: Arc<Gate>,
     keys: Option<Result<Keys>>,
-    /// The registrations behind `keys`. Before the bytes' owners, so that it is dropped first.
-    pins: Mutex<Option<Box<dyn Any + Send>>>,
+    pins: Mutex<Option<Box<dyn Pins>>>,
     mapping: Mutex<Option<MmapMut>>,
     lender: Mutex<Option<Box<dyn Any + Send>>>,
 }
@@ -68,7 +73,8 @@ impl Memory {
         // Scattered blocks miss the TLB otherwise. It is only a hint, so a refusal is no error.
         let _ = mapping.advise(Advice::HugePage);
         let memory = Self::new(engine, mapping.as_mut_ptr(), len, true);
-        Ok(Self { mapping: Mutex::new(Some(mapping)), ..memory })
+        *memory.mapping.lock() = Some(mapping);
+        Ok(memory)
     }
 
     /// # Safety
@@ -85,7 +91,9 @@ impl Memory {
         if base.is_null() || !fits(base as u64, len, u64::MAX) || len > isize::MAX as u64 {
             return Err(Error::invalid(format!("cannot lend {len} bytes at address {base:p}")));
         }
-        Ok(Self { lender: Mutex::new(Some(lender)), ..Self::new(engine, base, len, writable) })
+        let memory = Self::new(engine, base, len, writable);
+        *memory.lender.lock() = Some(lender);
+        Ok(memory)
     }
 
     #[inline]
@@ -117,7 +125,7 @@ impl Memory {
     }
 
     /// Keeps `pins` for as long as the bytes are valid, and no longer. Call it before the memory is shared.
-    pub(crate) fn set_keys(&mut self, registered: Result<(Keys, Box<dyn Any + Send>)>) {
+    pub(crate) fn set_keys(&mut self, registered: Result<(Keys, Box<dyn Pins>)>) {
         self.keys = Some(registered.map(|(keys, pins)| {
             *self.pins.get_mut() = Some(pins);
             keys
@@ -189,5 +197,16 @@ impl Memory {
     /// Gives away allocated memory, once. Gives nothing until the gate is quiet.
     pub(crate) fn take_mapping(&self) -> Option<MmapMut> {
         self.unpin().then(|| self.mapping.lock().take())?
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Some(pins) = self.pins.get_mut().take() {
+            pins.drop_before(Box::new((
+                self.mapping.get_mut().take(),
+                self.lender.get_mut().take(),
+            )));
+        }
     }
 }

@@ -9,7 +9,7 @@ mod plan;
 mod request;
 mod scatter;
 
-pub(crate) use backing::{Keys, Memory};
+pub(crate) use backing::{Keys, Memory, Pins};
 pub(crate) use file::GrantedFile;
 pub(crate) use grants::{Entry, Grants, Issued, Target};
 pub(crate) use plan::Plan;

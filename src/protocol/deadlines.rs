@@ -21,6 +21,7 @@ const PAUSE_PER_JOB: Duration = Duration::from_micros(2);
 
 pub(super) struct Liveness {
     heard_at: Instant,
+    served_at: Instant,
     resumed_at: Instant,
     heartbeat: Duration,
     next_heartbeat: Instant,
@@ -32,6 +33,7 @@ impl Liveness {
         let heartbeat = patience.clamp(*DURATIONS.start(), *DURATIONS.end()) / LOOKS_PER_TIMEOUT;
         Self {
             heard_at: now,
+            served_at: now,
             resumed_at: now,
             heartbeat,
             next_heartbeat: now + heartbeat,
@@ -54,6 +56,20 @@ impl Protocol {
     pub(crate) fn observe(&mut self, shard: usize, activity: u64, now: Instant) {
         if let Some(link) = &mut self.link {
             link.scheduler.observe(shard, activity, now);
+        }
+    }
+
+    /// Takes note that our slices are moving by RDMA.
+    pub(crate) fn bypass_moved(&mut self, now: Instant) {
+        if let Some(link) = &mut self.link {
+            link.scheduler.bypass_moved(now);
+        }
+    }
+
+    /// Takes note that the peer is reading our memory by RDMA.
+    pub(crate) fn served(&mut self, now: Instant) {
+        if let Some(link) = &mut self.link {
+            link.liveness.served_at = now;
         }
     }
 
@@ -152,10 +168,9 @@ impl Protocol {
                 let sends = &mut link.messages.sends;
                 // Sweeps go in order, so a message that is being read vouches for those behind it.
                 if job.moved.load(Ordering::Relaxed) > 0 {
-                    sends.moved_at = link
-                        .scheduler
-                        .moved_at(id)
-                        .map_or(sends.moved_at, |at| at.max(sends.moved_at));
+                    let read_at =
+                        link.scheduler.moved_at(id).into_iter().chain([link.liveness.served_at]);
+                    sends.moved_at = read_at.fold(sends.moved_at, Instant::max);
                 }
                 (Some(sends.moved_at), "the peer did not receive the message")
             }

@@ -99,6 +99,8 @@ pub(crate) struct Job {
     /// The plan's length, until a receive learns its message's.
     pub(crate) total: AtomicU64,
     pub(crate) patience: Mutex<Patience>,
+    /// When a transport last saw the queue move that one of its slices is in.
+    pub(crate) vouched_at: Mutex<Option<Instant>>,
     pub(crate) ledger: Arc<Ledger>,
     counter: Counter<Error>,
     started: Instant,
@@ -123,6 +125,7 @@ impl Job {
             notice,
             moved: Arc::default(),
             patience: Mutex::default(),
+            vouched_at: Mutex::default(),
             ledger,
             started: Instant::now(),
         }
@@ -145,6 +148,11 @@ impl Job {
     /// Local memory is touched only under this gate.
     pub(crate) fn gate(&self) -> &Arc<Gate> {
         self.counter.gate()
+    }
+
+    /// Says that the job is making progress, in a queue that its shard knows nothing of.
+    pub(crate) fn vouch(&self, now: Instant) {
+        *self.vouched_at.lock() = Some(now);
     }
 
     pub(crate) fn outcome(&self) -> Option<Result<()>> {

@@ -54,6 +54,9 @@ struct Load {
     bytes: u64,
     slices: usize,
     activity: u64,
+    /// When the shard itself last moved bytes.
+    active_at: Instant,
+    /// When anything dealt to it last moved, by RDMA too.
     moved_at: Instant,
 }
 
@@ -65,6 +68,8 @@ struct Flow {
     turn: u64,
     unanswered: [u8; limits::LANES],
     abandoned: bool,
+    /// When it last got its first slice in flight, or an answer.
+    moved_at: Option<Instant>,
 }
 
 impl Flow {
@@ -79,7 +84,7 @@ impl Flow {
 
 impl Scheduler {
     pub(super) fn new(shape: Shape, now: Instant) -> Self {
-        let idle = |_| Load { bytes: 0, slices: 0, activity: 0, moved_at: now };
+        let idle = |_| Load { bytes: 0, slices: 0, activity: 0, active_at: now, moved_at: now };
         Self {
             shape,
             shards: (0..shape.shards).map(idle).collect(),
@@ -98,7 +103,16 @@ impl Scheduler {
         let (long, turn) = (bytes > SHORT_TRANSFER, self.next_turn);
         self.flows.insert(
             id,
-            Flow { job, message, rest, long, turn, unanswered: [0; _], abandoned: false },
+            Flow {
+                job,
+                message,
+                rest,
+                long,
+                turn,
+                unanswered: [0; _],
+                abandoned: false,
+                moved_at: None,
+            },
         );
         self.turns[usize::from(long)].insert(turn, id);
         self.next_turn += 1;
@@ -144,6 +158,9 @@ impl Scheduler {
         }
         load.bytes += cut.bytes();
         load.slices += 1;
+        if flow.in_flight() == 0 {
+            flow.moved_at = Some(now);
+        }
         flow.unanswered[shard] += 1;
         Some(Slice { job: Arc::clone(&flow.job), cut, shard, message: flow.message })
     }
@@ -153,7 +170,7 @@ impl Scheduler {
         let load = &mut self.shards[shard];
         (load.bytes, load.slices, load.moved_at) = (load.bytes - bytes, load.slices - 1, now);
         let flow = self.flows.get_mut(&id).expect("a flow outlives its slices");
-        flow.unanswered[shard] -= 1;
+        (flow.unanswered[shard], flow.moved_at) = (flow.unanswered[shard] - 1, Some(now));
         let abandoned = flow.abandoned;
         if abandoned && flow.writes() {
             self.stragglers -= 1;
@@ -182,17 +199,25 @@ impl Scheduler {
     pub(super) fn observe(&mut self, shard: usize, activity: u64, now: Instant) {
         let load = &mut self.shards[shard];
         if load.activity != activity {
-            (load.activity, load.moved_at) = (activity, now);
+            (load.activity, load.active_at, load.moved_at) = (activity, now, now);
         }
     }
 
-    /// When a shard that the job waits on last moved: one with its slices or, failing that, any.
+    /// Takes note that slices, of any shard, are moving by RDMA.
+    pub(super) fn bypass_moved(&mut self, now: Instant) {
+        self.shards.iter_mut().for_each(|load| load.moved_at = now);
+    }
+
+    /// When what the job waits on last moved: the queues that hold its slices or, failing those, any.
     pub(super) fn moved_at(&self, id: JobId) -> Option<Instant> {
-        let flow = self.flows.get(&id).filter(|flow| flow.in_flight() > 0);
-        let awaited = |shard: usize| flow.is_none_or(|flow| flow.unanswered[shard] > 0);
-        (0..self.shards.len())
-            .filter(|&shard| awaited(shard))
-            .map(|shard| self.shards[shard].moved_at)
+        let Some(flow) = self.flows.get(&id).filter(|flow| flow.in_flight() > 0) else {
+            return self.shards.iter().map(|load| load.moved_at).max();
+        };
+        let awaited = self.shards.iter().zip(flow.unanswered).filter(|&(_, slices)| slices > 0);
+        awaited
+            .map(|(load, _)| load.active_at)
+            .chain(flow.moved_at)
+            .chain(*flow.job.vouched_at.lock())
             .max()
     }
 

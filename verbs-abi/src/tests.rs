@@ -45,7 +45,7 @@ fn sizes_and_offsets_agree() {
         ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
         ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, sq_sig_all }
         ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class }
-        ibv_ah_attr { grh, dlid, is_global, port_num }
+        ibv_ah_attr { grh, dlid, sl, is_global, port_num }
         ibv_qp_attr {
             qp_state, path_mtu, rq_psn, sq_psn, dest_qp_num, qp_access_flags, ah_attr, pkey_index,
             max_rd_atomic, max_dest_rd_atomic, min_rnr_timer, port_num, timeout, retry_cnt, rnr_retry
@@ -96,6 +96,8 @@ fn constants_agree() {
         IBV_GID_TYPE_ROCE_V2 = IBV_GID_TYPE_ROCE_V2,
         IBV_EVENT_PORT_ACTIVE = IBV_EVENT_PORT_ACTIVE,
         IBV_EVENT_PORT_ERR = IBV_EVENT_PORT_ERR,
+        IBV_EVENT_CQ_ERR = IBV_EVENT_CQ_ERR,
+        IBV_FORK_DISABLED = IBV_FORK_DISABLED,
         IBV_EVENT_DEVICE_FATAL = IBV_EVENT_DEVICE_FATAL,
         IBV_ACCESS_LOCAL_WRITE = access::IBV_ACCESS_LOCAL_WRITE.0,
         IBV_ACCESS_REMOTE_WRITE = access::IBV_ACCESS_REMOTE_WRITE.0,

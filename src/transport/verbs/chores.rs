@@ -6,10 +6,14 @@ use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
+use tokio::runtime::Handle;
+
+use super::pools::Pools;
 
 /// Queue pairs, holds and slices bound what is in it.
 pub(super) struct Chores<T> {
-    blocking: tokio::runtime::Handle,
+    general: Handle,
+    fences: Handle,
     sender: UnboundedSender<T>,
     receiver: UnboundedReceiver<T>,
     waits: FuturesUnordered<LocalBoxFuture<'static, Option<T>>>,
@@ -17,24 +21,35 @@ pub(super) struct Chores<T> {
 }
 
 impl<T: Send + 'static> Chores<T> {
-    pub(super) fn new(blocking: tokio::runtime::Handle) -> Self {
+    pub(super) fn new(pools: &Pools) -> Self {
         let (sender, receiver) = mpsc::unbounded();
-        Self { blocking, sender, receiver, waits: FuturesUnordered::new(), ready: Vec::new() }
+        let (general, fences) = (pools.general.clone(), pools.fences.clone());
+        Self {
+            general,
+            fences,
+            sender,
+            receiver,
+            waits: FuturesUnordered::new(),
+            ready: Vec::new(),
+        }
     }
 
     pub(super) fn sender(&self) -> UnboundedSender<T> {
         self.sender.clone()
     }
 
-    /// Runs it off the I/O threads. It runs to its end even if the link is gone by then.
-    pub(super) fn slowly(&self, call: impl FnOnce() -> T + Send + 'static) {
-        let sender = self.sender();
-        self.blocking.spawn_blocking(move || drop(sender.unbounded_send(call())));
+    pub(super) fn open(&self, call: impl FnOnce() -> T + Send + 'static) {
+        self.run_on(&self.general, call);
     }
 
-    /// Drops it off the I/O threads.
-    pub(super) fn discard(&self, handles: impl Send + 'static) {
-        self.blocking.spawn_blocking(move || drop(handles));
+    pub(super) fn destroy(&self, call: impl FnOnce() -> T + Send + 'static) {
+        self.run_on(&self.fences, call);
+    }
+
+    /// Runs it on a thread of `pool`. It runs to its end even if the link is gone by then.
+    pub(super) fn run_on(&self, pool: &Handle, call: impl FnOnce() -> T + Send + 'static) {
+        let sender = self.sender();
+        pool.spawn_blocking(move || drop(sender.unbounded_send(call())));
     }
 
     pub(super) fn wait(&self, future: impl Future<Output = Option<T>> + 'static) {

@@ -5,7 +5,7 @@
 //! that another needs. When the queues are full, another is opened.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -22,6 +22,9 @@ pub(super) struct Queues {
     all: Mutex<Vec<Arc<Shared>>>,
     /// How many to open before any is shared.
     spread: usize,
+    /// That many of `all` take no more queue pairs.
+    retired: AtomicUsize,
+    opened: AtomicUsize,
     depth: usize,
 }
 
@@ -67,6 +70,8 @@ impl Queues {
             context: Arc::clone(context),
             stations: (0..config.rdma_workers).map(station).collect::<io::Result<_>>()?,
             all: Mutex::default(),
+            retired: AtomicUsize::new(0),
+            opened: AtomicUsize::new(0),
             spread: config.rdma_shards.max(config.rdma_workers),
             depth: config.rdma_cq_depth.min(context.capabilities.cq_depth),
         })
@@ -80,18 +85,26 @@ impl Queues {
         self.depth
     }
 
+    /// One of the queues has failed. Its queue pairs fail with it, and their successors need another.
+    pub(super) fn retire(&self) {
+        self.retired.store(self.opened.load(Ordering::Relaxed), Ordering::Relaxed);
+    }
+
     /// `room` must be at most `depth`. It may open a queue, so it is slow.
     pub(super) fn reserve(&self, room: usize) -> io::Result<Seat> {
         let mut all = self.all.lock();
-        let emptiest = all
+        let usable = &all[self.retired.load(Ordering::Relaxed)..];
+        let emptiest = usable
             .iter()
             .map(|shared| (shared.seats.lock().free, shared))
             .max_by_key(|&(free, _)| free);
-        let shared = match emptiest.filter(|&(free, _)| free >= room && all.len() >= self.spread) {
+        let shared = match emptiest.filter(|&(free, _)| free >= room && usable.len() >= self.spread)
+        {
             Some((_, shared)) => Arc::clone(shared),
             None => {
                 let shared = self.open(all.len())?;
                 all.push(Arc::clone(&shared));
+                self.opened.store(all.len(), Ordering::Relaxed);
                 shared
             }
         };

@@ -3,14 +3,16 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use super::completions::{Queues, Station};
 use super::ffi::{CompletionQueue, Context, Event, QueuePair, Readiness, Route, Span};
+use super::pools::Pools;
 use super::staging::Staging;
 use super::survey::{self, Usable};
 use super::{failed, pinning};
 use crate::config::Config;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::id;
 use crate::memory::{Grants, Memory};
 use crate::wire::keys::KeyMap;
@@ -19,6 +21,9 @@ use crate::wire::rdma::{Endpoint, Gid, NicCard};
 /// A probe fills a packet of the largest MTU, since a path may lose only those.
 pub(super) const PROBE_BYTES: u32 = 4096;
 
+/// Above the number of threads that may be destroying queue pairs at once.
+const HOSTS_QUEUE_DEPTH: usize = 511;
+
 pub(crate) struct Fabric {
     pub(super) config: Config,
     pub(super) grants: Arc<Grants>,
@@ -26,6 +31,7 @@ pub(crate) struct Fabric {
     /// The ports of the devices, in order.
     pub(super) nics: Vec<Nic>,
     pub(super) staging: Staging,
+    pub(super) pools: Pools,
     /// What peers write and read to try a path.
     probe: Memory,
     /// Where our own probes and flushes land. No peer gets its key.
@@ -36,10 +42,11 @@ pub(crate) struct Device {
     pub(super) context: Arc<Context>,
     pub(super) numa_node: Option<u32>,
     pub(super) queues: Queues,
-    /// For the queue pairs that we host. They post nothing, so it stays empty.
-    pub(super) unused_queue: Arc<CompletionQueue>,
+    /// For the queue pairs that we host. They post nothing, so no poller looks at it.
+    pub(super) hosts_queue: Arc<CompletionQueue>,
     /// Each port in use, and whether it is up.
     pub(super) ports: Vec<(u8, AtomicBool)>,
+    failed: AtomicBool,
 }
 
 pub(super) struct Nic {
@@ -76,9 +83,15 @@ impl Fabric {
             }
             devices.push(device);
         }
+        if devices[0].context.is_unsafe_to_fork() {
+            tracing::warn!(
+                "this kernel does not keep RDMA memory safe across fork: set RDMAV_FORK_SAFE=1 if the process forks"
+            );
+        }
+        let pools = Pools::new()?;
         let page = || {
             let mut page = Memory::allocate(grants, PROBE_BYTES.into())?;
-            pinning::pin(&devices, &mut page).map(|()| page)
+            pinning::pin(&devices, config, &pools, &mut page).map(|()| page)
         };
         let (probe, sink, staging) = (page()?, page()?, Staging::default());
         Ok(Arc::new(Self {
@@ -87,6 +100,7 @@ impl Fabric {
             devices,
             nics,
             staging,
+            pools,
             probe,
             sink,
         }))
@@ -102,7 +116,12 @@ impl Fabric {
 
     /// Registers the memory with every device. After an error, it keeps that as its reason.
     pub(crate) fn pin(&self, memory: &mut Memory) -> Result<()> {
-        pinning::pin(&self.devices, memory)
+        pinning::pin(&self.devices, &self.config, &self.pools, memory)
+    }
+
+    /// A rail must be found dead before the link is.
+    pub(super) fn rail_timeout(&self) -> Duration {
+        self.config.rdma_rail_timeout.min(self.config.peer_timeout / 2)
     }
 
     pub(super) fn probe_page(&self, nic: usize) -> Span {
@@ -120,6 +139,9 @@ impl Fabric {
     /// Looks at the port afresh, since addresses and MTUs change while an engine runs.
     pub(super) fn end(&self, nic: usize, pair: &QueuePair, reads: u8, peer: Gid) -> Result<End> {
         let Nic { device, place, .. } = &self.nics[nic];
+        if device.has_failed() {
+            return Err(Error::new(ErrorKind::Io, "the device has failed"));
+        }
         let port = device.ports[*place].0;
         let (state, gids) = survey::look_at(&device.context, port)?;
         let entry = survey::address_for(&state, &gids, &self.config, Some(peer))?;
@@ -152,6 +174,8 @@ impl Fabric {
             peer_number: theirs.number,
             peer_lid: theirs.lid,
             global: global.then_some((ours.gid_index, theirs.gid.value.to_be_bytes())),
+            partition: config.rdma_pkey_index,
+            service_level: config.rdma_service_level,
             traffic_class: config.rdma_traffic_class,
             first_packet: near.first_packet,
             peer_first_packet: theirs.first_packet,
@@ -176,7 +200,7 @@ fn first_span(map: &KeyMap, nic: usize) -> Span {
 
 impl Nic {
     pub(super) fn is_up(&self) -> bool {
-        self.device.ports[self.place].1.load(Ordering::Relaxed)
+        self.device.ports[self.place].1.load(Ordering::Relaxed) && !self.device.has_failed()
     }
 }
 
@@ -186,7 +210,9 @@ impl Device {
         let unprepared = |error| failed(format_args!("cannot prepare {}", context.name), &error);
         Ok(Self {
             queues: Queues::new(&context, config).map_err(unprepared)?,
-            unused_queue: CompletionQueue::new(&context, 1, None, 0, 0).map_err(unprepared)?,
+            failed: AtomicBool::new(false),
+            hosts_queue: CompletionQueue::new(&context, HOSTS_QUEUE_DEPTH, None, 0, 0)
+                .map_err(unprepared)?,
             ports: ports.iter().map(|usable| (usable.port, AtomicBool::new(true))).collect(),
             numa_node,
             context,
@@ -210,6 +236,7 @@ impl Device {
     pub(crate) fn take_event(&self) -> io::Result<()> {
         match self.context.next_event()? {
             Event::DeviceFailed => return Err(io::Error::other("it reported a fatal error")),
+            Event::QueueFailed => self.queues.retire(),
             Event::Other(kind) => tracing::debug!(kind, "RDMA event"),
             Event::PortChanged => {
                 for (port, up) in &self.ports {
@@ -226,6 +253,10 @@ impl Device {
 
     pub(crate) fn give_up(&self, error: &io::Error) {
         tracing::error!(%error, "RDMA device {} has failed, and is used no more", self.name());
-        self.ports.iter().for_each(|(_, up)| up.store(false, Ordering::Relaxed));
+        self.failed.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Relaxed)
     }
 }

@@ -48,6 +48,10 @@ impl Parcel {
         Self { slice, loan: None, failures: 0, barred: None, lease }
     }
 
+    pub(super) fn bar(self, reason: Error) -> Self {
+        Self { barred: Some(reason), ..self }
+    }
+
     pub(super) fn is_unwanted(&self) -> bool {
         self.slice.job.gate().is_closed()
     }
@@ -186,7 +190,7 @@ impl Flight {
         let (plan, writes, budget) =
             (&self.parcel.slice.job.plan, self.writes(), rules.chain_bytes - *bytes);
         let (loan, position) = (self.parcel.loan.as_ref(), self.bytes() - self.rest.bytes());
-        let (mut room, mut last) = (budget, None);
+        let mut room = budget;
         // Looking a segment up costs more than a block does, so the last ones are kept.
         let (mut tables, mut near, mut far) = (None, Segment::default(), Segment::default());
         'chain: for group in self.rest.groups(plan.list()) {
@@ -222,13 +226,12 @@ impl Flight {
                         }
                         chain.push(writes, local, remote, len as u32);
                     }
-                    last = Some(Span { address: far.address_of(there + len - 1), key: far.key });
                     (here, there, left, room) = (here + len, there + len, left - len, room - len);
                 }
             }
         }
         *bytes += budget - room;
         self.rest.skip(plan.list(), budget - room);
-        (last, self.rest.bytes() == 0 || self.out_of_bounds)
+        (chain.last_remote_byte(), self.rest.bytes() == 0 || self.out_of_bounds)
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 
@@ -32,6 +33,8 @@ pub(super) struct Holds {
     /// Each with its bytes.
     loans: HashMap<u64, (u64, LoanStage)>,
     loan_bytes: u64,
+    /// A loan has ended since the last tick.
+    loans_moved: bool,
     next_hold: u64,
 }
 
@@ -151,6 +154,9 @@ impl Holds {
                 self.held.insert(hold, grant);
                 desk.unrouted.extend(waiting);
             }
+            Err(error) if error.kind() == ErrorKind::LimitExceeded => {
+                desk.unrouted.extend(waiting.into_iter().map(|parcel| parcel.bar(error.clone())));
+            }
             Err(error) => waiting.into_iter().for_each(|parcel| parcel.finish(Err(error.clone()))),
         }
         Ok(())
@@ -174,9 +180,8 @@ impl Holds {
             Err(error) => {
                 self.loan_bytes -= bytes;
                 match parcel {
-                    Some(mut parcel) if error.kind() == ErrorKind::Unsupported => {
-                        parcel.barred = Some(error);
-                        desk.unrouted.push_back(parcel);
+                    Some(parcel) if error.kind() == ErrorKind::Unsupported => {
+                        desk.unrouted.push_back(parcel.bar(error));
                     }
                     Some(parcel) => parcel.finish(Err(error)),
                     None => {}
@@ -208,12 +213,17 @@ impl Holds {
     }
 
     pub(super) fn release(&mut self, hold: u64, desk: &mut Desk) {
-        self.loan_bytes -= self.loans.remove(&hold).map_or(0, |(bytes, _)| bytes);
+        if let Some((bytes, _)) = self.loans.remove(&hold) {
+            (self.loan_bytes, self.loans_moved) = (self.loan_bytes - bytes, true);
+        }
         desk.say(ToTarget::Release { hold });
     }
 
     /// Answers the waiting slices of transfers that have ended, since the peer may never do so.
-    pub(super) fn drop_unwanted(&mut self) {
+    pub(super) fn tick(&mut self, now: Instant) {
+        if std::mem::take(&mut self.loans_moved) {
+            self.borrowers.iter().for_each(|parcel| parcel.slice.job.vouch(now));
+        }
         for waiting in self.asking.values_mut() {
             waiting.extract_if(.., |parcel| parcel.is_unwanted()).for_each(Parcel::give_up);
         }

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::chores::Chores;
 use super::fabric::Fabric;
 use super::failed;
-use super::ffi::{Depths, QueuePair, Span};
+use super::ffi::{Completion, CompletionQueue, Depths, QueuePair, Span};
 use super::target::News;
 use crate::error::{Error, Result};
 use crate::limits;
@@ -23,20 +23,36 @@ enum Stage {
     Opening {
         wanted: bool,
     },
-    Open(QueuePair),
+    Open(Guest),
     /// Cancelled once it is destroyed.
     Closing(CancellationToken),
 }
 
+pub(super) struct Guest {
+    _pair: QueuePair,
+    _sweep: Sweep,
+}
+
+/// Empties the queue when dropped. Some devices leave an entry there for a queue pair that ends.
+struct Sweep(Arc<CompletionQueue>);
+
+impl Drop for Sweep {
+    fn drop(&mut self) {
+        let mut room = [Completion::default(); 8];
+        while self.0.poll(&mut room).is_ok_and(|polled| !polled.is_empty()) {}
+    }
+}
+
 /// Slow.
-fn open(fabric: &Fabric, nic: usize, peer: &Endpoint) -> Result<(QueuePair, Endpoint)> {
+fn open(fabric: &Fabric, nic: usize, peer: &Endpoint) -> Result<(Guest, Endpoint)> {
     let device = &fabric.nics[nic].device;
+    let _sweep = Sweep(Arc::clone(&device.hosts_queue));
     let pair =
-        QueuePair::new(&device.unused_queue, Depths { requests: 1, entries: 1, inline_bytes: 0 });
+        QueuePair::new(&device.hosts_queue, Depths { requests: 1, entries: 1, inline_bytes: 0 });
     let pair = pair.map_err(|error| failed("cannot make a queue pair", &error))?;
     let end = fabric.end(nic, &pair, device.context.capabilities.reads_served, peer.gid)?;
     fabric.connect(&pair, &end, peer, true)?;
-    Ok((pair, end.endpoint))
+    Ok((Guest { _pair: pair, _sweep }, end.endpoint))
 }
 
 impl Hosted {
@@ -61,7 +77,7 @@ impl Hosted {
         }
         self.0.insert(id, Stage::Opening { wanted: true });
         let fabric = Arc::clone(fabric);
-        chores.slowly(move || {
+        chores.open(move || {
             News::Opened(
                 id,
                 open(&fabric, nic, &peer).map(|(pair, at)| (pair, at, fabric.probe_page(nic))),
@@ -73,7 +89,7 @@ impl Hosted {
     pub(super) fn opened(
         &mut self,
         id: u64,
-        opened: Result<(QueuePair, Endpoint, Span)>,
+        opened: Result<(Guest, Endpoint, Span)>,
         chores: &Chores<News>,
     ) -> Option<ToInitiator> {
         let wanted = matches!(self.0.remove(&id), Some(Stage::Opening { wanted: true }));
@@ -103,7 +119,7 @@ impl Hosted {
             Stage::Open(pair) => {
                 let gone = CancellationToken::new();
                 let in_order = (pair, gone.clone().drop_guard());
-                chores.slowly(move || {
+                chores.destroy(move || {
                     drop(in_order);
                     News::Destroyed(id)
                 });

@@ -79,13 +79,12 @@ impl Initiator {
     pub(super) fn new(
         fabric: Arc<Fabric>,
         ledger: Arc<Ledger>,
-        blocking: tokio::runtime::Handle,
         nics: Vec<NicCard>,
         has_lanes: bool,
     ) -> Self {
-        let chores = Chores::new(blocking);
-        let (completions, untold, unrouted, said, for_lanes) = Default::default();
-        let common = Arc::new(Common { ledger, news: chores.sender(), completions, untold });
+        let chores = Chores::new(&fabric.pools);
+        let (moved, untold, unrouted, said, for_lanes) = Default::default();
+        let common = Arc::new(Common { ledger, news: chores.sender(), moved, untold });
         Self {
             pairs: Pairs::new(Arc::clone(&fabric), Arc::clone(&common), nics),
             holds: Holds::default(),
@@ -105,7 +104,7 @@ impl Initiator {
     pub(super) fn begin(&mut self, now: Instant) {
         let config = &self.fabric.config;
         let patience = if self.has_lanes {
-            config.rdma_rail_timeout.min(config.timeout / 2)
+            self.fabric.rail_timeout().min(config.timeout / 2)
         } else {
             config.connect_timeout
         };
@@ -124,8 +123,9 @@ impl Initiator {
         self.pairs.count
     }
 
-    pub(super) fn activity(&self) -> u64 {
-        self.common.completions.load(Ordering::Relaxed)
+    /// Since the last call.
+    pub(super) fn has_moved(&self) -> bool {
+        self.common.moved.swap(false, Ordering::Relaxed)
     }
 
     pub(super) fn post(&mut self, slice: Slice) {
@@ -254,19 +254,19 @@ impl Initiator {
                 .wake_rails(if self.starved.is_empty() { LONGEST_REST } else { STARVED_REST }, now);
         }
         self.posted_since_tick = false;
-        self.pairs.tick(&mut self.desk, now);
-        self.holds.drop_unwanted();
+        let moved = self.pairs.tick(&mut self.desk, now);
+        self.holds.tick(now);
         self.starved.extract_if(.., |parcel| parcel.is_unwanted()).for_each(Parcel::give_up);
         self.ticks_starved =
             if self.starved.is_empty() || self.is_trying() { 0 } else { self.ticks_starved + 1 };
-        if TICK * self.ticks_starved > 2 * self.fabric.config.rdma_rail_timeout {
+        if TICK * self.ticks_starved > 2 * self.fabric.rail_timeout() {
             let error = self.no_rail();
             self.starved.drain(..).for_each(|parcel| parcel.finish(Err(error.clone())));
             self.ticks_starved = 0;
         }
         let [written, read] =
             self.common.untold.each_ref().map(|bytes| bytes.swap(0, Ordering::Relaxed));
-        if (written, read) != (0, 0) {
+        if moved || (written, read) != (0, 0) {
             self.desk.say(ToTarget::Moved { written, read });
         }
     }
@@ -287,8 +287,8 @@ impl Initiator {
     }
 
     /// When the future ends, no queue pair touches our memory and no slice is answered any more.
-    pub(super) fn stop(self) -> impl Future<Output = ()> + use<> {
-        self.pairs.stop(&self.desk);
+    pub(super) fn stop(mut self) -> impl Future<Output = ()> + use<> {
+        self.pairs.stop(&mut self.desk);
         self.gate.fence()
     }
 }

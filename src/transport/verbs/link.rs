@@ -10,7 +10,7 @@ use super::pipe::WINDOW_BYTES;
 use super::target::Target;
 use crate::error::Result;
 use crate::limits;
-use crate::protocol::{Ledger, Shape, Slice};
+use crate::protocol::{Ledger, Protocol, Shape, Slice};
 use crate::wire::control::Control;
 use crate::wire::rdma::NicCard;
 
@@ -20,7 +20,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    /// `blocking` is where slow verbs calls run, and `nics` are the peer's.
+    /// `blocking` is where granted files are read, and `nics` are the peer's.
     pub(crate) fn new(
         fabric: &Arc<Fabric>,
         ledger: &Arc<Ledger>,
@@ -29,13 +29,7 @@ impl Link {
         has_lanes: bool,
     ) -> Self {
         Self {
-            initiator: Initiator::new(
-                Arc::clone(fabric),
-                Arc::clone(ledger),
-                blocking.clone(),
-                nics,
-                has_lanes,
-            ),
+            initiator: Initiator::new(Arc::clone(fabric), Arc::clone(ledger), nics, has_lanes),
             target: Target::new(Arc::clone(fabric), Arc::clone(ledger), blocking.clone()),
         }
     }
@@ -53,18 +47,20 @@ impl Link {
         self.initiator.begin(now);
     }
 
-    /// Whether it has yet to find out if any rail works.
-    pub(crate) fn is_trying(&self) -> bool {
-        self.initiator.is_trying()
-    }
-
     pub(crate) fn is_in_use(&self) -> bool {
         self.initiator.has_rail() || self.target.is_in_use()
     }
 
-    /// A count that grows whenever bytes move. A frozen peer's NIC moves them too.
-    pub(crate) fn activity(&self) -> u64 {
-        self.initiator.activity() + self.target.activity
+    pub(crate) fn report(&mut self, protocol: &mut Protocol, now: Instant) {
+        if self.initiator.has_moved() {
+            protocol.bypass_moved(now);
+        }
+        if std::mem::take(&mut self.target.has_served) {
+            protocol.served(now);
+        }
+        if !self.initiator.is_trying() {
+            protocol.link_ready(now);
+        }
     }
 
     /// `advance` must follow.

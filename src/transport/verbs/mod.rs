@@ -26,6 +26,7 @@ mod link;
 mod pairs;
 mod pinning;
 mod pipe;
+mod pools;
 mod rails;
 mod staging;
 mod survey;

@@ -161,7 +161,7 @@ impl Pairs {
     }
 
     pub(super) fn stop_recalled(&mut self) {
-        self.live().for_each(|live| _ = live.pipe.sweep(false));
+        self.live().for_each(|live| _ = live.pipe.sweep(false, None));
     }
 
     /// Lets resting rails be tried again, each after at most `longest`.
@@ -169,11 +169,12 @@ impl Pairs {
         self.rails.iter_mut().for_each(|rail| rail.wake(longest, now));
     }
 
-    /// Looks for stalls, and for leases that are overdue.
-    pub(super) fn tick(&mut self, desk: &mut Desk, now: Instant) {
+    /// Looks for stalls, and for leases that are overdue. True if anything has completed.
+    pub(super) fn tick(&mut self, desk: &mut Desk, now: Instant) -> bool {
         self.stale = true;
+        let mut any_moved = false;
         let (rail_timeout, drain_timeout) =
-            (self.fabric.config.rdma_rail_timeout, self.fabric.config.rdma_drain_timeout);
+            (self.fabric.rail_timeout(), self.fabric.config.rdma_drain_timeout);
         for id in self.pairs.keys().copied().collect::<Vec<_>>() {
             let Some(Pair { rail, stage: Stage::Live(live) }) = self.pairs.get_mut(&id) else {
                 continue;
@@ -181,18 +182,21 @@ impl Pairs {
             let (completed, idle) =
                 (live.pipe.completed(), live.duty != Duty::Probing && live.pipe.backlog() == 0);
             let moved = std::mem::replace(&mut live.completed, completed) != completed;
+            any_moved |= moved;
             live.ticks_stalled = if idle || moved { 0 } else { live.ticks_stalled + 1 };
             let lost = |what: String| Error::new(ErrorKind::ConnectionLost, what);
             if !self.fabric.nics[self.rails[*rail].local].is_up() {
                 self.failed(id, lost("the port is down".into()), desk, now);
             } else if TICK * live.ticks_stalled > rail_timeout {
                 self.failed(id, lost(format!("nothing completed for {rail_timeout:?}")), desk, now);
-            } else if TICK * live.pipe.sweep(true).saturating_sub(1) >= drain_timeout
+            } else if TICK * live.pipe.sweep(true, moved.then_some(now)).saturating_sub(1)
+                >= drain_timeout
                 || (idle && live.duty == Duty::Retiring)
             {
                 self.close(id, None, desk);
             }
         }
+        any_moved
     }
 
     /// Opens the queue pairs that are lacking and, once those work, retires any that are left over.
@@ -224,7 +228,7 @@ impl Pairs {
             let (id, fabric, Rail { local, remote, .. }) =
                 (self.next_pair, Arc::clone(&self.fabric), &self.rails[rail]);
             let (nic, peer) = (*local, self.theirs[*remote].gid);
-            desk.chores.slowly(move || {
+            desk.chores.open(move || {
                 News::Created(id, Unconnected::new(&fabric, nic, peer).map(Box::new))
             });
             self.pairs.insert(id, Pair { rail, stage: Stage::Creating });
@@ -253,7 +257,7 @@ impl Pairs {
         desk: &mut Desk,
         now: Instant,
     ) {
-        match (self.pairs.get_mut(&id), made) {
+        match (self.pairs.get_mut(&id).filter(|pair| matches!(pair.stage, Stage::Creating)), made) {
             (Some(pair), Ok(made)) => {
                 desk.say(ToTarget::Open {
                     pair: id,
@@ -262,8 +266,8 @@ impl Pairs {
                 });
                 pair.stage = Stage::Asking(made);
             }
-            (Some(_), Err(error)) => self.failed(id, error, desk, now),
-            (None, made) => desk.chores.discard(made),
+            (Some(_), Err(error)) => self.never_made(id, error, desk, now),
+            (None, made) => discard(id, made, desk),
         }
     }
 
@@ -278,7 +282,7 @@ impl Pairs {
         let (fabric, common) = (Arc::clone(&self.fabric), Arc::clone(&self.common));
         let (peer, bytes) =
             ((self.rails[pair.rail].remote, peer), Arc::clone(&self.tallies[pair.rail].1));
-        desk.chores.slowly(move || {
+        desk.chores.open(move || {
             News::Connected(id, made.connect(fabric, peer, id, bytes, common), probe)
         });
     }
@@ -303,9 +307,14 @@ impl Pairs {
                     unpumped: true,
                 });
             }
-            (Some(_), Err(error)) => self.failed(id, error, desk, now),
-            (None, pipe) => desk.chores.discard(pipe),
+            (Some(_), Err(error)) => self.never_made(id, error, desk, now),
+            (None, pipe) => discard(id, pipe, desk),
         }
+    }
+
+    fn never_made(&mut self, id: u64, error: Error, desk: &mut Desk, now: Instant) {
+        self.failed(id, error, desk, now);
+        self.destroyed(id, Vec::new(), desk);
     }
 
     pub(super) fn probed(&mut self, id: u64, now: Instant) {
@@ -344,24 +353,25 @@ impl Pairs {
     fn close(&mut self, id: u64, fault: Option<Error>, desk: &mut Desk) {
         let Some(Pair { rail, stage }) = self.pairs.remove(&id) else { return };
         self.stale = true;
-        let mut stranded = Some(Vec::new());
+        let peer_closed = matches!(stage, Stage::Creating);
         match stage {
-            Stage::Creating => return,
+            // It counts against the limit until its call returns, and is destroyed then.
+            Stage::Creating | Stage::Connecting => {}
             Stage::Closing { .. } => {
                 self.pairs.insert(id, Pair { rail, stage });
                 return;
             }
-            Stage::Asking(made) => desk.chores.discard(made),
-            Stage::Connecting => {}
+            Stage::Asking(made) => discard(id, made, desk),
             Stage::Live(Live { pipe, .. }) => {
-                stranded = None;
-                desk.chores.slowly(move || News::Destroyed(id, pipe.shut()));
+                desk.chores.destroy(move || News::Destroyed(id, pipe.shut()))
             }
         }
-        desk.say(ToTarget::Close { pair: id });
+        if !peer_closed {
+            desk.say(ToTarget::Close { pair: id });
+        }
         self.pairs.insert(
             id,
-            Pair { rail, stage: Stage::Closing { stranded, peer_closed: false, fault } },
+            Pair { rail, stage: Stage::Closing { stranded: None, peer_closed, fault } },
         );
     }
 
@@ -400,15 +410,17 @@ impl Pairs {
     }
 
     /// Destroys every queue pair. Their slices are dropped as each is gone.
-    pub(super) fn stop(self, desk: &Desk) {
-        for pair in self.pairs.into_values() {
-            match pair.stage {
-                Stage::Live(Live { pipe, .. }) => {
-                    desk.chores.slowly(move || News::Destroyed(0, pipe.shut()))
-                }
-                Stage::Asking(made) => desk.chores.discard(made),
-                _ => {}
-            }
+    pub(super) fn stop(mut self, desk: &mut Desk) {
+        for id in self.pairs.keys().copied().collect::<Vec<_>>() {
+            self.close(id, None, desk);
         }
     }
+}
+
+/// For a queue pair that never had a slice.
+fn discard(id: u64, pair: impl Send + 'static, desk: &Desk) {
+    desk.chores.destroy(move || {
+        drop(pair);
+        News::Destroyed(id, Vec::new())
+    });
 }

@@ -4,19 +4,49 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
+
+use super::ffi::MemoryRegion;
+use super::pools::{self, Pools};
 use super::{Device, failed};
+use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
-use crate::memory::{Keys, Memory};
+use crate::memory::{Keys, Memory, Pins};
 use crate::wire::keys::KeyMap;
 
-pub(super) fn pin(devices: &[Arc<Device>], memory: &mut Memory) -> Result<()> {
-    memory.set_keys(register(devices, memory));
+struct Registrations {
+    _regions: Vec<MemoryRegion>,
+    pool: Handle,
+}
+
+impl Pins for Registrations {
+    /// Unpinning gigabytes takes seconds, and a link may well be a region's last owner.
+    fn drop_before(self: Box<Self>, bytes: Box<dyn Any + Send>) {
+        let (pool, in_order) = (self.pool.clone(), (self, bytes));
+        if pools::is_on_shared_thread() {
+            pool.spawn_blocking(move || drop(in_order));
+        }
+    }
+}
+
+pub(super) fn pin(
+    devices: &[Arc<Device>],
+    config: &Config,
+    pools: &Pools,
+    memory: &mut Memory,
+) -> Result<()> {
+    let pins = |_regions| Box::new(Registrations { _regions, pool: pools.general.clone() }) as _;
+    memory.set_keys(register(devices, config, memory).map(|(keys, regions)| (keys, pins(regions))));
     memory.keys().map(drop)
 }
 
 /// The result must go to `memory`, which drops it before its bytes.
-fn register(devices: &[Arc<Device>], memory: &Memory) -> Result<(Keys, Box<dyn Any + Send>)> {
+fn register(
+    devices: &[Arc<Device>],
+    config: &Config,
+    memory: &Memory,
+) -> Result<(Keys, Vec<MemoryRegion>)> {
     let len = memory.len();
     let piece = devices
         .iter()
@@ -38,17 +68,25 @@ fn register(devices: &[Arc<Device>], memory: &Memory) -> Result<(Keys, Box<dyn A
         let (start, part) = (memory.base().wrapping_add(offset as usize), piece.min(len - offset));
         let (mut local_keys, mut remote_keys) = (Vec::new(), Vec::new());
         for device in devices {
-            // SAFETY: the range lies in `memory`, whose bytes outlive its pins and are never behind
-            // a reference.
-            let pin =
-                unsafe { device.context.register(start, part as usize, memory.is_writable()) };
-            let pin = pin.map_err(|error| {
+            // No queue pair is made on a device that has failed, so its keys are never used.
+            let pin = (!device.has_failed()).then(|| {
+                let (writable, relaxed) = (memory.is_writable(), config.rdma_relaxed_ordering);
+                // SAFETY: the range lies in `memory`, whose bytes outlive its pins and are never
+                // behind a reference.
+                unsafe { device.context.register(start, part as usize, writable, relaxed) }
+            });
+            let pin = pin.transpose().map_err(|error| {
                 let (name, locked) = (device.name(), len.saturating_mul(devices.len() as u64));
-                failed(format_args!("cannot register {len} bytes with {name}, which needs {locked} bytes of locked memory over all devices"), &error)
+                let doing = format!(
+                    "cannot register {len} bytes with {name} ({locked} bytes of locked memory over all devices)"
+                );
+                failed(doing, &error)
             })?;
-            local_keys.extend(device.ports.iter().map(|_| pin.local_key));
-            remote_keys.extend(device.ports.iter().map(|_| pin.remote_key));
-            pins.push(pin);
+            let (local_key, remote_key) =
+                pin.as_ref().map_or((0, 0), |pin| (pin.local_key, pin.remote_key));
+            local_keys.extend(device.ports.iter().map(|_| local_key));
+            remote_keys.extend(device.ports.iter().map(|_| remote_key));
+            pins.extend(pin);
         }
         local.push(start.addr() as u64, part, &local_keys);
         remote.push(start.addr() as u64, part, &remote_keys);
@@ -58,7 +96,7 @@ fn register(devices: &[Arc<Device>], memory: &Memory) -> Result<(Keys, Box<dyn A
         local.far = far.enumerate().map(|(nic, far)| u16::from(far) << nic).sum();
         remote.far = local.far;
     }
-    Ok((Keys { local, remote }, Box::new(pins)))
+    Ok((Keys { local, remote }, pins))
 }
 
 /// The NUMA node of pinned memory, if samples from all over it agree.

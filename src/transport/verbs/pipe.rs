@@ -3,7 +3,8 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
 
 use futures::channel::mpsc::UnboundedSender;
 
@@ -28,7 +29,8 @@ pub(super) const WINDOW_BYTES: u64 = 4 << 20;
 pub(super) struct Common {
     pub(super) ledger: Arc<Ledger>,
     pub(super) news: UnboundedSender<News>,
-    pub(super) completions: AtomicU64,
+    /// Something has completed since the actor last looked.
+    pub(super) moved: AtomicBool,
     /// Bytes written and read, since the peer was last told.
     pub(super) untold: [AtomicU64; 2],
 }
@@ -207,7 +209,7 @@ impl Pipe {
     }
 
     pub(super) fn complete(&self, chain: u32, done: &mut Vec<Work>) {
-        self.common.completions.fetch_add(1, Ordering::Relaxed);
+        self.common.moved.store(true, Ordering::Relaxed);
         let posted = self.pipeline.complete(|oldest| oldest as u32 == chain, done);
         if matches!(posted, Ok(false)) {
             self.fail(|| "a completion out of order".into());
@@ -216,11 +218,12 @@ impl Pipe {
     }
 
     /// Stops the slices whose leases are wanted back. Gives the most sweeps that `count` for which
-    /// one has been so.
-    pub(super) fn sweep(&self, counts: bool) -> u32 {
+    /// one has been so. If the pipe `moved`, so did every transfer that waits in it.
+    pub(super) fn sweep(&self, counts: bool, moved: Option<Instant>) -> u32 {
         let (mut done, mut longest) = (Vec::new(), 0);
         let recalled = |work: &mut Work| {
             let Work::Slice(flight) = work else { return false };
+            moved.into_iter().for_each(|at| flight.parcel.slice.job.vouch(at));
             let sweeps = flight.note_recall(counts);
             longest = longest.max(sweeps);
             sweeps > 0

@@ -15,7 +15,7 @@ use crate::wire::keys::KeyMap;
 
 const SMALLEST: u64 = 64 << 10;
 
-/// The spare buffers, since registering costs more than filling.
+/// The spare buffers, oldest first, since registering costs more than filling.
 #[derive(Default)]
 pub(super) struct Staging(Mutex<Vec<Arc<Memory>>>);
 
@@ -47,7 +47,7 @@ pub(super) fn stage(
 fn take(fabric: &Fabric, size: u64) -> Result<Arc<Memory>> {
     let mut spare = fabric.staging.0.lock();
     if let Some(at) = spare.iter().position(|buffer| buffer.len() == size) {
-        return Ok(spare.swap_remove(at));
+        return Ok(spare.remove(at));
     }
     drop(spare);
     let mut buffer = Memory::allocate(&fabric.grants, size)?;
@@ -57,10 +57,9 @@ fn take(fabric: &Fabric, size: u64) -> Result<Arc<Memory>> {
 impl Drop for Staged {
     fn drop(&mut self) {
         let mut spare = self.fabric.staging.0.lock();
-        if spare.iter().chain(&self.buffer).map(|buffer| buffer.len()).sum::<u64>()
-            <= limits::SPARE_STAGING_BYTES
-        {
-            spare.extend(self.buffer.take());
+        spare.extend(self.buffer.take());
+        while spare.iter().map(|buffer| buffer.len()).sum::<u64>() > limits::SPARE_STAGING_BYTES {
+            spare.remove(0);
         }
     }
 }

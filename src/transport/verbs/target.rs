@@ -15,8 +15,8 @@ use futures::future::{Either, select};
 
 use super::chores::Chores;
 use super::fabric::Fabric;
-use super::ffi::{QueuePair, Span};
-use super::hosted::Hosted;
+use super::ffi::Span;
+use super::hosted::{Guest, Hosted};
 use super::staging::{self, Staged};
 use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
@@ -31,7 +31,7 @@ use crate::wire::keys::KeyMap;
 use crate::wire::rdma::{Endpoint, Terms, ToInitiator, ToTarget};
 
 pub(super) enum News {
-    Opened(u64, Result<(QueuePair, Endpoint, Span)>),
+    Opened(u64, Result<(Guest, Endpoint, Span)>),
     Destroyed(u64),
     Staged(u64, Result<(KeyMap, Staged)>),
     Recalled(u64),
@@ -47,8 +47,10 @@ pub(super) struct Target {
     recalled: VecDeque<(Instant, u64)>,
     chores: Chores<News>,
     pub(super) said: Vec<ToInitiator>,
-    /// Grows whenever the peer shows that it is taking our bytes.
-    pub(super) activity: u64,
+    /// The peer has shown that it is taking our bytes.
+    pub(super) has_served: bool,
+    /// Where granted files are read.
+    blocking: tokio::runtime::Handle,
     ledger: Arc<Ledger>,
     fabric: Arc<Fabric>,
 }
@@ -75,15 +77,16 @@ impl Target {
         ledger: Arc<Ledger>,
         blocking: tokio::runtime::Handle,
     ) -> Self {
-        let (hosted, holds, loans, recalled, said, activity) = Default::default();
+        let (hosted, holds, loans, recalled, said, has_served) = Default::default();
         Self {
             hosted,
             holds,
             loans,
             recalled,
-            chores: Chores::new(blocking),
+            chores: Chores::new(&fabric.pools),
             said,
-            activity,
+            has_served,
+            blocking,
             ledger,
             fabric,
         }
@@ -114,12 +117,12 @@ impl Target {
                 if matches!(self.holds.remove(&hold), None | Some(Hold::Staging)) {
                     return Err(Error::protocol("a release of nothing that is held"));
                 }
-                self.activity += u64::from(self.loans.remove(&hold).is_some());
+                self.has_served |= self.loans.remove(&hold).is_some();
             }
             ToTarget::Moved { written, read } => {
                 self.ledger.bytes_received.fetch_add(written, Ordering::Relaxed);
                 self.ledger.bytes_sent.fetch_add(read, Ordering::Relaxed);
-                self.activity += 1;
+                self.has_served = true;
             }
         }
         Ok(())
@@ -192,7 +195,7 @@ impl Target {
         {
             return Err(malformed());
         }
-        self.activity += 1;
+        self.has_served = true;
         let checked =
             Request::check(&self.fabric.grants, Table::decode(&header, &table)?, Access::Read);
         match checked.map(|request| request.map_message(KeyMap::new(self.fabric.nics.len()))) {
@@ -204,8 +207,9 @@ impl Target {
             Ok(None) => {
                 self.holds.insert(hold, Hold::Staging);
                 let fabric = Arc::clone(&self.fabric);
-                self.chores
-                    .slowly(move || News::Staged(hold, staging::stage(fabric, &header, &table)));
+                self.chores.run_on(&self.blocking, move || {
+                    News::Staged(hold, staging::stage(fabric, &header, &table))
+                });
             }
         }
         Ok(())

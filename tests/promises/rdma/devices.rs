@@ -20,6 +20,8 @@ crate::scenarios![
     each_set_up_call_fails_in_turn_and_nothing_leaks on Verbs if lacks_spy,
     an_old_library_is_enough on Verbs if lacks_spy,
     the_nearest_nic_is_preferred on Verbs if lacks_wires,
+    a_dead_device_stops_no_other on Verbs if lacks_wires,
+    a_stall_times_out_beside_transfers_that_move on Verbs if lacks_spy,
     a_small_memlock_limit_is_named_and_tcp_works on Verbs,
     gaps_close_to_the_spin_time_stall_nothing on Verbs,
     resources_return_to_their_baseline on Verbs if lacks_wires,
@@ -108,6 +110,7 @@ async fn every_setting_reaches_the_device(path: Path) {
         (config.rdma_slice_size, config.rdma_fragment_limit) = (8 * KIB, KIB);
         (config.rdma_mtu, config.rdma_traffic_class) = (512, 96);
         (config.rdma_ack_timeout, config.rdma_retry_count) = (19, 5);
+        (config.rdma_service_level, config.rdma_relaxed_ordering) = (3, false);
     });
     let pair = pair.await;
     until(|| pair.connection.stats().rails[0].queue_pairs == 6).await;
@@ -137,6 +140,8 @@ async fn every_setting_reaches_the_device(path: Path) {
         ("traffic_class", 96),
         ("ack_timeout", 19),
         ("retries", 5),
+        ("service_level", 3),
+        ("relaxed", 0),
     ] {
         assert_eq!(spy.get(name), value, "{name}");
     }
@@ -299,6 +304,35 @@ async fn the_nearest_nic_is_preferred(path: Path) {
         }
         assert_eq!(on_slow_rail(), before);
     }
+}
+
+async fn a_dead_device_stops_no_other(path: Path) {
+    let (spy, wire) = (Spy::new(path), Wire::new(1));
+    let near = spy.engine(|config| config.rdma_devices = vec!["rxe0".into(), "rxe2".into()]);
+    let pair = Pair::new(near, Wire::engine(path, &[0, 1], true, |_| {}), 4 * MIB, false).await;
+    pair.warm_up().await;
+    spy.set("events_are_fatal", 1);
+    wire.cut();
+    pair.connection.write(pair.all()).await.unwrap();
+    let later = filled(&pair.initiator, &noise(3, 4 * MIB));
+    pair.connection.write(whole(&later, &pair.descriptor)).await.unwrap();
+    assert_holds(&pair.remote, &noise(3, 4 * MIB));
+}
+
+/// The stalled one is from a region that could not be pinned, and so takes a lane that is held.
+async fn a_stall_times_out_beside_transfers_that_move(path: Path) {
+    let (spy, any) =
+        (Spy::new(path), |config: &mut Config| config.transports = Transport::ALL.to_vec());
+    let pair = Pair::new(spy.engine(any), path.engine_with(any), 64, true).await;
+    pair.warm_up().await;
+    spy.set("fail_in", 1);
+    let unpinned = pair.initiator.alloc(64).unwrap();
+    pair.proxy().hold(Flow::lanes(Flow::Up));
+    let stalled = pair.connection.read(whole(&unpinned, &pair.descriptor)).timeout(SHORT);
+    while stalled.result().is_none() {
+        pair.connection.read(pair.all()).await.unwrap();
+    }
+    fails(stalled.await, ErrorKind::TimedOut);
 }
 
 async fn a_small_memlock_limit_is_named_and_tcp_works(path: Path) {

@@ -12,10 +12,11 @@
 #undef ibv_reg_mr
 
 // The test reads and sets these by name.
-_Atomic long spy_fail_in, spy_region_limit, spy_message_limit, spy_live, spy_queues, spy_pairs;
+_Atomic long spy_fail_in, spy_events_are_fatal, spy_region_limit, spy_message_limit, spy_live, spy_queues, spy_pairs;
 _Atomic long spy_posts, spy_completions, spy_requests, spy_inlined, spy_overruns, spy_relaxed;
 _Atomic long spy_most_per_post, spy_most_entries, spy_most_bytes, spy_most_polled, spy_most_outstanding;
 _Atomic long spy_cq_depth, spy_mtu, spy_traffic_class, spy_ack_timeout, spy_retries, spy_gid_index;
+_Atomic long spy_service_level;
 
 #define REAL(name) ((__typeof__(&name))dlsym(dlopen("libibverbs.so.1", RTLD_NOW), #name))
 #define MAY_FAIL(result) if (spy_fail_in > 0 && --spy_fail_in == 0) return errno = EIO, result
@@ -24,6 +25,7 @@ _Atomic long spy_cq_depth, spy_mtu, spy_traffic_class, spy_ack_timeout, spy_retr
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ibv_context_ops provider;
+static struct ibv_context *_Atomic dead;
 static struct { struct ibv_qp *qp; long depth, outstanding; int head, tail, chains[1024]; } pairs[512];
 static struct { struct ibv_cq *cq; long depth; } queues[512];
 
@@ -107,6 +109,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_i
 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access) {
   MAY_FAIL(NULL);
+  if (pd->context == dead) return errno = EIO, NULL;
   CHECK(!spy_region_limit || len <= (size_t)spy_region_limit);
   spy_relaxed += !!(access & IBV_ACCESS_RELAXED_ORDERING);
   return made(REAL(ibv_reg_mr_iova2)(pd, start, len, (uintptr_t)start, access));
@@ -163,8 +166,16 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *to, int mask) {
   MAY_FAIL(EIO);
   if (mask & IBV_QP_AV)
     spy_mtu = 128 << to->path_mtu, spy_traffic_class = to->ah_attr.grh.traffic_class, spy_gid_index = to->ah_attr.grh.sgid_index;
+  if (mask & IBV_QP_AV) spy_service_level = to->ah_attr.sl;
   if (mask & IBV_QP_TIMEOUT) spy_ack_timeout = to->timeout, spy_retries = to->retry_cnt;
   return REAL(ibv_modify_qp)(qp, to, mask);
+}
+
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
+  int code = REAL(ibv_get_async_event)(context, event);
+  if (!code && spy_events_are_fatal && event->event_type == IBV_EVENT_PORT_ERR)
+    dead = context, event->event_type = IBV_EVENT_DEVICE_FATAL;
+  return code;
 }
 
 #define MAKES(type, name) type *name(struct ibv_context *context) { MAY_FAIL(NULL); return made(REAL(name)(context)); }
@@ -179,7 +190,6 @@ DESTROYS(ibv_destroy_comp_channel, struct ibv_comp_channel)
 struct ibv_device **ibv_get_device_list(int *count) { MAY_FAIL(NULL); return REAL(ibv_get_device_list)(count); }
 PASSES(void, ibv_free_device_list, (struct ibv_device **list), (list))
 PASSES(int, ibv_query_gid, (struct ibv_context *context, uint8_t port, int at, union ibv_gid *gid), (context, port, at, gid))
-PASSES(int, ibv_get_async_event, (struct ibv_context *context, struct ibv_async_event *event), (context, event))
 PASSES(void, ibv_ack_async_event, (struct ibv_async_event *event), (event))
 PASSES(int, ibv_get_cq_event, (struct ibv_comp_channel *channel, struct ibv_cq **cq, void **tag), (channel, cq, tag))
 PASSES(void, ibv_ack_cq_events, (struct ibv_cq *cq, unsigned count), (cq, count))

@@ -55,6 +55,12 @@ impl Chain {
         self.open = None;
     }
 
+    /// The last byte that was added since `end_request`.
+    pub(crate) fn last_remote_byte(&self) -> Option<Span> {
+        self.open
+            .map(|open| Span { address: open.remote_end.wrapping_sub(1), key: open.remote_key })
+    }
+
     /// Joins a block to the last request, if it continues that at the peer and the request then
     /// has at most `most` bytes.
     #[inline]

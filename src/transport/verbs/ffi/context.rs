@@ -21,6 +21,9 @@ impl Drop for Opened {
     }
 }
 
+/// The call takes the table's length in bytes as 16 bits. It fills in only the entries in use.
+const MOST_GIDS: usize = 2047;
+
 pub(crate) struct Context {
     pub(crate) name: String,
     pub(crate) sysfs: PathBuf,
@@ -56,7 +59,8 @@ pub(crate) struct PortState {
 pub(crate) enum Event {
     PortChanged,
     DeviceFailed,
-    /// Errors of queues, which their completions report too, and the rest. It has the event's type.
+    QueueFailed,
+    /// Errors of queue pairs, which their completions report too, and the rest. It has the event's type.
     Other(u32),
 }
 
@@ -110,6 +114,13 @@ impl Context {
         unsafe { (*self.as_ptr()).num_comp_vectors }.max(1) as usize
     }
 
+    /// Before Linux 5.12, a fork can leave the device with pages that the parent no longer sees.
+    pub(crate) fn is_unsafe_to_fork(&self) -> bool {
+        let status = self.library().ibv_is_fork_initialized.as_ref();
+        // SAFETY: it takes nothing, and only asks the kernel.
+        status.is_ok_and(|status| unsafe { status() } == sys::IBV_FORK_DISABLED)
+    }
+
     pub(crate) fn port(&self, port: u8) -> io::Result<PortState> {
         let mut state = sys::ibv_port_attr::default();
         // SAFETY: the exported function fills a prefix of this struct.
@@ -136,7 +147,7 @@ impl Context {
                 .collect());
         };
         let room = state.gids * usize::from(self.capabilities.ports);
-        let mut table = vec![sys::ibv_gid_entry::default(); room.max(1)];
+        let mut table = vec![sys::ibv_gid_entry::default(); room.clamp(1, MOST_GIDS)];
         let (entries, size) = (table.as_mut_ptr(), size_of::<sys::ibv_gid_entry>());
         // SAFETY: it writes at most `table.len()` entries of `size` bytes.
         let count = unsafe { query_table(self.as_ptr(), entries, table.len(), 0, size) };
@@ -192,6 +203,7 @@ impl Context {
         Ok(match event.event_type {
             sys::IBV_EVENT_PORT_ACTIVE | sys::IBV_EVENT_PORT_ERR => Event::PortChanged,
             sys::IBV_EVENT_DEVICE_FATAL => Event::DeviceFailed,
+            sys::IBV_EVENT_CQ_ERR => Event::QueueFailed,
             other => Event::Other(other),
         })
     }
@@ -207,6 +219,7 @@ impl Context {
         start: *mut u8,
         len: usize,
         writable: bool,
+        relaxed: bool,
     ) -> io::Result<MemoryRegion> {
         let writes = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
         let access = sys::IBV_ACCESS_REMOTE_READ | if writable { writes } else { 0 };
@@ -216,7 +229,8 @@ impl Context {
             match library.ibv_reg_mr_iova2 {
                 // The flag is optional: a device or kernel without it ignores it.
                 Ok(register) => {
-                    let access = access | sys::IBV_ACCESS_RELAXED_ORDERING;
+                    let access =
+                        access | if relaxed { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
                     register(domain, start.cast(), len, start.addr() as u64, access)
                 }
                 Err(_) => library.ibv_reg_mr(domain, start.cast(), len, access as _),

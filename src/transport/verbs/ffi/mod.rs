@@ -21,7 +21,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub(super) use chain::{Chain, Span};
-pub(super) use context::{Context, Event, PortState};
+pub(super) use context::{Context, Event, MemoryRegion, PortState};
 pub(super) use cq::{Channel, Completion, CompletionQueue};
 pub(super) use library::{Library, Listed};
 pub(super) use qp::{Depths, QueuePair, Route};

@@ -28,6 +28,8 @@ pub(crate) struct Route {
     pub(crate) peer_lid: u16,
     /// Our GID's index and the peer's GID, unless a LID is enough.
     pub(crate) global: Option<(u8, [u8; 16])>,
+    pub(crate) partition: u8,
+    pub(crate) service_level: u8,
     pub(crate) traffic_class: u8,
     pub(crate) first_packet: u32,
     pub(crate) peer_first_packet: u32,
@@ -86,6 +88,7 @@ impl QueuePair {
         });
         let all = sys::ibv_qp_attr {
             port_num: route.port,
+            pkey_index: route.partition.into(),
             qp_access_flags: if route.serves { remote } else { 0 },
             path_mtu: (route.mtu / 128).max(2).ilog2(),
             dest_qp_num: route.peer_number,
@@ -98,6 +101,7 @@ impl QueuePair {
             ah_attr: sys::ibv_ah_attr {
                 is_global: global.is_some().into(),
                 grh: global.unwrap_or_default(),
+                sl: route.service_level,
                 dlid: route.peer_lid,
                 port_num: route.port,
                 ..Default::default()

@@ -70,6 +70,10 @@ pub const IBV_TRANSPORT_USNIC: ibv_transport_type = 2;
 pub const IBV_TRANSPORT_USNIC_UDP: ibv_transport_type = 3;
 pub const IBV_TRANSPORT_UNSPECIFIED: ibv_transport_type = 4;
 pub type ibv_transport_type = ::core::ffi::c_int;
+pub const IBV_FORK_DISABLED: ibv_fork_status = 0;
+pub const IBV_FORK_ENABLED: ibv_fork_status = 1;
+pub const IBV_FORK_UNNEEDED: ibv_fork_status = 2;
+pub type ibv_fork_status = ::core::ffi::c_uint;
 pub const IBV_ATOMIC_NONE: ibv_atomic_cap = 0;
 pub const IBV_ATOMIC_HCA: ibv_atomic_cap = 1;
 pub const IBV_ATOMIC_GLOB: ibv_atomic_cap = 2;
@@ -1147,6 +1151,10 @@ pub struct Functions {
         unsafe extern "C" fn(qp: *mut ibv_qp) -> ::core::ffi::c_int,
         ::libloading::Error,
     >,
+    pub ibv_is_fork_initialized: Result<
+        unsafe extern "C" fn() -> ibv_fork_status,
+        ::libloading::Error,
+    >,
 }
 impl Functions {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -1208,6 +1216,10 @@ impl Functions {
         let ibv_modify_qp = unsafe { __library.get(b"ibv_modify_qp\0") }.map(|sym| *sym);
         let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }
             .map(|sym| *sym);
+        let ibv_is_fork_initialized = unsafe {
+            __library.get(b"ibv_is_fork_initialized\0")
+        }
+            .map(|sym| *sym);
         Ok(Functions {
             __library,
             ibv_wc_status_str,
@@ -1235,6 +1247,7 @@ impl Functions {
             ibv_create_qp,
             ibv_modify_qp,
             ibv_destroy_qp,
+            ibv_is_fork_initialized,
         })
     }
     pub unsafe fn ibv_wc_status_str(
@@ -1503,6 +1516,14 @@ impl Functions {
     pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> ::core::ffi::c_int {
         unsafe {
             (self.ibv_destroy_qp.as_ref().expect("Expected function, got error."))(qp)
+        }
+    }
+    pub unsafe fn ibv_is_fork_initialized(&self) -> ibv_fork_status {
+        unsafe {
+            (self
+                .ibv_is_fork_initialized
+                .as_ref()
+                .expect("Expected function, got error."))()
         }
     }
 }
