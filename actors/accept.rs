@@ -14,28 +14,45 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::{self, Origin};
 use super::handle::Closer;
-use super::handshake::Admitted;
+use super::handshake::{Admitted, Dial};
 use super::{Context, Handle, Listening, listener, task};
 use crate::address::Address;
+use crate::connect::{ConnectOptions, check_lengths};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::EngineId;
 use crate::limits;
 
-pub(super) enum Request {
-    Session { address: Address, reply: oneshot::Sender<Result<Arc<Handle>>> },
-    Listen { address: Address, reply: oneshot::Sender<Result<Arc<Listening>>> },
-    Adopt { admitted: Admitted, from: SocketAddr, listener: Arc<Listening> },
-}
+type Reply<T> = oneshot::Sender<Result<Arc<T>>>;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Key {
-    Dialled(Address),
-    /// The peer, and which of its sessions this is.
-    Accepted(EngineId, u64),
+pub(super) enum Request {
+    Session {
+        address: Address,
+        reply: Reply<Handle>,
+    },
+    Connect {
+        address: Address,
+        options: ConnectOptions,
+        reply: Reply<Handle>,
+    },
+    Listen {
+        address: Address,
+        screened: bool,
+        reply: Reply<Listening>,
+    },
+    Adopt {
+        admitted: Box<Admitted>,
+        from: SocketAddr,
+        listener: Arc<Listening>,
+    },
+    /// An accepted connection has become the session for this address.
+    Alias {
+        address: Address,
+        serial: u64,
+    },
 }
 
 struct Child {
-    key: Key,
+    /// Those under which it may be in the cache.
+    addresses: Vec<Address>,
     handle: Weak<Handle>,
     closer: Closer,
     listener: Option<Arc<Listening>>,
@@ -44,10 +61,9 @@ struct Child {
 
 pub(super) struct Accept {
     context: Arc<Context>,
-    mailbox: flume::Sender<Request>,
     /// By serial number, so that an old connection's end can never evict its successor.
     children: HashMap<u64, Child>,
-    current: HashMap<Key, u64>,
+    cache: HashMap<Address, u64>,
     exits: FuturesUnordered<BoxFuture<'static, u64>>,
     next_serial: u64,
     listeners: TaskTracker,
@@ -56,13 +72,12 @@ pub(super) struct Accept {
 }
 
 impl Accept {
-    pub(super) fn new(context: Context, mailbox: flume::Sender<Request>) -> Self {
-        let (children, current, exits, next_serial, listeners, sessions) = Default::default();
+    pub(super) fn new(context: Context) -> Self {
+        let (children, cache, exits, next_serial, listeners, sessions) = Default::default();
         Self {
             context: Arc::new(context),
-            mailbox,
             children,
-            current,
+            cache,
             exits,
             next_serial,
             listeners,
@@ -89,80 +104,98 @@ impl Accept {
     async fn handle(&mut self, request: Request, stop: &CancellationToken) {
         match request {
             Request::Session { address, reply } => drop(reply.send(self.session(address).await)),
+            Request::Connect { address, options, reply } => {
+                drop(reply.send(self.dial(address, options, false).await))
+            }
             Request::Listen { reply, .. } if self.listeners.len() >= limits::LISTENERS => {
                 let message = format!("an engine has at most {} listeners", limits::LISTENERS);
                 let _ = reply.send(Err(Error::new(ErrorKind::LimitExceeded, message)));
             }
-            Request::Listen { address, reply } => {
+            Request::Listen { address, screened, reply } => {
                 let (name, context) = (format!("listener {address}"), Arc::clone(&self.context));
-                let listener = listener::run(
-                    context,
-                    address,
-                    self.mailbox.clone(),
-                    stop.child_token(),
-                    reply,
-                );
+                let listener = listener::run(context, address, screened, stop.child_token(), reply);
                 task::spawn(
                     &self.context.accept_runtime,
                     &name,
                     self.listeners.track_future(listener),
                 );
             }
-            Request::Adopt { admitted: Admitted { link, session, permit }, from, listener } => {
-                let key = Key::Accepted(link.peer, session);
-                // The peer has given up on its earlier link, whose bytes may still be on their way.
-                let predecessor = self.current(&key).map(|child| child.closer.clone());
-                if let Some(predecessor) = &predecessor {
-                    predecessor
-                        .close(Error::new(ErrorKind::ConnectionLost, "the peer has reconnected"));
+            Request::Adopt { admitted, from, listener } => {
+                let Admitted { link, permit, reply } = *admitted;
+                let handle =
+                    self.start(from.to_string(), Origin::Accepted(Box::new(link)), permit).await;
+                match reply {
+                    Some(reply) => drop(reply.send(handle)),
+                    None => {
+                        listener.add(&handle);
+                        self.children
+                            .entry(handle.serial)
+                            .and_modify(|child| child.listener = Some(listener));
+                    }
                 }
-                let origin = Origin::Accepted { link, predecessor };
-                self.start(key, from.to_string(), origin, Some(listener), permit).await;
             }
+            Request::Alias { address, serial } => self.remember(address, serial),
         }
-    }
-
-    fn current(&self, key: &Key) -> Option<&Child> {
-        self.current.get(key).map(|serial| &self.children[serial])
     }
 
     /// Callers share the actor, and so they share its dial.
     async fn session(&mut self, address: Address) -> Result<Arc<Handle>> {
-        let (key, peer) = (Key::Dialled(address.clone()), address.to_string());
-        let cached = self.current(&key).and_then(|child| child.handle.upgrade());
+        let cached =
+            self.cache.get(&address).and_then(|serial| self.children[serial].handle.upgrade());
         if let Some(handle) = cached.filter(|handle| handle.ledger.end.get().is_none()) {
             return Ok(handle);
         }
-        let permit =
-            self.context.admit().map_err(|error| error.with_peer(&peer.as_str().into()))?;
-        let origin = Origin::Dialled { session: self.sessions.hash_one(&address), address };
-        Ok(self.start(key, peer, origin, None, permit).await)
+        let handle = self.dial(address.clone(), ConnectOptions::new(), true).await?;
+        self.remember(address, handle.serial);
+        Ok(handle)
+    }
+
+    fn remember(&mut self, address: Address, serial: u64) {
+        if let Some(child) = self.children.get_mut(&serial) {
+            child.addresses.push(address.clone());
+            self.cache.insert(address, serial);
+        }
+    }
+
+    async fn dial(
+        &mut self,
+        address: Address,
+        options: ConnectOptions,
+        cached: bool,
+    ) -> Result<Arc<Handle>> {
+        let (peer, tag) =
+            (address.to_string(), options.tag.unwrap_or_else(|| self.context.config.tag.clone()));
+        let permit = check_lengths(&tag, &options.data).and_then(|()| self.context.admit());
+        let permit = permit.map_err(|error| error.with_peer(&peer.as_str().into()))?;
+        // The cache's connections to one address succeed each other. Any other stands alone.
+        let session = self.sessions.hash_one((&address, (!cached).then_some(self.next_serial)));
+        let dial = Arc::new(Dial { address, session, tag, data: options.data });
+        Ok(self.start(peer, Origin::Dialled { dial, shares: cached }, permit).await)
     }
 
     async fn start(
         &mut self,
-        key: Key,
         peer: String,
-        origin: Origin,
-        listener: Option<Arc<Listening>>,
+        mut origin: Origin,
         _permit: OwnedSemaphorePermit,
     ) -> Arc<Handle> {
         let (serial, name) = (self.next_serial, format!("connection {peer}"));
         self.next_serial += 1;
-        let (handle, mailbox) = Handle::new(peer);
-        if let Origin::Accepted { link, .. } = &origin {
-            handle.ledger.tally.lock().link = Some((link.peer, link.transport));
-        }
-        if let Some(listener) = &listener {
-            listener.add(serial, Arc::clone(&handle));
+        let (handle, mailbox) = Handle::new(peer, serial);
+        match &mut origin {
+            Origin::Accepted(link) => handle.introduce(link),
+            Origin::Dialled { dial, .. } => _ = handle.adopt_dial(dial),
         }
         let closer = handle.closer();
         self.exits.push(closer.exited().map(move |()| serial).boxed());
-        self.current.insert(key.clone(), serial);
-        self.children.insert(
-            serial,
-            Child { key, handle: Arc::downgrade(&handle), closer, listener, _permit },
-        );
+        let child = Child {
+            addresses: Vec::new(),
+            handle: Arc::downgrade(&handle),
+            closer,
+            listener: None,
+            _permit,
+        };
+        self.children.insert(serial, child);
 
         let (context, own, worker) =
             (Arc::clone(&self.context), Arc::clone(&handle), self.context.workers.pick());
@@ -173,8 +206,10 @@ impl Accept {
 
     fn forget(&mut self, serial: u64) {
         let Some(child) = self.children.remove(&serial) else { return };
-        if self.current.get(&child.key) == Some(&serial) {
-            self.current.remove(&child.key);
+        for address in child.addresses {
+            if self.cache.get(&address) == Some(&serial) {
+                self.cache.remove(&address);
+            }
         }
         if let Some(listener) = child.listener {
             listener.remove(serial);

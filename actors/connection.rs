@@ -5,6 +5,8 @@
 //! accepted:                        linked                  until closed or lost
 //! ```
 //!
+//! An accepted connection that a session of ours has come to share goes on as a dialled one.
+//!
 //! It empties its mailbox in every state. Only while a link ends does it pause, for at most 100 ms.
 
 use std::pin::{Pin, pin};
@@ -13,32 +15,34 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use futures::future::OptionFuture;
 use tokio::time::Sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::handle::{Closer, Mailbox};
-use super::handshake::{self, Established};
+use super::accept::Request;
+use super::handle::Mailbox;
+use super::handshake::{self, Dial, Dialled, Established};
 use super::link::Link;
 use super::{Command, Context, Handle, task};
-use crate::address::Address;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::EngineId;
 use crate::protocol::{Event, Ledger, Protocol};
 use crate::transport::tcp::Driver;
-use crate::wire::control::{Answer, Control};
+use crate::wire::control::Control;
 use crate::wire::fault::Fault;
+use crate::{ConnectionState, PeerEvent};
 
 /// After this many commands and turns, the actor lets the rest of its thread run.
 const BUDGET: usize = 256;
-/// When a lane breaks, the control stream gets this long to bring the peer's last answers and reason.
-const LAST_WORDS: Duration = Duration::from_millis(50);
-
 /// How often to look again while the whole engine's inbox is full.
 const FULL_INBOX: Duration = Duration::from_millis(100);
 
 pub(super) enum Origin {
-    Dialled { address: Address, session: u64 },
-    Accepted { link: Established, predecessor: Option<Closer> },
+    /// If it `shares`, it gives way to a connection that the peer has made to us.
+    Dialled {
+        dial: Arc<Dial>,
+        shares: bool,
+    },
+    Accepted(Box<Established>),
 }
 
 struct Actor {
@@ -49,7 +53,9 @@ struct Actor {
     protocol: Protocol,
     spent: usize,
     timer: Pin<Box<Sleep>>,
-    lost_shard: Option<(Instant, Error)>,
+    lost_lanes: Vec<(usize, u32, Error)>,
+    /// The last link, and the engine at its other end.
+    last: Option<(u128, EngineId)>,
     /// Last, so that whoever awaits our exit finds every job ended.
     mailbox: Mailbox,
 }
@@ -67,23 +73,24 @@ pub(super) async fn run(
         ledger: Arc::clone(&handle.ledger),
         timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
         spent: 0,
-        lost_shard: None,
+        lost_lanes: Vec::new(),
+        last: None,
         context,
         driver,
         worker,
         mailbox,
     };
-    match origin {
-        Origin::Dialled { address, session } => actor.keep_session(handle, address, session).await,
-        Origin::Accepted { link, predecessor } => {
-            OptionFuture::from(predecessor.map(|predecessor| predecessor.exited())).await;
-            actor.linked(&handle, link, false).await;
-        }
+    let (dial, shares) = match origin {
+        Origin::Dialled { dial, shares } => (Some(dial), shares),
+        Origin::Accepted(link) => (actor.linked(&handle, *link).await, false),
+    };
+    if let Some(dial) = dial {
+        actor.keep_session(handle, dial, shares).await;
     }
 }
 
 impl Actor {
-    async fn keep_session(&mut self, handle: Arc<Handle>, address: Address, session: u64) {
+    async fn keep_session(&mut self, handle: Arc<Handle>, dial: Arc<Dial>, shares: bool) {
         // The cache keeps a live session, but only the caller's handles keep a dead one.
         let weak = Arc::downgrade(&handle);
         drop(handle);
@@ -92,25 +99,42 @@ impl Actor {
         {
             self.turn_unlinked().await;
             if !self.protocol.wants_link() {
+                if self.protocol.is_leaving() {
+                    handle.parted.store(true, Ordering::Relaxed);
+                    handle.closer().close(Error::disconnected());
+                }
                 drop(handle);
                 self.wait(None, std::future::pending::<()>()).await;
                 continue;
             }
-            match self.dialling(&address, session).await {
-                Ok(link) => self.linked(&handle, link, true).await,
+            handle.enter(ConnectionState::Connecting);
+            match self.dialling(&dial, shares && self.last.is_none()).await {
+                Ok(Dialled::Link(mut link)) => {
+                    handle.introduce(&mut link);
+                    self.linked(&handle, *link).await;
+                }
+                Ok(Dialled::Shared(successor)) => {
+                    let alias =
+                        Request::Alias { address: dial.address.clone(), serial: successor.serial };
+                    let _ = self.context.parent.try_send(alias);
+                    let _ = handle.successor.set(successor);
+                    handle.closer().close(Error::disconnected());
+                }
                 Err(error) => {
                     tracing::debug!(%error, "dial failed");
-                    self.protocol.link_down(&error, false);
+                    self.unlinked(&handle, &error, false);
                 }
             }
         }
     }
 
-    async fn dialling(&mut self, address: &Address, session: u64) -> Result<Established> {
-        let (context, to) = (Arc::clone(&self.context), address.clone());
-        let dial = async move { context.in_time(handshake::dial(&context, &to, session)).await };
-        let dial = task::spawn(&self.context.accept_runtime, &format!("dial {address}"), dial);
-        let mut dial = pin!(AbortOnDropHandle::new(dial));
+    async fn dialling(&mut self, dial: &Arc<Dial>, shares: bool) -> Result<Dialled> {
+        let (context, name, dial) =
+            (Arc::clone(&self.context), format!("dial {}", dial.address), Arc::clone(dial));
+        let after = self.last.map(|(link, _)| link);
+        let dial = async move { handshake::dial(&context, &dial, after, shares).await };
+        let mut dial =
+            pin!(AbortOnDropHandle::new(task::spawn(&self.context.accept_runtime, &name, dial)));
         loop {
             self.check_open()?;
             if let Some(result) = self.wait(None, &mut dial).await {
@@ -127,19 +151,24 @@ impl Actor {
         self.protocol.out.ended.clear();
     }
 
-    async fn linked(&mut self, handle: &Arc<Handle>, established: Established, dialled: bool) {
-        let (peer, transport, patience) =
-            (established.peer, established.transport, established.patience);
-        let error = match Link::open(&self.context, &self.ledger, self.worker, established, dialled)
-            .await
-        {
+    /// Runs a link to its end, and gives the way to dial the next.
+    async fn linked(
+        &mut self,
+        handle: &Arc<Handle>,
+        established: Established,
+    ) -> Option<Arc<Dial>> {
+        let (peer, patience, address) =
+            (established.card.engine, established.patience(), Arc::clone(&self.ledger.peer));
+        tracing::debug!(%peer, transport = %established.transport, "connected");
+        established.registration.attach(handle);
+        let last = self.last.replace((established.registration.id(), peer));
+        if let Some((_, previous)) = last.filter(|&(_, previous)| previous != peer) {
+            self.announce(PeerEvent::Restarted { peer, previous, address: Arc::clone(&address) });
+        }
+        self.announce(PeerEvent::Connected { peer, address: Arc::clone(&address) });
+        let error = match Link::open(&self.context, &self.ledger, self.worker, established) {
             Ok(mut link) => {
-                let shape = link.shape();
-                tracing::debug!(%peer, %transport, shards = shape.shards, "connected");
-                if !dialled {
-                    link.queue(&Answer::Ready {});
-                }
-                self.protocol.link_up(peer, shape, patience, Instant::now());
+                self.protocol.link_up(peer, link.shape(), patience, Instant::now());
                 let Err(error) = self.serve(handle, &mut link).await;
                 // What was settled before the end still counts.
                 self.protocol.out.control.push(Control::Close { fault: Fault::new(&error) });
@@ -152,17 +181,41 @@ impl Actor {
         tracing::debug!(%peer, %error, "disconnected");
         // Every shard has stopped, so this leaves none of their events for the next link.
         self.take_events(Instant::now());
-        self.lost_shard = None;
+        self.lost_lanes.clear();
         self.ledger.tally.lock().unlink();
-        if !dialled {
+        let (parted, dial) = (self.protocol.has_parted(), handle.dial_or_end(&error));
+        handle.parted.store(parted, Ordering::Relaxed);
+        self.unlinked(handle, &error, true);
+
+        let by_us = matches!(error.kind(), ErrorKind::Closed | ErrorKind::Cancelled);
+        let error = error.with_peer(&address);
+        if !by_us {
+            self.context.inbox.report_loss(peer, error.clone());
+        }
+        self.announce(if by_us || parted {
+            PeerEvent::Disconnected { peer, address }
+        } else {
+            PeerEvent::Lost { peer, address, error }
+        });
+        dial
+    }
+
+    /// Fails the jobs, after a link that was `lost` or a dial that failed.
+    fn unlinked(&mut self, handle: &Handle, error: &Error, lost: bool) {
+        if self.protocol.is_leaving() {
             let _ = self.ledger.end.set(error.clone());
         }
-        self.protocol.link_down(&error, dialled && self.ledger.end.get().is_none());
+        let goes_on = self.ledger.end.get().is_none();
+        if goes_on {
+            handle.enter(ConnectionState::Idle);
+        }
+        self.protocol.link_down(error, lost && goes_on);
         let _ = self.protocol.advance(Instant::now());
         self.protocol.out = Default::default();
-        if error.kind() != crate::ErrorKind::Closed {
-            self.context.inbox.report_loss(peer, error.with_peer(&self.ledger.peer));
-        }
+    }
+
+    fn announce(&self, event: PeerEvent) {
+        let _ = self.context.peer_events.send(event);
     }
 
     async fn serve(
@@ -181,15 +234,18 @@ impl Actor {
                 self.protocol.sweep_by(now + FULL_INBOX);
             }
             link.report(&mut self.protocol, now)?;
+            self.lost_lanes.drain(..).try_for_each(|(lane, generation, error)| {
+                link.lane_lost(lane, generation, error, now)
+            })?;
+            if self.protocol.is_draining() {
+                handle.enter(ConnectionState::Disconnecting);
+            }
             self.protocol.advance(now)?;
             link.dispatch(&mut self.protocol.out, now)?;
             if transport.replace(link.transport()) != transport {
                 self.ledger.tally.lock().link = Some((link.peer, link.transport()));
             }
             self.carry_out(handle, link)?;
-            if let Some((_, error)) = self.lost_shard.take_if(|(until, _)| *until <= now) {
-                return Err(error);
-            }
             self.wait(link.wake_at(), link.ready()).await;
         }
     }
@@ -232,15 +288,7 @@ impl Actor {
     ) -> Option<T> {
         // The nudge of a close may have been taken since the caller last looked.
         self.check_open().ok()?;
-        let lost_shard = self.lost_shard.as_ref().map(|&(until, _)| until);
-        let wake_at = self
-            .protocol
-            .wake_at()
-            .into_iter()
-            .chain(lost_shard)
-            .chain(until)
-            .min()
-            .map(Into::into);
+        let wake_at = self.protocol.wake_at().into_iter().chain(until).min().map(Into::into);
         if let Some(at) = wake_at.filter(|&at| at != self.timer.deadline()) {
             self.timer.as_mut().reset(at);
         }
@@ -260,6 +308,7 @@ impl Actor {
         self.spent += 1;
         match command {
             Command::Start(ticket) => self.protocol.submit(ticket, now),
+            Command::Disconnect => self.protocol.leave(),
             Command::Retime(job) => self.protocol.watch(job, now),
             Command::Adopt(job, permit, _handle) => self.protocol.adopt(&job, permit),
         }
@@ -276,8 +325,8 @@ impl Actor {
             Event::Answered { job, shard, bytes, result } => {
                 self.protocol.slice_answered(job, shard, bytes, result, now);
             }
-            Event::ShardLost(error) => {
-                self.lost_shard.get_or_insert((now + LAST_WORDS, error));
+            Event::ShardLost { shard, generation, error } => {
+                self.lost_lanes.push((shard, generation, error))
             }
             Event::Cancelled(job) => self.protocol.cancelled(job),
             Event::Nudge => {}

@@ -1,12 +1,15 @@
 //! The way into a connection actor.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::error::Error;
+use super::handshake::{Dial, Established, Introduction};
+use crate::ConnectionState;
+use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::memory::Plan;
 use crate::protocol::{Event, Job, JobId, Ledger, Ticket, Work};
@@ -15,12 +18,23 @@ pub(crate) enum Command {
     Start(Ticket),
     /// The job's timeout or deadline has changed.
     Retime(JobId),
+    Disconnect,
     /// The handle keeps a session from ending while the command is on its way.
     Adopt(Arc<Job>, OwnedSemaphorePermit, Arc<Handle>),
 }
 
 pub(crate) struct Handle {
     pub(crate) ledger: Arc<Ledger>,
+    pub(super) serial: u64,
+    pub(crate) state: watch::Sender<ConnectionState>,
+    pub(crate) introduction: Mutex<Introduction>,
+    /// How to reach the peer again. An accepted connection has none, unless it is shared.
+    dial: Mutex<Option<Arc<Dial>>>,
+    /// The connection that took this one's place in its first dial.
+    pub(crate) successor: OnceLock<Arc<Handle>>,
+    leaving: AtomicBool,
+    /// Both ends drained before it ended.
+    pub(super) parted: AtomicBool,
     pub(crate) detached: Arc<Semaphore>,
     /// The cost of this connection's notifications in the inbox.
     pub(super) unread: AtomicU64,
@@ -35,7 +49,16 @@ pub(super) struct Mailbox {
     pub(super) commands: flume::Receiver<Command>,
     pub(super) events: flume::Receiver<Event>,
     _keep_open: flume::Sender<Command>,
+    _closed: Closed,
     _exited: DropGuard,
+}
+
+struct Closed(watch::Sender<ConnectionState>);
+
+impl Drop for Closed {
+    fn drop(&mut self) {
+        self.0.send_replace(ConnectionState::Closed);
+    }
 }
 
 /// Closes a connection without keeping it alive.
@@ -46,10 +69,18 @@ pub(crate) struct Closer {
 }
 
 impl Handle {
-    pub(super) fn new(peer: String) -> (Arc<Self>, Mailbox) {
+    pub(super) fn new(peer: String, serial: u64) -> (Arc<Self>, Mailbox) {
         let (_keep_open, commands) = flume::bounded(limits::MAILBOX);
         let (tell, events) = flume::unbounded();
+        let (introduction, dial, successor, leaving, parted) = Default::default();
         let handle = Self {
+            serial,
+            state: watch::Sender::new(ConnectionState::Connecting),
+            introduction,
+            dial,
+            successor,
+            leaving,
+            parted,
             ledger: Ledger::new(peer.into(), tell),
             detached: Arc::new(Semaphore::new(limits::DETACHED_TRANSFERS)),
             unread: AtomicU64::new(0),
@@ -57,15 +88,68 @@ impl Handle {
             exited: CancellationToken::new(),
             next_job: AtomicU64::new(1),
         };
+        let _closed = Closed(handle.state.clone());
         let _exited = handle.exited.clone().drop_guard();
-        (Arc::new(handle), Mailbox { commands, events, _keep_open, _exited })
+        (Arc::new(handle), Mailbox { commands, events, _keep_open, _closed, _exited })
     }
 
     pub(crate) fn start(&self, work: Work, plan: Plan, notice: Option<Vec<u8>>) -> Arc<Job> {
         let id = self.next_job.fetch_add(1, Ordering::Relaxed);
         let job = Arc::new(Job::new(id, work, plan, notice, Arc::clone(&self.ledger)));
-        self.send(Command::Start(Ticket(Arc::clone(&job))));
+        let ticket = Ticket(Arc::clone(&job));
+        match self.ledger.end.get() {
+            // Only what was under way at the close is cancelled.
+            Some(end) if end.kind() == ErrorKind::Cancelled => {
+                _ = ticket.decide(Err(Error::new(ErrorKind::Closed, end.message())))
+            }
+            _ => self.send(Command::Start(ticket)),
+        }
         job
+    }
+
+    /// Makes known who is at the other end of a new link.
+    pub(super) fn introduce(&self, link: &mut Established) {
+        *self.introduction.lock() = std::mem::take(&mut link.introduction);
+        self.ledger.tally.lock().link = Some((link.card.engine, link.transport));
+        self.enter(ConnectionState::Connected);
+    }
+
+    pub(super) fn enter(&self, state: ConnectionState) {
+        self.state.send_if_modified(|current| std::mem::replace(current, state) != state);
+    }
+
+    /// Lets the connection dial when it has lost its link. False if it is ending.
+    pub(super) fn adopt_dial(&self, dial: &Arc<Dial>) -> bool {
+        let mut own = self.dial.lock();
+        own.get_or_insert_with(|| Arc::clone(dial));
+        self.ledger.end.get().is_none() && !self.is_leaving()
+    }
+
+    /// After a link has ended: how to dial the next. If there is no way, the connection ends.
+    pub(super) fn dial_or_end(&self, error: &Error) -> Option<Arc<Dial>> {
+        let dial = self.dial.lock();
+        if dial.is_none() {
+            let _ = self.ledger.end.set(error.clone());
+        }
+        dial.clone()
+    }
+
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.leaving.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn disconnect(self: &Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
+        self.leaving.store(true, Ordering::Relaxed);
+        self.send(Command::Disconnect);
+        let handle = Arc::clone(self);
+        async move {
+            handle.exited.cancelled().await;
+            handle
+                .parted
+                .load(Ordering::Relaxed)
+                .then_some(())
+                .ok_or_else(|| handle.ledger.end_reason())
+        }
     }
 
     /// Blocks while the mailbox is full. That is brief, because the actor empties its mailbox

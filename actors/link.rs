@@ -1,4 +1,4 @@
-//! A connection actor's sockets while it has a peer: the control stream, the shards, and verbs.
+//! A connection actor's sockets while it has a peer: the control stream, the lanes, and verbs.
 
 use std::future::poll_fn;
 use std::io;
@@ -6,21 +6,24 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use futures::future::{OptionFuture, join_all};
+use futures::future::OptionFuture;
 use serde::Serialize;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 
 use super::Context;
 use super::handshake::Established;
+use super::lanes::Lanes;
+use super::registry::Registration;
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::limits;
 use crate::protocol::{Ledger, Outbox, Protocol, Shape, Slice};
-use crate::transport::{Shard, tcp, verbs};
+use crate::transport::verbs;
 use crate::wire::codec;
 use crate::wire::control::Control;
+use crate::wire::handshake::Answer;
 
 /// The least that one read asks for, and about what an idle connection keeps for each direction.
 const CHUNK: usize = 4096;
@@ -29,10 +32,10 @@ const FAREWELL: Duration = Duration::from_millis(100);
 
 pub(super) struct Link {
     pub(super) peer: EngineId,
-    shards: Vec<Box<dyn Shard>>,
+    lanes: Lanes,
     verbs: Option<verbs::Link>,
     shape: Shape,
-    /// The shards' activity, when it was last looked at.
+    /// The lanes' activity, when it was last looked at.
     heard: u64,
     control: TcpStream,
     incoming: Vec<u8>,
@@ -41,53 +44,39 @@ pub(super) struct Link {
     written: usize,
     /// Writing has failed. The peer's last words may still be there to read, so reading decides.
     mute: bool,
+    registration: Registration,
 }
 
 impl Link {
-    pub(super) async fn open(
-        context: &Context,
+    pub(super) fn open(
+        context: &Arc<Context>,
         ledger: &Arc<Ledger>,
         worker: usize,
         established: Established,
-        dialled: bool,
     ) -> Result<Self> {
-        let control = TcpStream::from_std(established.control).map_err(broken)?;
-        let mut shards = Vec::new();
-        for (index, stream) in established.lanes.into_iter().enumerate() {
-            let (grants, blocking) = (Arc::clone(&context.grants), context.accept_runtime.clone());
-            let (shard, task) = tcp::open_lane(stream, grants, Arc::clone(ledger), blocking);
-            let name = format!("lane {index} {}", ledger.peer);
-            context.workers.spawn(worker + index, name, |driver| task.run(driver)).await;
-            shards.push(shard);
-        }
-        let fabric = context
-            .transports
-            .fabric
-            .as_ref()
-            .filter(|_| established.transport == Transport::Verbs);
+        let dialled = established.is_dialled();
+        let Established { card, transport, control, lanes, renewal, registration, .. } =
+            established;
+        registration.check_current()?;
+        let control = TcpStream::from_std(control).map_err(broken)?;
+        let lanes = Lanes::new(context, ledger, worker, renewal, lanes);
+        let fabric = context.transports.fabric.as_ref().filter(|_| transport == Transport::Verbs);
         let mut verbs = fabric.map(|fabric| {
-            verbs::Link::new(
-                fabric,
-                ledger,
-                &context.accept_runtime,
-                established.nics,
-                !shards.is_empty(),
-            )
+            verbs::Link::new(fabric, ledger, &context.accept_runtime, card.nics, !lanes.is_empty())
         });
         if let Some(verbs) = verbs.as_mut().filter(|_| dialled) {
             verbs.begin(Instant::now());
         }
-        let shape =
-            verbs.as_ref().map(|verbs| verbs.shape(shards.len())).unwrap_or_else(|| Shape {
-                shards: shards.len(),
-                width: shards.len() - 1,
-                slice_bytes: context.config.tcp_slice_size,
-                window: context.config.tcp_window,
-            });
+        let shape = verbs.as_ref().map(|verbs| verbs.shape(lanes.len())).unwrap_or_else(|| Shape {
+            shards: lanes.len(),
+            width: lanes.len() - 1,
+            slice_bytes: context.config.tcp_slice_size,
+            window: context.config.tcp_window,
+        });
         let (heard, incoming, outgoing, written, mute) = Default::default();
-        Ok(Self {
-            peer: established.peer,
-            shards,
+        let mut link = Self {
+            peer: card.engine,
+            lanes,
             verbs,
             shape,
             heard,
@@ -96,7 +85,28 @@ impl Link {
             outgoing,
             written,
             mute,
-        })
+            registration,
+        };
+        if !dialled {
+            link.queue(&Answer::Ready {});
+        }
+        Ok(link)
+    }
+
+    /// Only a peer that breaks the protocol loses its link with its lane.
+    pub(super) fn lane_lost(
+        &mut self,
+        lane: usize,
+        generation: u32,
+        error: Error,
+        now: Instant,
+    ) -> Result<()> {
+        if error.kind() == ErrorKind::Protocol {
+            return Err(error);
+        }
+        tracing::debug!(lane, %error, "lane lost");
+        self.lanes.replace(lane, Some(generation), now);
+        Ok(())
     }
 
     pub(super) fn shape(&self) -> Shape {
@@ -106,18 +116,24 @@ impl Link {
     /// The one that carries the bytes now.
     pub(super) fn transport(&self) -> Transport {
         match &self.verbs {
-            Some(verbs) if self.shards.is_empty() || verbs.is_in_use() => Transport::Verbs,
+            Some(verbs) if self.lanes.is_empty() || verbs.is_in_use() => Transport::Verbs,
             _ => Transport::Tcp,
         }
     }
 
     /// When `dispatch` must next be called.
     pub(super) fn wake_at(&self) -> Option<Instant> {
-        self.verbs.as_ref()?.wake_at()
+        self.verbs
+            .as_ref()
+            .and_then(verbs::Link::wake_at)
+            .into_iter()
+            .chain(self.lanes.wake_at())
+            .min()
     }
 
     /// Tells the protocol all that has come from the peer. An error ends the link.
     pub(super) fn report(&mut self, protocol: &mut Protocol, now: Instant) -> Result<()> {
+        self.registration.check_current()?;
         for message in self.read()? {
             let message = message?;
             protocol.heard(now);
@@ -125,10 +141,16 @@ impl Link {
                 Some(verbs) => verbs.receive(message, now)?,
                 None => Some(message),
             };
-            unhandled.map_or(Ok(()), |message| protocol.receive(message, now))?;
+            match unhandled {
+                Some(Control::LaneLost { lane, generation }) => {
+                    self.lanes.replace(lane.into(), Some(generation), now)
+                }
+                Some(message) => protocol.receive(message, now)?,
+                None => {}
+            }
         }
         let mut heard = 0;
-        for (index, activity) in self.shards.iter().map(|shard| shard.activity()).enumerate() {
+        for (index, activity) in self.lanes.activity().enumerate() {
             protocol.observe(index, activity, now);
             heard += activity;
         }
@@ -144,7 +166,9 @@ impl Link {
 
     /// Starts the outbox's slices, and adds what verbs has to say. An error ends the link.
     pub(super) fn dispatch(&mut self, out: &mut Outbox, now: Instant) -> Result<()> {
-        let post = |slice: Slice| self.shards[slice.shard].post(slice);
+        out.stuck_lanes.drain(..).for_each(|lane| self.lanes.replace(lane, None, now));
+        self.lanes.advance(&mut out.control, now)?;
+        let post = |slice: Slice| self.lanes.post(slice);
         match &mut self.verbs {
             Some(verbs) => {
                 out.slices.drain(..).for_each(|slice| verbs.post(slice));
@@ -163,6 +187,7 @@ impl Link {
         tokio::select! {
             biased;
             () = poll_fn(|cx| self.verbs.as_mut().map_or(Poll::Pending, |verbs| verbs.poll(cx))) => {}
+            () = poll_fn(|cx| self.lanes.poll(cx)) => {}
             // An error shows again in `read`.
             _ = self.control.ready(interest) => {}
         }
@@ -223,13 +248,13 @@ impl Link {
         Ok(())
     }
 
-    /// Sends what is queued, and stops the shards. Afterwards no byte of this link can land.
+    /// Sends what is queued, and stops the transports. Afterwards no byte of this link can land.
     pub(super) async fn close(mut self) {
         let _ =
             tokio::time::timeout(FAREWELL, self.control.write_all(&self.outgoing[self.written..]))
                 .await;
-        let shards = join_all(self.shards.into_iter().map(Shard::stop));
-        futures::join!(shards, OptionFuture::from(self.verbs.map(verbs::Link::stop)));
+        futures::join!(self.lanes.stop(), OptionFuture::from(self.verbs.map(verbs::Link::stop)));
+        drop(self.registration);
     }
 }
 

@@ -4,7 +4,7 @@
 //! thread towline-accept    accept                 the session cache; starts and stops connections
 //!                           ├─ listener ADDR      one for each `listen`
 //!                           │   └─ handshake ADDR one for each incoming socket
-//!                           └─ dial ADDR          one for each attempt of a session
+//!                           └─ dial ADDR          for a connection's link, or for a lost lane
 //! threads towline-io-N     worker N               starts the tasks below on its thread
 //!                           └─ connection ADDR    control stream, slicing, credit, deadlines
 //!                               └─ lane N ADDR    its shards: 0 on its thread, the rest on others
@@ -20,37 +20,52 @@ mod cq_poller;
 mod handle;
 mod handshake;
 mod inbox;
+mod lanes;
 mod link;
 mod listener;
+mod registry;
 mod task;
 mod worker;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::thread::JoinHandle;
 
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, broadcast, oneshot};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use handle::{Command, Handle};
+pub(crate) use handshake::{Applicant, Verdict};
 pub(crate) use inbox::{Letter, News};
 pub(crate) use listener::Listening;
 
 use self::accept::Request;
 use self::inbox::Inbox;
+use self::registry::Registry;
 use self::worker::Workers;
 use crate::address::Address;
+use crate::allow::AllowList;
 use crate::config::{Config, IoDriver};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::Grants;
 use crate::transport::Transports;
+use crate::{ConnectOptions, PeerEvent, Secret};
 
 /// What every actor of one engine shares.
 struct Context {
     config: Config,
     transports: Arc<Transports>,
     grants: Arc<Grants>,
+    secret: Option<Secret>,
+    allow_list: Arc<AllowList>,
+    /// Whether the warning of an open listener has been given.
+    has_warned: AtomicBool,
+    registry: Arc<Registry>,
     inbox: Inbox,
+    peer_events: broadcast::Sender<PeerEvent>,
+    /// The accept actor's mailbox.
+    parent: flume::Sender<Request>,
     workers: Workers,
     /// The accept thread's runtime, whose blocking threads resolve names, read files and make slow
     /// verbs calls.
@@ -63,6 +78,8 @@ struct Context {
 pub(crate) struct Actors {
     mailbox: flume::Sender<Request>,
     letters: async_channel::Receiver<Letter>,
+    peer_events: broadcast::Receiver<PeerEvent>,
+    pub(crate) allow_list: Arc<AllowList>,
     driver: IoDriver,
     _threads: Threads,
 }
@@ -98,15 +115,25 @@ impl Actors {
         transports: Arc<Transports>,
         grants: Arc<Grants>,
     ) -> Result<Self> {
+        let (secret, allow_list) = (config.load_secret()?, Arc::<AllowList>::default());
+        allow_list.set(config.allow.clone())?;
         let (workers, mut worker_threads, driver) = Workers::start(&config)?;
         if let Some(fabric) = &transports.fabric {
             cq_poller::start(fabric, &config, &mut worker_threads)?;
         }
         let runtime = task::Detaching::start()?;
         let (inbox, letters) = Inbox::new();
+        let (mailbox, requests) = flume::bounded(limits::MAILBOX);
+        let (announcer, peer_events) = broadcast::channel(limits::PEER_EVENTS);
         let context = Context {
+            secret,
+            allow_list: Arc::clone(&allow_list),
+            has_warned: AtomicBool::new(false),
+            registry: Registry::new(grants.engine()),
+            peer_events: announcer,
+            parent: mailbox.clone(),
             connections: Arc::new(Semaphore::new(config.max_connections)),
-            handshakes: Arc::new(Semaphore::new(limits::HANDSHAKES)),
+            handshakes: Arc::new(Semaphore::new(config.max_handshakes)),
             accept_runtime: runtime.handle().clone(),
             config,
             transports,
@@ -114,10 +141,8 @@ impl Actors {
             inbox,
             workers,
         };
-        let (mailbox, requests) = flume::bounded(limits::MAILBOX);
         let mut threads = Threads::default();
-        let actor =
-            accept::Accept::new(context, mailbox.clone()).run(requests, threads.stop.clone());
+        let actor = accept::Accept::new(context).run(requests, threads.stop.clone());
         let stop_workers = worker_threads.stop.clone().drop_guard();
         threads.spawn("towline-accept".into(), move || {
             runtime.run("accept", actor);
@@ -126,7 +151,7 @@ impl Actors {
         // From here it is the accept thread that stops the workers, once every connection has ended.
         threads.handles.append(&mut worker_threads.handles);
         worker_threads.stop = CancellationToken::new();
-        Ok(Self { mailbox, letters, driver, _threads: threads })
+        Ok(Self { mailbox, letters, peer_events, allow_list, driver, _threads: threads })
     }
 
     pub(crate) fn driver(&self) -> IoDriver {
@@ -141,8 +166,20 @@ impl Actors {
         self.ask(|reply| Request::Session { address, reply }).await
     }
 
-    pub(crate) async fn listen(&self, address: Address) -> Result<Arc<Listening>> {
-        self.ask(|reply| Request::Listen { address, reply }).await
+    pub(crate) async fn connect(
+        &self,
+        address: Address,
+        options: ConnectOptions,
+    ) -> Result<Arc<Handle>> {
+        self.ask(|reply| Request::Connect { address, options, reply }).await
+    }
+
+    pub(crate) fn peer_events(&self) -> broadcast::Receiver<PeerEvent> {
+        self.peer_events.resubscribe()
+    }
+
+    pub(crate) async fn listen(&self, address: Address, screened: bool) -> Result<Arc<Listening>> {
+        self.ask(|reply| Request::Listen { address, screened, reply }).await
     }
 
     async fn ask<T>(

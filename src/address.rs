@@ -3,7 +3,9 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
+use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
+use crate::interface::family_rank;
 
 const HOST_BYTES: usize = 255;
 
@@ -15,6 +17,14 @@ pub(crate) struct Address {
 }
 
 impl Address {
+    /// Without a port, or with port 0, the engine picks one.
+    pub(crate) fn parse_for_listening(text: &str) -> Result<Self> {
+        let is_host = !text.trim().bytes().all(|byte| byte.is_ascii_digit());
+        Self::parse(text).or_else(|error| {
+            Self::parse(&format!("{}:0", text.trim())).ok().filter(|_| is_host).ok_or(error)
+        })
+    }
+
     pub(crate) fn parse(text: &str) -> Result<Self> {
         let bad = |why: &str| {
             let form = "write HOST:PORT, such as decode-3:7400, 10.0.0.7:7400 or [::1]:7400";
@@ -41,13 +51,22 @@ impl Address {
         Ok(Self { host, port })
     }
 
-    pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>> {
+    pub(crate) async fn resolve(&self, config: &Config) -> Result<Vec<SocketAddr>> {
         let unresolved = |why: &dyn fmt::Display| {
             Error::new(ErrorKind::Unreachable, format!("cannot resolve {}: {why}", self.host))
         };
         let found = tokio::net::lookup_host((self.host.as_str(), self.port)).await;
-        let found: Vec<SocketAddr> = found.map_err(|error| unresolved(&error))?.collect();
-        if found.is_empty() { Err(unresolved(&"it has no address")) } else { Ok(found) }
+        let mut found: Vec<SocketAddr> = found.map_err(|error| unresolved(&error))?.collect();
+        // `[::]` serves both families.
+        found.retain(|address| {
+            address.ip().is_unspecified() || family_rank(config, address.ip()).is_some()
+        });
+        found.sort_by_key(|address| family_rank(config, address.ip()));
+        if found.is_empty() {
+            Err(unresolved(&"it has no address that TOWLINE_ADDRESS_FAMILIES allows"))
+        } else {
+            Ok(found)
+        }
     }
 }
 

@@ -1,14 +1,15 @@
 use std::fmt;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use crate::actors::Handle;
 use crate::memory::Plan;
 use crate::protocol::Work;
 use crate::wire::control::{Page, Query};
 use crate::{
-    Access, Batch, Blocks, Descriptor, EngineId, Error, ErrorKind, Published, Result, Stats,
-    Transfer, limits,
+    Access, Batch, Blocks, ConnectionState, Descriptor, EngineId, Error, ErrorKind, Published,
+    Result, Stats, Transfer, limits,
 };
 
 /// A cheap, cloneable handle to one peer. Either end can start transfers.
@@ -163,6 +164,47 @@ impl Connection {
         &self.0.ledger.peer
     }
 
+    /// The tag that the dialler gave, exactly, so escape it before printing it.
+    pub fn tag(&self) -> String {
+        self.0.introduction.lock().tag.clone()
+    }
+
+    /// What the other end attached when the connection was last made.
+    pub fn private_data(&self) -> Vec<u8> {
+        self.0.introduction.lock().data.clone()
+    }
+
+    /// Where it is in its life.
+    pub fn state(&self) -> ConnectionState {
+        *self.0.state.borrow()
+    }
+
+    /// Waits until the state is `wanted`, or [`Closed`](ConnectionState::Closed), and gives it. It
+    /// dials nothing, and may miss a state that passes quickly.
+    ///
+    /// Cancel-safe.
+    pub async fn wait_for_state(
+        &self,
+        mut wanted: impl FnMut(ConnectionState) -> bool,
+    ) -> ConnectionState {
+        let mut states = self.0.state.subscribe();
+        loop {
+            let state = *states.borrow_and_update();
+            if state == ConnectionState::Closed || wanted(state) || states.changed().await.is_err()
+            {
+                return state;
+            }
+        }
+    }
+
+    /// Checks that the peer's process answers, dialling if it must, and gives the time that took.
+    ///
+    /// Cancel-safe.
+    pub async fn probe(&self) -> Result<Duration> {
+        let began = Instant::now();
+        self.ask(Query::Probe {}).await.map(|_| began.elapsed())
+    }
+
     /// What has happened on this connection so far.
     pub fn stats(&self) -> Stats {
         let ledger = &self.0.ledger;
@@ -171,15 +213,33 @@ impl Connection {
         ledger.tally.lock().snapshot(sent, received)
     }
 
-    /// Closes the connection for good, for all clones, and takes it out of the session cache.
+    /// Ends the connection for good, for all clones, once all that either end has started has ended.
     ///
-    /// Unfinished transfers fail with [`Closed`](ErrorKind::Closed); [`flush`](Self::flush) first to
-    /// let them finish. It begins at the call. When the future ends, no byte can land through it.
+    /// It begins at the call. From then on neither end can start anything but a receive. It fails
+    /// if the link is lost first, or nothing moves for `TOWLINE_PEER_TIMEOUT`; the connection has
+    /// ended then too. The transfers report through their own handles.
+    ///
+    /// Cancel-safe: call it again to wait again.
+    pub fn disconnect(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.0.disconnect()
+    }
+
+    /// [Disconnects](Self::disconnect) all of them at once, each with its own result.
+    pub fn disconnect_all(
+        connections: &[Connection],
+    ) -> impl Future<Output = Vec<Result<()>>> + Send + use<> {
+        futures::future::join_all(connections.iter().map(Connection::disconnect))
+    }
+
+    /// Ends the connection at once and for good, for all clones, and takes it out of the session cache.
+    ///
+    /// Unfinished transfers fail with [`Cancelled`](ErrorKind::Cancelled), and later ones with
+    /// [`Closed`](ErrorKind::Closed). It begins at the call. When the future ends, no byte can land through it.
     ///
     /// Cancel-safe: call it again to wait again.
     pub fn close(&self) -> impl Future<Output = ()> + Send + use<> {
         let closer = self.0.closer();
-        closer.close(Error::new(ErrorKind::Closed, "the connection was closed"));
+        closer.close(Error::new(ErrorKind::Cancelled, "the connection was closed"));
         closer.exited()
     }
 }

@@ -8,7 +8,8 @@ use crate::id::{self, EngineId};
 use crate::memory::{GrantedFile, Grants, Memory, Target};
 use crate::transport::Transports;
 use crate::{
-    Access, Config, Connection, Grant, IoDriver, Listener, Notifications, Region, Result, transport,
+    Access, Allow, Config, ConnectOptions, Connection, Grant, IoDriver, Listener, Notifications,
+    PeerEvents, Region, Result, transport,
 };
 
 /// Owns the threads, the grants and the session cache. Clones share them.
@@ -66,13 +67,33 @@ impl Engine {
     }
 
     /// Lets peers connect at `address`, such as `"[::]:7400"` for every IPv4 and IPv6 interface.
-    /// Port 0 picks a free port.
+    /// Without a port, or with port 0, it picks a free one, from `TOWLINE_PORT_RANGE` if that is set.
     ///
-    /// Whoever can reach the address can use every published grant.
+    /// Whoever is let in can use every published grant. Without a secret or an allow-list, that is
+    /// whoever can reach the address.
     ///
     /// Not cancel-safe: a dropped call may leave the engine listening.
     pub async fn listen(&self, address: impl ToString) -> Result<Listener> {
-        self.actors.listen(Address::parse(&address.to_string())?).await.map(Listener::new)
+        self.actors
+            .listen(Address::parse_for_listening(&address.to_string())?, false)
+            .await
+            .map(Listener::new)
+    }
+
+    /// Like [`listen`](Self::listen), but each peer waits until it is accepted through
+    /// [`Listener::next_request`].
+    pub async fn listen_screened(&self, address: impl ToString) -> Result<Listener> {
+        self.actors
+            .listen(Address::parse_for_listening(&address.to_string())?, true)
+            .await
+            .map(Listener::new)
+    }
+
+    /// Replaces the allow-list of every listener. `None` lets everyone in, and no rules let nobody.
+    ///
+    /// Live connections go on, and count against the new limits.
+    pub fn set_allow_list(&self, rules: Option<Vec<Allow>>) -> Result<()> {
+        self.actors.allow_list.set(rules)
     }
 
     /// The connection to whoever listens at `address`, from the cache or freshly dialled.
@@ -80,12 +101,60 @@ impl Engine {
     /// Concurrent callers share one dial. The connection can be kept for as long as the engine
     /// is: after a loss, the next operation on it dials again.
     ///
+    /// If the peer has a session with this engine, the two share one connection, which
+    /// [`Listener::accept`] gives too.
+    ///
     /// Cancel-safe.
     pub async fn session(&self, address: impl ToString) -> Result<Connection> {
-        let connection =
-            Connection::new(self.actors.session(Address::parse(&address.to_string())?).await?);
+        let address = Address::parse(&address.to_string())?;
+        let mut handle = self.actors.session(address.clone()).await?;
+        // A new link would cut short the one that is draining.
+        while handle.is_leaving() {
+            handle.closer().exited().await;
+            handle = self.actors.session(address.clone()).await?;
+        }
+        let connected = Connection::new(Arc::clone(&handle)).connected().await;
+        match handle.successor.get() {
+            Some(shared) => Ok(Connection::new(Arc::clone(shared))),
+            None => connected.map(|_| Connection::new(handle)),
+        }
+    }
+
+    /// [Sessions](Self::session) with all of `addresses`, dialled at once, each with its own result.
+    ///
+    /// Cancel-safe.
+    pub async fn sessions(
+        &self,
+        addresses: impl IntoIterator<Item: ToString>,
+    ) -> Vec<Result<Connection>> {
+        let addresses: Vec<String> =
+            addresses.into_iter().map(|address| address.to_string()).collect();
+        futures::future::join_all(addresses.into_iter().map(|address| self.session(address))).await
+    }
+
+    /// A new connection of its own, outside the session cache, with a tag and private data.
+    ///
+    /// It reconnects as a session does, and lasts until it is closed, disconnected or lost with no
+    /// handle left.
+    ///
+    /// Cancel-safe: a dropped call closes the connection.
+    pub async fn connect(
+        &self,
+        address: impl ToString,
+        options: ConnectOptions,
+    ) -> Result<Connection> {
+        let connection = Connection::new(
+            self.actors.connect(Address::parse(&address.to_string())?, options).await?,
+        );
+        let mut unwanted = CloseOnDrop(Some(&connection));
         connection.connected().await?;
-        Ok(connection)
+        unwanted.0 = None;
+        Ok(connection.clone())
+    }
+
+    /// Who connects, is lost and restarts, from now on. Each stream gets every event.
+    pub fn peer_events(&self) -> PeerEvents {
+        PeerEvents::new(self.actors.peer_events())
     }
 
     /// The stream of notifications and lost peers, from all connections.
@@ -94,6 +163,14 @@ impl Engine {
     /// engine share the queue, and each item goes to one of them.
     pub fn notifications(&self) -> Notifications {
         Notifications::new(self.actors.letters())
+    }
+}
+
+struct CloseOnDrop<'a>(Option<&'a Connection>);
+
+impl Drop for CloseOnDrop<'_> {
+    fn drop(&mut self) {
+        drop(self.0.map(Connection::close));
     }
 }
 

@@ -40,7 +40,7 @@ pub enum ErrorKind {
     MessageTooLarge,
     /// A granted file has changed since it was granted.
     FileChanged,
-    /// The transfer was cancelled, or its handle dropped.
+    /// The transfer was cancelled, its handle dropped, or its connection closed under it.
     Cancelled,
     /// Nothing moved for the whole timeout, or a deadline passed. Retryable.
     TimedOut,
@@ -48,7 +48,7 @@ pub enum ErrorKind {
     Refused,
     /// The name does not resolve, or there is no route. Retryable.
     Unreachable,
-    /// The peer closed the connection, died or fell silent. Retryable.
+    /// The peer closed or reset the connection, died or fell silent. Retryable.
     ConnectionLost,
     /// This side closed the connection, the listener or the engine.
     Closed,
@@ -60,6 +60,10 @@ pub enum ErrorKind {
     Unsupported,
     /// The operating system refused something.
     Io,
+    /// The listening program turned the connection down.
+    Rejected,
+    /// The ends do not share the secret, or the peer's allow-list leaves us out.
+    Unauthorized,
 }
 
 impl Error {
@@ -77,6 +81,10 @@ impl Error {
 
     pub(crate) fn engine_stopped() -> Self {
         Self::new(ErrorKind::Closed, "the engine has stopped")
+    }
+
+    pub(crate) fn disconnected() -> Self {
+        Self::new(ErrorKind::Closed, "the connection was disconnected")
     }
 
     pub(crate) fn io(doing: impl fmt::Display, error: &io::Error) -> Self {

@@ -43,43 +43,59 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Towline runs on 64-bit Linux only");
 
+mod allow;
 mod batch;
 mod config;
+mod connect;
 mod connection;
 mod descriptor;
 mod engine;
 mod error;
 mod grant;
+mod interface;
 mod listener;
 mod notification;
+mod peer_event;
 mod rdma_port;
 mod region;
+mod secret;
+mod state;
 mod stats;
 mod transfer;
 
 #[path = "../actors/mod.rs"]
 mod actors;
 mod address;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod model;
 mod id;
 mod interner;
 mod limits;
 mod memory;
 mod protocol;
+mod stripes;
 mod sync;
 mod transport;
 mod wire;
 
+pub use allow::Allow;
 pub use batch::{Batch, Blocks};
-pub use config::{Config, IoDriver, Transport};
+pub use config::{AddressFamily, Config, IoDriver, Transport};
+pub use connect::{ConnectOptions, ConnectRequest};
 pub use connection::Connection;
 pub use descriptor::{Access, Descriptor, Published};
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use grant::Grant;
 pub use id::EngineId;
+pub use interface::Interface;
 pub use listener::Listener;
 pub use notification::{Notification, Notifications};
+pub use peer_event::{PeerEvent, PeerEvents};
 pub use rdma_port::{RdmaGid, RdmaPort};
 pub use region::{Allocation, Region};
+pub use secret::Secret;
+pub use state::ConnectionState;
 pub use stats::{Latency, RailStats, Stats};
 pub use transfer::{Progress, Transfer};

@@ -11,6 +11,10 @@ pub(crate) const NAME_BYTES: usize = KIB;
 pub(crate) const GRANTS: usize = 1 << 22;
 pub(crate) const DETACHED_TRANSFERS: usize = 4096;
 pub(crate) const LISTENERS: usize = 256;
+pub(crate) const PRIVATE_DATA_BYTES: usize = 64 * KIB;
+pub(crate) const TAG_BYTES: usize = 256;
+pub(crate) const SECRET_BYTES: usize = 4 * KIB;
+pub(crate) const ALLOW_RULES: usize = 1 << 16;
 pub(crate) const QUEUE_PAIRS: usize = 8;
 /// The registrations of one region on one device.
 pub(crate) const REGION_PIECES: u64 = 1024;
@@ -40,7 +44,10 @@ pub(crate) const MAILBOX: usize = 1024;
 pub(crate) const SPARE_LIST_BYTES: usize = 32 * MIB;
 pub(crate) const SPARE_STAGING_BYTES: u64 = 64 * MIB as u64;
 pub(crate) const OPEN_RESOLVES: usize = 128;
-pub(crate) const HANDSHAKES: usize = 1024;
+pub(crate) const APPLICANTS: usize = 1024;
+pub(crate) const PEER_EVENTS: usize = 4096;
+/// The addresses that a listener offers for lanes.
+pub(crate) const DOORWAYS: usize = 64;
 /// Above this much unread in the whole engine, no connection gets fresh credit.
 pub(crate) const INBOX_BYTES: u64 = 256 * MIB as u64;
 pub(crate) const UNREAD_LOSSES: usize = 16_384;

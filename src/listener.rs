@@ -3,7 +3,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::actors::Listening;
-use crate::{Connection, Result};
+use crate::{ConnectRequest, Connection, Error, Interface, Result};
 
 /// A handle to a listening socket. The engine goes on listening when it is dropped.
 #[derive(Clone)]
@@ -19,6 +19,32 @@ impl Listener {
         self.0.address
     }
 
+    /// An address to give to peers. If it listens on every interface, that is on the best of
+    /// [`Interface::chosen`].
+    pub fn advertised_addr(&self) -> Result<SocketAddr> {
+        let bound = self.local_addr();
+        if !bound.ip().is_unspecified() {
+            return Ok(bound);
+        }
+        let mut addresses = Interface::chosen(&self.0.config)?
+            .into_iter()
+            .flat_map(|interface| interface.addresses);
+        let best = addresses.find(|(address, _)| bound.is_ipv6() || address.is_ipv4());
+        best.map(|(address, _)| SocketAddr::new(address, bound.port())).ok_or_else(|| {
+            Error::invalid(
+                "no interface that is up matches TOWLINE_INTERFACES and TOWLINE_ADDRESS_FAMILIES",
+            )
+        })
+    }
+
+    /// The next peer that waits for a decision, at a listener from
+    /// [`listen_screened`](crate::Engine::listen_screened). Several may be decided at once.
+    ///
+    /// Cancel-safe.
+    pub async fn next_request(&self) -> Result<ConnectRequest> {
+        self.0.next_applicant().await.map(ConnectRequest)
+    }
+
     /// The next live connection that a peer made here, or [`Closed`](crate::ErrorKind::Closed) once
     /// the listener has stopped.
     ///
@@ -29,7 +55,7 @@ impl Listener {
         self.0.accept().await.map(Connection::new)
     }
 
-    /// Stops listening. Live connections go on. It begins at the call, and the port is free when
+    /// Stops listening. Live connections go on, but end if they lose a lane. It begins at the call, and the port is free when
     /// the future ends.
     ///
     /// Cancel-safe: call it again to wait again.

@@ -8,6 +8,7 @@ mod tests;
 
 use std::ffi::OsString;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -16,6 +17,7 @@ pub(crate) use self::parse::DeviceRule;
 pub(crate) use self::settings::DURATIONS;
 use self::settings::{SETTINGS, Setting};
 use crate::error::{Error, Result};
+use crate::{Allow, Secret};
 
 /// A way of moving bytes between two engines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +39,16 @@ pub enum IoDriver {
     Uring,
     /// epoll, which works where io_uring is refused.
     Epoll,
+}
+
+/// A version of IP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum AddressFamily {
+    /// IPv4.
+    Ipv4,
+    /// IPv6.
+    Ipv6,
 }
 
 /// Gives an enum its list of values, and names that print and parse.
@@ -67,6 +79,7 @@ macro_rules! named {
 }
 
 named!(Transport, Verbs = "verbs" | "rdma", Local = "local", Tcp = "tcp");
+named!(AddressFamily, Ipv4 = "ipv4" | "inet", Ipv6 = "ipv6" | "inet6");
 named!(IoDriver, Uring = "uring" | "io_uring" | "io-uring", Epoll = "epoll");
 
 /// An engine's settings. Start from [`Config::from_env`] or [`Config::default`], and set fields.
@@ -97,6 +110,40 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// `TOWLINE_MAX_CONNECTIONS`
     pub max_connections: usize,
+    /// `TOWLINE_CONNECT_RETRIES`
+    pub connect_retries: usize,
+    /// `TOWLINE_MAX_HANDSHAKES`
+    pub max_handshakes: usize,
+    /// `TOWLINE_PORT_RANGE`
+    pub port_range: Option<RangeInclusive<u16>>,
+    /// `TOWLINE_INTERFACES`
+    pub interfaces: Vec<String>,
+    /// `TOWLINE_ADDRESS_FAMILIES`
+    pub address_families: Vec<AddressFamily>,
+    /// `TOWLINE_TAG`
+    pub tag: String,
+    /// `TOWLINE_ALLOW`
+    pub allow: Option<Vec<Allow>>,
+    /// `TOWLINE_SECRET`
+    pub secret: Option<Secret>,
+    /// `TOWLINE_SECRET_FILE`
+    pub secret_file: Option<PathBuf>,
+    /// `TOWLINE_TCP_NO_DELAY`
+    pub tcp_no_delay: bool,
+    /// `TOWLINE_TCP_SEND_BUFFER`
+    pub tcp_send_buffer: Option<u64>,
+    /// `TOWLINE_TCP_RECEIVE_BUFFER`
+    pub tcp_receive_buffer: Option<u64>,
+    /// `TOWLINE_TCP_SYN_COUNT`
+    pub tcp_syn_count: Option<u8>,
+    /// `TOWLINE_TCP_KEEPALIVE_IDLE`
+    pub tcp_keepalive_idle: Duration,
+    /// `TOWLINE_TCP_KEEPALIVE_INTERVAL`
+    pub tcp_keepalive_interval: Duration,
+    /// `TOWLINE_TCP_KEEPALIVE_COUNT`
+    pub tcp_keepalive_count: u8,
+    /// `TOWLINE_TCP_USER_TIMEOUT`
+    pub tcp_user_timeout: Option<Duration>,
     /// `TOWLINE_RDMA_DEVICES`
     pub rdma_devices: Vec<String>,
     /// `TOWLINE_RDMA_PORT`
@@ -166,6 +213,23 @@ impl Default for Config {
             peer_timeout: Duration::from_secs(20),
             connect_timeout: Duration::from_secs(10),
             max_connections: 4096,
+            connect_retries: 2,
+            max_handshakes: 1024,
+            port_range: None,
+            interfaces: Vec::new(),
+            address_families: AddressFamily::ALL.to_vec(),
+            tag: String::new(),
+            allow: None,
+            secret: None,
+            secret_file: None,
+            tcp_no_delay: true,
+            tcp_send_buffer: None,
+            tcp_receive_buffer: None,
+            tcp_syn_count: None,
+            tcp_keepalive_idle: Duration::from_secs(10),
+            tcp_keepalive_interval: Duration::from_secs(2),
+            tcp_keepalive_count: 5,
+            tcp_user_timeout: None,
             rdma_devices: Vec::new(),
             rdma_port: None,
             rdma_gid_index: None,
@@ -216,17 +280,30 @@ impl Config {
             let value = value.to_string_lossy();
             let text = value.trim();
             if !text.is_empty() && (set(&mut config, text).is_none() || !is_valid(&config)) {
+                let shown =
+                    if *variable == "TOWLINE_SECRET" { "set".into() } else { format!("{value:?}") };
                 return Err(Error::invalid(format!(
-                    "{variable} is {value:?}, but it takes {accepts}"
+                    "{variable} is {shown}, but it takes {accepts}"
                 )));
             }
         }
         Ok(config)
     }
 
-    /// Every variable, with this configuration's value in a form that the variable takes.
+    /// Every variable, with this configuration's value in a form that the variable takes. A secret
+    /// shows as `(hidden)`.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
         SETTINGS.iter().map(|setting| (setting.variable, (setting.show)(self)))
+    }
+
+    pub(crate) fn load_secret(&self) -> Result<Option<Secret>> {
+        match (&self.secret, &self.secret_file) {
+            (Some(_), Some(_)) => {
+                Err(Error::invalid("TOWLINE_SECRET and TOWLINE_SECRET_FILE are both set"))
+            }
+            (secret, None) => Ok(secret.clone()),
+            (None, Some(path)) => Secret::read(path).map(Some),
+        }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

@@ -1,9 +1,10 @@
 //! Values as people type them. The text arrives trimmed and, unless it names things, in lower case.
 
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::Transport;
+use crate::{Allow, Secret};
 
 pub(super) fn count<T: FromStr>(text: &str) -> Option<T> {
     text.replace('_', "").parse().ok()
@@ -22,10 +23,10 @@ pub(super) fn switch(text: &str) -> Option<bool> {
 }
 
 fn items(text: &str) -> impl Iterator<Item = &str> {
-    text.split([',', ';', ' ', '\t']).filter(|item| !item.is_empty())
+    text.split([',', ';', ' ', '\t', '\n']).filter(|item| !item.is_empty())
 }
 
-pub(super) fn devices(text: &str) -> Option<Vec<String>> {
+pub(super) fn names(text: &str) -> Option<Vec<String>> {
     if ["all", "auto"].iter().any(|word| text.eq_ignore_ascii_case(word)) {
         return Some(Vec::new());
     }
@@ -54,15 +55,47 @@ impl<'a> DeviceRule<'a> {
     }
 }
 
-pub(super) fn transports(text: &str) -> Option<Vec<Transport>> {
+pub(super) fn list<T: FromStr + Clone>(text: &str, all: &[T]) -> Option<Vec<T>> {
     if matches!(text, "all" | "auto") {
-        return Some(Transport::ALL.to_vec());
+        return Some(all.to_vec());
     }
     items(text).map(|item| item.parse().ok()).collect()
 }
 
 pub(super) fn or_auto<T: FromStr>(text: &str) -> Option<Option<T>> {
-    if text == "auto" { Some(None) } else { text.parse().ok().map(Some) }
+    optional(text, |text| text.parse().ok())
+}
+
+pub(super) fn optional<T>(text: &str, parse: fn(&str) -> Option<T>) -> Option<Option<T>> {
+    if text == "auto" { Some(None) } else { parse(text).map(Some) }
+}
+
+pub(super) fn ports(text: &str) -> Option<RangeInclusive<u16>> {
+    let (low, high) = text.split_once(['-', ':']).unwrap_or((text, text));
+    Some(count(low.trim())?..=count(high.trim())?)
+}
+
+pub(super) fn allow_list(text: &str) -> Option<Option<Vec<Allow>>> {
+    match text.to_ascii_lowercase().as_str() {
+        "all" | "auto" => return Some(None),
+        "none" => return Some(Some(Vec::new())),
+        _ => {}
+    }
+    // A rule's options stay with the address before them.
+    let mut rules: Vec<String> = Vec::new();
+    for item in items(text) {
+        match item.contains('=') {
+            true => *rules.last_mut()? += &format!(" {item}"),
+            false => rules.push(item.into()),
+        }
+    }
+    let rules: Vec<Allow> = rules.iter().map(|rule| rule.parse().ok()).collect::<Option<_>>()?;
+    (!rules.is_empty()).then_some(Some(rules))
+}
+
+/// What was not UTF-8 has been replaced by now, and a secret must not lose bits unnoticed.
+pub(super) fn secret(text: &str) -> Option<Option<Secret>> {
+    (!text.contains(char::REPLACEMENT_CHARACTER)).then(|| Some(Secret::new(text)))
 }
 
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {

@@ -4,9 +4,11 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Config;
 use super::parse::{self, DeviceRule};
 use super::show::Show;
+use super::{AddressFamily, Config, Transport};
+use crate::Secret;
+use crate::interface::InterfaceRule;
 use crate::limits;
 
 /// Everything that is known about one setting, so that code and variables obey the same rule.
@@ -37,13 +39,21 @@ fn within<T: PartialOrd>(range: RangeInclusive<T>) -> impl Fn(&T) -> bool {
     move |value| range.contains(value)
 }
 
+fn auto_or<T: PartialOrd>(range: RangeInclusive<T>) -> impl Fn(&Option<T>) -> bool {
+    move |value| value.as_ref().is_none_or(|value| range.contains(value))
+}
+
+const BUFFERS: RangeInclusive<u64> = 4096..=1 << 30;
+const A_BUFFER: &str = "auto, or a size from 4KiB to 1GiB";
+const KEEPALIVES: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(9 * 3600);
+const A_KEEPALIVE: &str = "a duration from 1s to 9h";
 pub(crate) const DURATIONS: RangeInclusive<Duration> =
     Duration::from_millis(10)..=Duration::from_secs(24 * 3600);
 const A_DURATION: &str = "a duration from 10ms to 24h, such as 500ms or 30s";
 
 #[rustfmt::skip]
 pub(super) const SETTINGS: &[Setting] = &[
-    setting!("TOWLINE_TRANSPORTS", transports, parse::transports, |list: &Vec<_>| !list.is_empty(),
+    setting!("TOWLINE_TRANSPORTS", transports, |text| parse::list(text, Transport::ALL), |list: &Vec<_>| !list.is_empty(),
         "a list of verbs, local and tcp"),
     setting!("TOWLINE_IO", io, parse::or_auto, |_| true,
         "uring, epoll or auto"),
@@ -62,9 +72,39 @@ pub(super) const SETTINGS: &[Setting] = &[
     setting!("TOWLINE_CONNECT_TIMEOUT", connect_timeout, parse::duration, within(DURATIONS), A_DURATION),
     setting!("TOWLINE_MAX_CONNECTIONS", max_connections, parse::count, within(1..=1 << 20),
         "a number from 1 to 1048576"),
-    setting!(verbatim "TOWLINE_RDMA_DEVICES", rdma_devices, parse::devices, |list: &Vec<String>| list.iter().all(|item| DeviceRule::parse(item).is_some()),
+    setting!("TOWLINE_CONNECT_RETRIES", connect_retries, parse::count, within(0..=100_000),
+        "a number from 0 to 100000"),
+    setting!("TOWLINE_MAX_HANDSHAKES", max_handshakes, parse::count, within(1..=1 << 20),
+        "a number from 1 to 1048576"),
+    setting!("TOWLINE_PORT_RANGE", port_range, |text| parse::optional(text, parse::ports), |range: &Option<RangeInclusive<u16>>| range.as_ref().is_none_or(|range| !range.is_empty() && *range.start() > 0),
+        "auto, or LOW-HIGH such as 7400-7499"),
+    setting!(verbatim "TOWLINE_INTERFACES", interfaces, parse::names, |list: &Vec<String>| list.iter().all(|item| InterfaceRule::parse(item).is_some()),
+        "auto, or a list such as eth,=ib0,10.0.0.0/8 or ^docker"),
+    setting!("TOWLINE_ADDRESS_FAMILIES", address_families, |text| parse::list(text, AddressFamily::ALL), |list: &Vec<_>| !list.is_empty(),
+        "a list of ipv4 and ipv6, best first"),
+    setting!(verbatim "TOWLINE_TAG", tag, |text: &str| Some(text.into()), |tag: &String| tag.len() <= limits::TAG_BYTES,
+        "a text of up to 256 bytes"),
+    setting!(verbatim "TOWLINE_ALLOW", allow, parse::allow_list, |list: &Option<Vec<_>>| list.as_ref().is_none_or(|list| list.len() <= limits::ALLOW_RULES),
+        "all, none, or rules such as \"10.0.0.0/8 tag=prefill max=16, ::1\""),
+    setting!(verbatim "TOWLINE_SECRET", secret, parse::secret, |secret: &Option<Secret>| secret.as_ref().is_none_or(Secret::is_valid),
+        "1 to 4096 bytes, of UTF-8 if in a variable"),
+    setting!(verbatim "TOWLINE_SECRET_FILE", secret_file, parse::or_auto, |_| true,
+        "a path"),
+    setting!("TOWLINE_TCP_NO_DELAY", tcp_no_delay, parse::switch, |_| true,
+        "on or off"),
+    setting!("TOWLINE_TCP_SEND_BUFFER", tcp_send_buffer, |text| parse::optional(text, parse::size), auto_or(BUFFERS), A_BUFFER),
+    setting!("TOWLINE_TCP_RECEIVE_BUFFER", tcp_receive_buffer, |text| parse::optional(text, parse::size), auto_or(BUFFERS), A_BUFFER),
+    setting!("TOWLINE_TCP_SYN_COUNT", tcp_syn_count, parse::count_or_auto, auto_or(1..=127),
+        "auto, or a number from 1 to 127"),
+    setting!("TOWLINE_TCP_KEEPALIVE_IDLE", tcp_keepalive_idle, parse::duration, within(KEEPALIVES), A_KEEPALIVE),
+    setting!("TOWLINE_TCP_KEEPALIVE_INTERVAL", tcp_keepalive_interval, parse::duration, within(KEEPALIVES), A_KEEPALIVE),
+    setting!("TOWLINE_TCP_KEEPALIVE_COUNT", tcp_keepalive_count, parse::count, within(0..=127),
+        "a number from 0 to 127"),
+    setting!("TOWLINE_TCP_USER_TIMEOUT", tcp_user_timeout, |text| parse::optional(text, parse::duration), auto_or(DURATIONS),
+        "auto, or a duration from 10ms to 24h"),
+    setting!(verbatim "TOWLINE_RDMA_DEVICES", rdma_devices, parse::names, |list: &Vec<String>| list.iter().all(|item| DeviceRule::parse(item).is_some()),
         "auto, or a list such as mlx5_0,mlx5_1:2 or ^mlx5_4"),
-    setting!("TOWLINE_RDMA_PORT", rdma_port, parse::count_or_auto, |port: &Option<u8>| *port != Some(0),
+    setting!("TOWLINE_RDMA_PORT", rdma_port, parse::count_or_auto, auto_or(1..=255),
         "auto, or a number from 1 to 255"),
     setting!("TOWLINE_RDMA_GID_INDEX", rdma_gid_index, parse::count_or_auto, |_| true,
         "auto, or a number from 0 to 255"),
@@ -84,7 +124,7 @@ pub(super) const SETTINGS: &[Setting] = &[
         "a number from 0 to 7"),
     setting!("TOWLINE_RDMA_DEVICE_AFFINITY", rdma_device_affinity, parse::switch, |_| true,
         "on or off"),
-    setting!("TOWLINE_RDMA_QUEUE_PAIRS", rdma_queue_pairs, parse::count_or_auto, |count: &Option<usize>| count.is_none_or(|count| (1..=limits::QUEUE_PAIRS).contains(&count)),
+    setting!("TOWLINE_RDMA_QUEUE_PAIRS", rdma_queue_pairs, parse::count_or_auto, auto_or(1..=limits::QUEUE_PAIRS),
         "auto, or a number from 1 to 8"),
     setting!("TOWLINE_RDMA_WORKERS", rdma_workers, parse::count, within(1..=8),
         "a number from 1 to 8"),

@@ -1,9 +1,11 @@
 //! Values in a form that their variables take.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{IoDriver, Transport};
+use super::{AddressFamily, IoDriver, Transport};
+use crate::{Allow, Secret};
 
 pub(super) trait Show {
     fn show(&self) -> String;
@@ -19,7 +21,7 @@ macro_rules! as_displayed {
     )+};
 }
 
-as_displayed!(u8, usize, String, IoDriver, Transport);
+as_displayed!(u8, usize, String, AddressFamily, IoDriver, Transport);
 
 /// Every `u64` setting is a size.
 impl Show for u64 {
@@ -47,6 +49,25 @@ impl Show for Duration {
 impl Show for PathBuf {
     fn show(&self) -> String {
         self.display().to_string()
+    }
+}
+
+impl Show for RangeInclusive<u16> {
+    fn show(&self) -> String {
+        format!("{}-{}", self.start(), self.end())
+    }
+}
+
+impl Show for Vec<Allow> {
+    fn show(&self) -> String {
+        let rules: Vec<String> = self.iter().map(Allow::to_string).collect();
+        if rules.is_empty() { "none".into() } else { rules.join(", ") }
+    }
+}
+
+impl Show for Option<Secret> {
+    fn show(&self) -> String {
+        if self.is_some() { "(hidden)" } else { "" }.into()
     }
 }
 

@@ -34,7 +34,8 @@ fn names_ignore_case_and_spaces() {
 
 #[test]
 fn a_bad_value_names_the_variable_and_what_it_accepts() {
-    for setting in SETTINGS {
+    let takes_any_text = ["TOWLINE_TAG", "TOWLINE_SECRET", "TOWLINE_SECRET_FILE"];
+    for setting in SETTINGS.iter().filter(|setting| !takes_any_text.contains(&setting.variable)) {
         for bad in ["?", "-1", ",", "99999999999999999999999"] {
             let message = with(setting.variable, bad).unwrap_err().to_string();
             assert!(
@@ -65,8 +66,21 @@ fn what_is_shown_reads_back() {
     let mut config = with("TOWLINE_RDMA_DEVICES", " ^mlx5_0, rocep1S0:2 ").unwrap();
     assert_eq!(config.rdma_devices, ["^mlx5_0", "^rocep1S0:2"]);
     (config.rdma_gid_index, config.rdma_library) = (Some(3), "/Opt/libibverbs.so".into());
+    config.allow = with("TOWLINE_ALLOW", "10.0.0.0/8 tag=A max=2; ::1 10.9.9.9").unwrap().allow;
+    assert_eq!(config.allow.as_ref().unwrap().len(), 3);
+    config.port_range = with("TOWLINE_PORT_RANGE", "7400 - 7499").unwrap().port_range;
+    assert_eq!(config.port_range, Some(7400..=7499));
     let shown = |name: &str| {
         config.variables().find(|&(variable, _)| variable == name).map(|row| row.1.into())
     };
     assert_eq!(Config::from_variables(shown).unwrap(), config);
+}
+
+#[test]
+fn the_secret_never_prints() {
+    let config = with("TOWLINE_SECRET", " Open Sesame\n").unwrap();
+    assert_eq!(config.secret, Some(Secret::new("Open Sesame")));
+    let too_long = with("TOWLINE_SECRET", &"Sesame".repeat(1000)).unwrap_err();
+    let printed = format!("{config:?} {:?} {too_long}", config.variables().collect::<Vec<_>>());
+    assert!(!printed.contains("Sesame") && !printed.contains("83, 101"), "{printed}");
 }

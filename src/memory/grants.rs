@@ -134,6 +134,7 @@ impl Grants {
         let found = match *query {
             Query::Name { ref name } => table.by_name.get(name).map(|row| &table.rows[row]),
             Query::Address { address, len, access } => table.find_address(address, len, access),
+            Query::Probe {} => None,
             Query::List { from } => return table.page(from),
         };
         let entry = found.map(|row| Arc::clone(&table.entries[&row.descriptor.grant].0));

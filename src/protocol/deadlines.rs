@@ -10,6 +10,7 @@ use super::job::JobId;
 use super::{Protocol, Record, Stage};
 use crate::config::DURATIONS;
 use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
 use crate::wire::control::Control;
 
 /// How often in each timeout we look, and how often in the peer's we send a heartbeat.
@@ -26,6 +27,10 @@ pub(super) struct Liveness {
     heartbeat: Duration,
     next_heartbeat: Instant,
     next_check: Instant,
+    pub(super) owes_echo: bool,
+    /// For each shard, the silence that it is suspected of, and for how many looks.
+    suspicions: [Option<(Instant, u32)>; limits::LANES],
+    next_lane_look: Instant,
 }
 
 impl Liveness {
@@ -38,6 +43,9 @@ impl Liveness {
             heartbeat,
             next_heartbeat: now + heartbeat,
             next_check: now,
+            owes_echo: false,
+            suspicions: [None; _],
+            next_lane_look: now,
         }
     }
 }
@@ -98,6 +106,9 @@ impl Protocol {
     }
 
     pub(super) fn keep_time(&mut self, now: Instant) -> Result<()> {
+        if self.link.as_mut().is_some_and(|link| std::mem::take(&mut link.liveness.owes_echo)) {
+            self.out.control.push(Control::Heartbeat { echo: false });
+        }
         let Some(due) = self.wake_at().filter(|&due| due <= now) else { return Ok(()) };
         if let Some(link) = &mut self.link {
             let liveness = &mut link.liveness;
@@ -106,7 +117,7 @@ impl Protocol {
             }
             if liveness.next_heartbeat <= now {
                 liveness.next_heartbeat = now + liveness.heartbeat;
-                self.out.control.push(Control::Heartbeat {});
+                self.out.control.push(Control::Heartbeat { echo: false });
             }
             liveness.next_check = now + self.peer_timeout / LOOKS_PER_TIMEOUT;
             let too_long =
@@ -119,11 +130,52 @@ impl Protocol {
             } else if link.scheduler.stuck_since().is_some_and(too_long) {
                 return Err(lost("a lane has been stuck"));
             }
+            // The peer's own transfers time out first, unless it has given them longer.
+            let moved_at = link.scheduler.last_moved_at().max(liveness.served_at);
+            if link.farewell.since.is_some_and(|since| too_long(since.max(moved_at))) {
+                return Err(Error::new(
+                    ErrorKind::TimedOut,
+                    format!("timed out: nothing drained for {:?}", self.peer_timeout),
+                ));
+            }
         }
         if self.rested_at.is_none_or(|rested| rested <= now) {
             self.sweep(now);
         }
+        self.look_at_lanes(now);
         Ok(())
+    }
+
+    /// A lane that is silent while the peer answers is replaced, in time for its transfers.
+    fn look_at_lanes(&mut self, now: Instant) {
+        let period = self.timeout.min(self.peer_timeout) / (2 * LOOKS_PER_TIMEOUT);
+        let Some(link) = self.link.as_mut().filter(|link| link.scheduler.stuck_since().is_some())
+        else {
+            return;
+        };
+        let liveness = &mut link.liveness;
+        if liveness.next_lane_look <= now {
+            liveness.next_lane_look = now + period;
+            for (lane, (since, suspicion)) in
+                link.scheduler.silences().zip(&mut liveness.suspicions).enumerate()
+            {
+                let Some(since) = since.filter(|&since| now - since >= period) else { continue };
+                // The second look leaves a peer that has just woken the time to catch up.
+                let looks = match *suspicion {
+                    Some((known, looks)) if known == since => {
+                        looks.saturating_add((liveness.heard_at > since + period).into())
+                    }
+                    _ => {
+                        self.out.control.push(Control::Heartbeat { echo: true });
+                        0
+                    }
+                };
+                *suspicion = Some((since, looks));
+                self.out.stuck_lanes.extend((looks == 2).then_some(lane));
+            }
+        }
+        let next = liveness.next_lane_look;
+        self.sweep_by(next);
     }
 
     fn sweep(&mut self, now: Instant) {

@@ -42,7 +42,11 @@ pub(crate) enum Event {
         bytes: u64,
         result: Result<()>,
     },
-    ShardLost(Error),
+    ShardLost {
+        shard: usize,
+        generation: u32,
+        error: Error,
+    },
     Cancelled(JobId),
     /// Something that the actor checks on every turn has changed.
     Nudge,
@@ -218,13 +222,15 @@ impl Drop for Ticket {
     }
 }
 
-/// The unit of work of a shard, on every transport. The shard must `finish` it or report itself lost.
+/// The unit of work of a shard, on every transport. The shard must `finish` it, or give it back when it stops.
 pub(crate) struct Slice {
     pub(crate) job: Arc<Job>,
     pub(crate) cut: Cut,
     pub(crate) shard: usize,
     /// For a receive, the grant under which the message is read.
     pub(crate) message: Option<GrantId>,
+    /// How many lanes have been lost under it.
+    pub(crate) attempts: u8,
 }
 
 impl Slice {

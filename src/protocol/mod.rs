@@ -8,6 +8,7 @@
 
 mod deadlines;
 mod job;
+mod leaving;
 mod line;
 mod messages;
 mod notices;
@@ -24,6 +25,7 @@ pub(crate) use notices::{Delivery, notice_cost};
 pub(crate) use scheduler::Shape;
 
 use self::deadlines::Liveness;
+use self::leaving::Farewell;
 use self::line::Line;
 use self::messages::Messages;
 use self::notices::{Failures, Notices};
@@ -43,6 +45,8 @@ pub(crate) struct Outbox {
     pub(crate) slices: Vec<Slice>,
     pub(crate) control: Vec<Control>,
     pub(crate) deliveries: Vec<Delivery>,
+    /// Lanes to replace, because they are stuck while the peer is not.
+    pub(crate) stuck_lanes: Vec<usize>,
     /// Decided jobs. Dropping a ticket wakes its caller.
     pub(crate) ended: Vec<Ticket>,
 }
@@ -57,6 +61,8 @@ pub(crate) struct Protocol {
     link: Option<Link>,
     failures: Failures,
     flushes: Flushes,
+    /// This end has asked to disconnect.
+    leaving: bool,
     next_sweep: Option<Instant>,
     /// No sweep comes before this.
     rested_at: Option<Instant>,
@@ -74,6 +80,7 @@ struct Link {
     notices: Notices,
     messages: Messages,
     liveness: Liveness,
+    farewell: Farewell,
 }
 
 struct Record {
@@ -124,6 +131,7 @@ impl Protocol {
             link: None,
             failures: Failures::default(),
             flushes: Flushes::default(),
+            leaving: false,
             next_sweep: None,
             rested_at: None,
             out: Outbox::default(),
@@ -150,6 +158,7 @@ impl Protocol {
             notices: Notices::new(now),
             messages: Messages::new(now),
             liveness: Liveness::new(patience, now),
+            farewell: Farewell::default(),
         });
         self.start_unlinked(now);
     }
@@ -186,7 +195,10 @@ impl Protocol {
     }
 
     pub(crate) fn submit(&mut self, ticket: Ticket, now: Instant) {
-        let (id, checked) = (ticket.id, ticket.check(self.grants.engine()));
+        let (id, checked) = (
+            ticket.id,
+            ticket.check(self.grants.engine()).and(self.check_not_draining(&ticket.work)),
+        );
         let stage = match ticket.work {
             Work::Flush => {
                 self.flushes.waiting.insert(id);
@@ -339,7 +351,9 @@ impl Protocol {
     pub(crate) fn receive(&mut self, message: Control, now: Instant) -> Result<()> {
         let Some(link) = &mut self.link else { return Ok(()) };
         match message {
-            Control::Heartbeat {} => {}
+            Control::Heartbeat { echo } => link.liveness.owes_echo |= echo,
+            Control::Leaving {} => self.peer_leaves(now),
+            Control::Drained {} => self.peer_drained()?,
             Control::Query { id, query } => {
                 link.queries_heard += 1;
                 if link.queries_heard > limits::OPEN_QUERIES {
@@ -381,7 +395,7 @@ impl Protocol {
                     failure.map_or(Ok(()), |fault| Err(fault.into_error("the receive failed"))),
                 );
             }
-            Control::ToTarget(_) | Control::ToInitiator(_) => {
+            Control::ToTarget(_) | Control::ToInitiator(_) | Control::LaneLost { .. } => {
                 return Err(Error::protocol("a message of a transport that was not agreed"));
             }
             Control::Close { fault } => {
@@ -403,7 +417,7 @@ impl Protocol {
             self.out.slices.extend(std::iter::from_fn(|| link.scheduler.next_slice(now)));
         }
         self.finish_flushes(now);
-        Ok(())
+        self.say_farewell(now)
     }
 
     fn ask_queries(&mut self) {

@@ -162,7 +162,7 @@ impl Scheduler {
             flow.moved_at = Some(now);
         }
         flow.unanswered[shard] += 1;
-        Some(Slice { job: Arc::clone(&flow.job), cut, shard, message: flow.message })
+        Some(Slice { job: Arc::clone(&flow.job), cut, shard, message: flow.message, attempts: 0 })
     }
 
     /// Returns a slice's credit. True if it was the last of a transfer that is still wanted.
@@ -208,10 +208,14 @@ impl Scheduler {
         self.shards.iter_mut().for_each(|load| load.moved_at = now);
     }
 
+    pub(super) fn last_moved_at(&self) -> Instant {
+        self.shards.iter().map(|load| load.moved_at).max().expect("a link has a shard")
+    }
+
     /// When what the job waits on last moved: the queues that hold its slices or, failing those, any.
     pub(super) fn moved_at(&self, id: JobId) -> Option<Instant> {
         let Some(flow) = self.flows.get(&id).filter(|flow| flow.in_flight() > 0) else {
-            return self.shards.iter().map(|load| load.moved_at).max();
+            return Some(self.last_moved_at());
         };
         let awaited = self.shards.iter().zip(flow.unanswered).filter(|&(_, slices)| slices > 0);
         awaited
@@ -221,8 +225,13 @@ impl Scheduler {
             .max()
     }
 
+    /// For each shard that owes an answer, since when it has been silent.
+    pub(super) fn silences(&self) -> impl Iterator<Item = Option<Instant>> {
+        self.shards.iter().map(|load| (load.slices > 0).then_some(load.moved_at))
+    }
+
     /// Since when the slowest shard that owes an answer has been silent.
     pub(super) fn stuck_since(&self) -> Option<Instant> {
-        self.shards.iter().filter(|load| load.slices > 0).map(|load| load.moved_at).min()
+        self.silences().flatten().min()
     }
 }

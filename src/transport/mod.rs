@@ -24,8 +24,9 @@ pub(crate) trait Shard {
     /// A count that grows whenever the peer shows progress.
     fn activity(&self) -> u64;
 
-    /// Stops at once. When the future ends, the shard touches no memory and sends no event.
-    fn stop(self: Box<Self>) -> LocalBoxFuture<'static, ()>;
+    /// Stops at once. When the future ends, the shard touches no memory and sends no event. It
+    /// gives the slices that it has not answered.
+    fn stop(self: Box<Self>) -> LocalBoxFuture<'static, Vec<Slice>>;
 }
 
 impl Transport {

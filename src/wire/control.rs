@@ -1,4 +1,4 @@
-//! The messages of the handshake and of the control stream.
+//! The messages of the control stream.
 //!
 //! Fields travel by name and unknown ones are skipped, so a later release may add optional fields.
 //! It may send a new message only to a peer that announced it in the handshake.
@@ -6,45 +6,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::fault::Fault;
-use super::rdma::{NicCard, ToInitiator, ToTarget};
+use super::rdma::{ToInitiator, ToTarget};
 use crate::descriptor::{Access, Published};
-use crate::id::{EngineId, GrantId};
-
-/// What each side tells the other about itself.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Card {
-    pub(crate) engine: EngineId,
-    /// The transports that it allows and can use.
-    pub(crate) transports: Vec<String>,
-    pub(crate) lanes: u16,
-    /// How long it puts up with silence.
-    pub(crate) patience_ms: u64,
-    #[serde(default)]
-    pub(crate) nics: Vec<NicCard>,
-}
-
-/// The dialler's first message on a socket.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Greeting {
-    /// Opens a control stream. It supersedes the same engine's link with the same `session`.
-    Hello { card: Card, session: u64 },
-    /// Opens a lane of the link that was welcomed with `token`.
-    Join { token: u128, lane: u16 },
-}
-
-/// The listener's side of the handshake, on the control stream.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Answer {
-    Welcome {
-        card: Card,
-        token: u128,
-    },
-    Refused {
-        fault: Fault,
-    },
-    /// Every lane has joined, and no byte of a superseded link can land any more.
-    Ready {},
-}
+use crate::id::GrantId;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Query {
@@ -60,6 +24,8 @@ pub(crate) enum Query {
     List {
         from: u64,
     },
+    /// Answered by an empty page.
+    Probe {},
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -72,7 +38,20 @@ pub(crate) struct Page {
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Control {
-    Heartbeat {},
+    Heartbeat {
+        /// Asks for one in return.
+        #[serde(default)]
+        echo: bool,
+    },
+    /// From the listener, which cannot dial a successor itself.
+    LaneLost {
+        lane: u16,
+        generation: u32,
+    },
+    /// The sender starts nothing more, and asks the same.
+    Leaving {},
+    /// All that the sender had started has ended.
+    Drained {},
     Query {
         id: u64,
         query: Query,

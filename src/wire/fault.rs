@@ -6,7 +6,7 @@ use crate::error::{Error, ErrorKind};
 use crate::limits;
 
 /// A kind's code is its place here, from 1. Codes are part of the protocol: only append.
-const KINDS: [ErrorKind; 21] = [
+const KINDS: [ErrorKind; 23] = [
     ErrorKind::Revoked,
     ErrorKind::OutOfBounds,
     ErrorKind::AccessDenied,
@@ -28,6 +28,8 @@ const KINDS: [ErrorKind; 21] = [
     ErrorKind::WrongVersion,
     ErrorKind::Protocol,
     ErrorKind::Unsupported,
+    ErrorKind::Rejected,
+    ErrorKind::Unauthorized,
 ];
 
 pub(crate) fn code_of(kind: ErrorKind) -> u8 {

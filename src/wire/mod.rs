@@ -5,6 +5,7 @@ pub(crate) mod codec;
 pub(crate) mod control;
 pub(crate) mod fault;
 pub(crate) mod frame;
+pub(crate) mod handshake;
 pub(crate) mod keys;
 pub(crate) mod rdma;
 pub(crate) mod slicing;

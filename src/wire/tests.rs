@@ -3,10 +3,11 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::codec;
-use super::control::{Answer, Control, Greeting, Query};
+use super::control::{Control, Query};
 use super::fault::{Fault, code_of, refusal};
 use super::field;
 use super::frame::{self, ALIGNMENT, HEADER, Header, Kind, Table};
+use super::handshake::{Answer, Greeting};
 use super::slicing::{Cut, List, Place, Run};
 use crate::error::{Error, ErrorKind};
 use crate::id::GrantId;
@@ -180,8 +181,8 @@ proptest! {
 
 #[test]
 fn every_error_code_reads_back() {
-    for code in 1..=21 {
+    for code in 1..=23 {
         assert_eq!(code_of(refusal(code).kind()), code);
     }
-    assert_eq!(refusal(22).kind(), ErrorKind::Io);
+    assert_eq!(refusal(24).kind(), ErrorKind::Io);
 }

@@ -215,7 +215,7 @@ async fn a_dead_links_bytes_cannot_land_after_its_successor_starts(path: Path) {
     let first = pair.connection.write(pair.all());
     pair.proxy().holding(MIB).await;
     pair.connection.close().await;
-    fails(first.await, ErrorKind::Closed);
+    fails(first.await, ErrorKind::Cancelled);
 
     pair.local.copy_in(0, &noise(3, MIB)).unwrap();
     pair.proxy().let_new_links_pass();

@@ -69,7 +69,8 @@ async fn refused_io_uring_falls_back_to_epoll(path: Path) {
         (libc::SYS_io_uring_setup, libc::ENOSYS),
         (libc::SYS_io_uring_enter, libc::EPERM),
     ];
-    for (call, errno) in refusals {
+    let log = Log::capture(tracing::Level::INFO);
+    for (round, (call, errno)) in refusals.into_iter().enumerate() {
         let confined = std::thread::spawn(move || {
             let (refuse, architecture) =
                 (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into().unwrap());
@@ -94,6 +95,7 @@ async fn refused_io_uring_falls_back_to_epoll(path: Path) {
         );
         pair.connection.write(pair.all()).await.unwrap();
         assert_holds(&pair.remote, &noise(1, 4 * MIB));
+        assert_eq!(log.text().matches("falling back to epoll").count(), round + 1);
     }
 }
 

@@ -3,11 +3,15 @@
 //! Each test runs in a process of its own, which fails if any thread panics, if the test hangs, or
 //! if descriptors or threads are left over.
 
+mod admission;
+mod connecting;
 mod data;
 mod fences;
 mod hosts;
+mod keeping;
 mod messages;
 mod mock_peer;
+mod network;
 mod notifications;
 mod oracle;
 mod quiet;
@@ -20,6 +24,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Failed, Trial};
+use rustix::process::{Resource, Rlimit};
 use towline::{IoDriver, Transport};
 
 use support::Path;
@@ -61,11 +66,15 @@ pub fn paths() -> [Path; 3] {
 
 fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
     let modules = [
+        admission::ALL,
+        connecting::ALL,
         data::ALL,
         fences::ALL,
         hosts::ALL,
+        keeping::ALL,
         messages::ALL,
         mock_peer::ALL,
+        network::ALL,
         notifications::ALL,
         oracle::ALL,
         quiet::ALL,
@@ -114,8 +123,20 @@ pub fn this_program(role: &str) -> Command {
     command
 }
 
+/// Like `this_program`, in a network namespace of its own that has only loopback.
+pub fn on_own_host(role: &str) -> Command {
+    let mut command = Command::new("unshare");
+    let script = "mount -t sysfs sysfs /sys && ip link set lo up && exec \"$0\" \"$@\"";
+    command
+        .args(["--net", "--mount", "sh", "-c", script])
+        .arg(std::env::current_exe().unwrap())
+        .env(ROLE, role);
+    command
+}
+
 fn run_in_child(name: &str) -> Result<(), Failed> {
-    let output = this_program(name).output()?;
+    let start = if name.contains("::network::") { on_own_host } else { this_program };
+    let output = start(name).output()?;
     if output.status.success() {
         return Ok(());
     }
@@ -126,6 +147,8 @@ fn run_in_child(name: &str) -> Result<(), Failed> {
 }
 
 fn run_here(name: &str) {
+    let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     if let Ok(level) = std::env::var("TOWLINE_LOG") {
         tracing_subscriber::fmt().with_max_level(level.parse::<tracing::Level>().unwrap()).init();
     }

@@ -1,7 +1,7 @@
 //! Promise 8: the target checks everything, and nothing that a peer sends can cause a panic.
 
 use std::io::Write;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 
 use rmpv::Value;
 use towline::*;
@@ -149,7 +149,7 @@ async fn a_lying_target_fails_the_transfer(path: Path) {
 async fn strangers_at_the_listener_are_closed(path: Path) {
     let target = path.engine_with(|config| config.connect_timeout = 10 * SHORT);
     let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
-    let stray_lane = message("Join", [("token", vec![0u8; 16].into()), ("lane", 0.into())]);
+    let stray_lane = join(vec![0u8; 16].into());
     let greetings: [&[u8]; 6] = [
         b"TOWLINE\x02",
         b"GET / HTTP/1.1\r\n\r\n",
@@ -159,14 +159,14 @@ async fn strangers_at_the_listener_are_closed(path: Path) {
         &[PREAMBLE, &stray_lane].concat(),
     ];
     let mut strangers = greetings.map(|greeting| {
-        let mut stream = TcpStream::connect(address).unwrap();
+        let (mut stream, _) = knock(address);
         stream.write_all(greeting).unwrap();
         stream
     });
     path.engine().session(address).await.unwrap().notify("meanwhile").await.unwrap();
     let answers = strangers.each_mut().map(read_until_closed);
-    assert_eq!(answers[0], PREAMBLE);
-    assert!(answers[1..].iter().all(Vec::is_empty));
+    assert!(answers[..5].iter().all(Vec::is_empty));
+    assert!(String::from_utf8_lossy(&answers[5]).contains("Refused"));
 }
 
 async fn dial_a_server_that_says(path: Path, answer: Vec<u8>) -> Error {

@@ -17,7 +17,6 @@ crate::scenarios![
     heartbeats_keep_an_idle_peer_and_find_a_frozen_one,
     a_restarted_peer_is_a_new_peer,
     a_cut_link_comes_back_by_itself if lacks_proxy,
-    one_stuck_lane_ends_the_link on Tcp,
     silent_listeners_delay_no_live_peer,
     the_connection_limit_is_named_and_recovers,
     peers_that_come_and_go_leave_nothing,
@@ -133,23 +132,15 @@ async fn a_restarted_peer_is_a_new_peer(path: Path) {
     }
 }
 
-async fn link_ends_and_recovers(path: Path, cut: Vec<Flow>, cause: &str) {
+async fn a_cut_link_comes_back_by_itself(path: Path) {
     let engine = path.engine_with(|config| config.peer_timeout = Duration::from_secs(1));
     let pair = path.proxied(engine, path.engine(), 8 * MIB).await;
-    pair.proxy().hold(cut);
+    pair.proxy().hold(Flow::first_link());
     let error = fails(pair.connection.write(pair.all()).await, ErrorKind::ConnectionLost);
-    assert!(error.is_retryable() && error.to_string().contains(cause), "{error}");
+    assert!(error.is_retryable() && error.to_string().contains("for 1s"), "{error}");
     pair.proxy().let_new_links_pass();
     pair.connection.write(pair.all()).await.unwrap();
     assert_holds(&pair.remote, &noise(1, 8 * MIB));
-}
-
-async fn a_cut_link_comes_back_by_itself(path: Path) {
-    link_ends_and_recovers(path, Flow::first_link().collect(), "for 1s").await;
-}
-
-async fn one_stuck_lane_ends_the_link(path: Path) {
-    link_ends_and_recovers(path, vec![Flow::Up(2)], "stuck").await;
 }
 
 async fn silent_listeners_delay_no_live_peer(path: Path) {
@@ -190,7 +181,7 @@ async fn peers_that_come_and_go_leave_nothing(path: Path) {
     let (target, visitor) = (path.engine(), path.engine());
     let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
     let [baseline, _] = descriptors_and_threads();
-    for _ in 0..shrunk(200, 10) {
+    for _ in 0..shrunk(1000, 50) {
         let mid_handshake = std::net::TcpStream::connect(address).unwrap();
         visitor.session(address).await.unwrap().close().await;
         drop(mid_handshake);

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use indicatif::HumanBytes;
 use rustix::process::{Resource, getrlimit};
-use towline::{Config, Engine, IoDriver, RdmaPort, Transport};
+use towline::{Config, Engine, Interface, IoDriver, RdmaPort, Transport};
 
 use crate::terminal::say;
 
@@ -29,6 +29,7 @@ pub fn run() -> Result<()> {
             if allowed { "works" } else { "works, but TOWLINE_TRANSPORTS leaves it out" },
         )?;
     }
+    interfaces(&config)?;
     let ports = RdmaPort::list(&config).unwrap_or_default();
     if !ports.is_empty() {
         rdma(&ports)?;
@@ -44,6 +45,26 @@ pub fn run() -> Result<()> {
         }
     }
     Ok(engine.map(drop)?)
+}
+
+fn interfaces(config: &Config) -> Result<()> {
+    say("\nInterfaces")?;
+    let chosen = Interface::chosen(config)?;
+    for Interface { name, addresses, up, mtu, speed, default_route, .. } in Interface::list()? {
+        let left_out =
+            up && !addresses.is_empty() && chosen.iter().all(|interface| interface.name != name);
+        let facts = [
+            (!up).then(|| "down".into()),
+            mtu.map(|mtu| format!("MTU {mtu}")),
+            speed.map(|speed| format!("{speed} Mb/s")),
+            default_route.then(|| "default route".into()),
+            left_out.then(|| "left out by the settings".into()),
+        ];
+        let addresses = addresses.iter().map(|(address, len)| format!("{address}/{len}"));
+        let line: Vec<String> = addresses.chain(facts.into_iter().flatten()).collect();
+        say(format_args!("  {:<6} {}", name.escape_debug().to_string(), line.join(", ")))?;
+    }
+    Ok(())
 }
 
 fn rdma(ports: &[RdmaPort]) -> Result<()> {

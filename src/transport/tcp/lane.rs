@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::LocalBoxFuture;
+use futures::future::{LocalBoxFuture, OptionFuture};
 use slab::Slab;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -48,12 +48,14 @@ impl Status {
 struct Handle {
     status: Arc<Status>,
     slices: flume::Sender<Slice>,
-    exited: Option<oneshot::Receiver<()>>,
+    /// Keeps the slices that the task has not taken.
+    unsent: flume::Receiver<Slice>,
+    exited: Option<oneshot::Receiver<Vec<Slice>>>,
 }
 
 impl Shard for Handle {
     fn post(&self, slice: Slice) {
-        // This fails only once the lane has reported itself lost, which ends the slice's job.
+        // The scheduler keeps to the channel's bound, and the channel is open while we live.
         let _ = self.slices.try_send(slice);
     }
 
@@ -61,8 +63,11 @@ impl Shard for Handle {
         self.status.bytes_in.load(Ordering::Relaxed)
     }
 
-    fn stop(mut self: Box<Self>) -> LocalBoxFuture<'static, ()> {
-        futures::future::OptionFuture::from(self.exited.take()).map(drop).boxed_local()
+    fn stop(mut self: Box<Self>) -> LocalBoxFuture<'static, Vec<Slice>> {
+        let (exited, unsent) = (OptionFuture::from(self.exited.take()), self.unsent.clone());
+        exited
+            .map(move |sent| sent.into_iter().flatten().flatten().chain(unsent.drain()).collect())
+            .boxed_local()
     }
 }
 
@@ -79,12 +84,15 @@ pub(crate) struct Task {
     grants: Arc<Grants>,
     ledger: Arc<Ledger>,
     blocking: tokio::runtime::Handle,
-    _exited: oneshot::Sender<()>,
+    /// Its number and generation.
+    name: (usize, u32),
+    exit: oneshot::Sender<Vec<Slice>>,
 }
 
 /// `blocking` is where granted files are read.
 pub(crate) fn open(
     stream: TcpStream,
+    name: (usize, u32),
     grants: Arc<Grants>,
     ledger: Arc<Ledger>,
     blocking: tokio::runtime::Handle,
@@ -93,33 +101,43 @@ pub(crate) fn open(
     let status =
         Arc::new(Status { socket, stopped: CancellationToken::new(), bytes_in: AtomicU64::new(0) });
     let (post, slices) = flume::bounded(limits::SLICES_PER_SHARD);
-    let (_exited, exited) = oneshot::channel();
-    let handle = Handle { status: Arc::clone(&status), slices: post, exited: Some(exited) };
-    (Box::new(handle), Task { status, slices, grants, ledger, blocking, _exited })
+    let (exit, exited) = oneshot::channel();
+    let handle = Handle {
+        status: Arc::clone(&status),
+        slices: post,
+        unsent: slices.clone(),
+        exited: Some(exited),
+    };
+    (Box::new(handle), Task { status, slices, grants, ledger, blocking, name, exit })
 }
 
 impl Task {
     pub(crate) async fn run(self, driver: Rc<Driver>) {
-        let Self { status, slices, grants, ledger, blocking, _exited } = self;
+        let Self { status, slices, grants, ledger, blocking, name: (shard, generation), exit } =
+            self;
         // Without lingering, closing discards what is unsent, which is stale by then.
         let socket = (status.socket.set_linger(Some(Duration::ZERO)))
             .and_then(|()| Socket::new(Arc::clone(&status.socket), driver.kind()));
         let socket = match socket {
             Ok(socket) => socket,
-            Err(error) => return ledger.tell(Event::ShardLost(broken(error))),
+            Err(error) => {
+                return ledger.tell(Event::ShardLost { shard, generation, error: broken(error) });
+            }
         };
         let (sent, owed, owing, turn) = Default::default();
         let lane =
             Lane { socket, driver, status, grants, ledger, blocking, sent, owed, owing, turn };
         let report = |result: Result<()>| {
             if let (Err(error), false) = (result, lane.status.stopped.is_cancelled()) {
-                lane.ledger.tell(Event::ShardLost(error));
+                lane.ledger.tell(Event::ShardLost { shard, generation, error });
             }
             lane.status.stop();
         };
         // Both halves run to their end, so no operation is left in the ring.
         let (mut reader, mut writer) = (Reader::new(&lane), Writer::new(&lane, slices));
         tokio::join!(reader.run().map(report), writer.run().map(report));
+        drop((reader, writer));
+        let _ = exit.send(lane.sent.take().slices.drain().map(|(_, slice)| slice).collect());
     }
 }
 

@@ -6,6 +6,7 @@
 mod buffer;
 mod driver;
 mod lane;
+mod options;
 mod reader;
 mod socket;
 mod writer;
@@ -14,6 +15,7 @@ use socket2::{Domain, Socket, Type};
 
 pub(crate) use driver::Driver;
 pub(crate) use lane::open as open_lane;
+pub(crate) use options::socket;
 
 use crate::error::{Error, Result};
 

@@ -87,9 +87,13 @@ impl<'a> Reader<'a> {
         }
         slice.place(&mut self.scatter);
         // If it was the transfer's own gate that closed, it has its error already.
-        let landed = self.land().await?;
-        slice.finish(landed.then_some(()).ok_or_else(Memory::deregistered));
-        Ok(())
+        let landed = self.land().await;
+        match landed {
+            Ok(whole) => slice.finish(whole.then_some(()).ok_or_else(Memory::deregistered)),
+            // It goes again on the lane's successor.
+            Err(_) => self.lane.sent.borrow_mut().insert(slice),
+        }
+        landed.map(drop)
     }
 
     fn take_done(&mut self, header: Header) -> Result<()> {

@@ -33,12 +33,13 @@ impl<'a> Writer<'a> {
         loop {
             self.add_short_answers();
             let read = self.lane.owed.borrow_mut().reads.pop_front();
-            let slice = self.slices.try_recv().ok();
-            let idle = read.is_none() && slice.is_none();
+            let mut idle = read.is_none();
             if let Some((header, table)) = read {
                 self.answer_read(header, table).await?;
             }
-            if let Some(slice) = slice {
+            // Taken only now, or a lane that broke meanwhile would lose it.
+            if let Ok(slice) = self.slices.try_recv() {
+                idle = false;
                 self.request(slice).await?;
             }
             if self.buffer.len() >= LARGE / 2 || (idle && self.buffer.len() > 0) {

@@ -1,3 +1,4 @@
+pub mod log;
 pub mod peer;
 pub mod proxy;
 pub mod raw;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use towline::*;
 
+pub use log::Log;
 pub use peer::Peer;
 pub use proxy::{Flow, Proxy};
 pub use wire::{Wire, lacks_wires};

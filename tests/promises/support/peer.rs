@@ -1,12 +1,13 @@
 //! A peer in a process of its own, which can be stopped and killed.
 
 use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdout, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 
 use rustix::process::{
-    Pid, Signal, WaitOptions, kill_process, set_parent_process_death_signal, waitpid,
+    Pid, Resource, Rlimit, Signal, WaitOptions, kill_process, prlimit,
+    set_parent_process_death_signal, waitpid,
 };
-use towline::{Access, Batch, Connection};
+use towline::{Access, Batch, Config, Connection};
 
 use super::{Path, filled, noise};
 
@@ -23,7 +24,46 @@ impl Peer {
     }
 
     pub fn start_at(path: Path, len: u64, address: &str) -> Self {
+        Self::spawn(crate::this_program("peer"), path, len, address)
+    }
+
+    pub fn start_with(path: Path, len: u64, variables: &[(&str, &str)]) -> Self {
         let mut command = crate::this_program("peer");
+        command.envs(variables.iter().copied());
+        Self::spawn(command, path, len, "127.0.0.1:0")
+    }
+
+    pub fn start_on_own_host(path: Path, len: u64) -> Self {
+        Self::spawn(crate::on_own_host("peer"), path, len, "[::]:0")
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn limit(&self, resource: Resource, limit: u64) {
+        prlimit(
+            Some(Pid::from_child(&self.child)),
+            resource,
+            Rlimit { current: Some(limit), maximum: Some(limit) },
+        )
+        .unwrap();
+    }
+
+    /// In hundredths of a second.
+    pub fn cpu_ticks(&self) -> u64 {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid())).unwrap();
+        stat.rsplit(") ")
+            .next()
+            .unwrap()
+            .split(' ')
+            .skip(11)
+            .take(2)
+            .map(|ticks| ticks.parse::<u64>().unwrap())
+            .sum()
+    }
+
+    fn spawn(mut command: Command, path: Path, len: u64, address: &str) -> Self {
         command
             .args([path.name, &len.to_string(), address])
             .stdin(Stdio::piped())
@@ -74,7 +114,10 @@ impl Drop for Peer {
 pub fn main() {
     set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     let [_, path, len, address] = std::env::args().collect::<Vec<_>>().try_into().unwrap();
-    let engine = crate::paths().into_iter().find(|known| known.name == path).unwrap().engine();
+    let engine =
+        crate::paths().into_iter().find(|known| known.name == path).unwrap().engine_with(
+            |config| config.max_handshakes = Config::from_env().unwrap().max_handshakes,
+        );
     let len = len.parse().unwrap();
     let region = filled(&engine, &noise(2, len));
     let _grant = region.grant(.., Access::ReadWrite).unwrap().publish("kv").unwrap();

@@ -1,7 +1,7 @@
 //! A TCP proxy that holds bytes back, as a slow network would. With a wire, what is asked of any
 //! lane happens to all RDMA traffic.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -36,6 +36,10 @@ struct State {
     allowances: HashMap<Flow, u64>,
     held: HashMap<Flow, u64>,
     sockets: usize,
+    cut: HashSet<usize>,
+    /// A socket is cut once one of its flows has carried this much.
+    lifetime: Option<u64>,
+    openings: HashMap<Flow, Vec<u8>>,
 }
 
 pub struct Proxy {
@@ -58,8 +62,15 @@ impl Proxy {
                 near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
                 let ((near_in, near_out), (far_in, far_out)) =
                     (near.into_split(), far.into_split());
-                tokio::spawn(relay(Arc::clone(&state), Flow::Up(socket), near_in, far_out));
-                tokio::spawn(relay(Arc::clone(&state), Flow::Down(socket), far_in, near_out));
+                let up = relay(Arc::clone(&state), Flow::Up(socket), near_in, far_out);
+                let down = relay(Arc::clone(&state), Flow::Down(socket), far_in, near_out);
+                let mut state = state.subscribe();
+                tokio::spawn(async move {
+                    tokio::select! {
+                        _ = async { tokio::join!(up, down) } => {}
+                        _ = async { state.wait_for(|state| state.cut.contains(&socket)).await.is_ok() } => {}
+                    }
+                });
             }
         });
         proxy
@@ -79,6 +90,27 @@ impl Proxy {
 
     pub fn hold(&self, flows: impl IntoIterator<Item = Flow>) {
         self.allow(flows, 0);
+    }
+
+    /// Closes both sides of these sockets, and loses what they hold.
+    pub fn cut(&self, sockets: impl IntoIterator<Item = usize>) {
+        self.state.send_modify(|state| {
+            for socket in sockets {
+                state.cut.insert(socket);
+                [Flow::Up(socket), Flow::Down(socket)]
+                    .iter()
+                    .for_each(|flow| _ = state.allowances.remove(flow));
+            }
+        });
+    }
+
+    pub fn cut_each_after(&self, bytes: u64) {
+        self.state.send_modify(|state| state.lifetime = Some(bytes));
+    }
+
+    /// The flow's first bytes.
+    pub fn opening(&self, flow: Flow) -> Vec<u8> {
+        self.state.borrow().openings[&flow].clone()
     }
 
     pub fn hold_control(&self) {
@@ -132,9 +164,22 @@ async fn relay(
 ) {
     let (queue, mut queued) = mpsc::unbounded_channel();
     let take = async {
-        let (queue, mut chunk) = (queue, vec![0; 64 << 10]);
+        let (queue, mut chunk, mut carried) = (queue, vec![0; 64 << 10], 0);
         while let Ok(len @ 1..) = from.read(&mut chunk).await {
-            state.send_modify(|state| *state.held.entry(flow).or_default() += len as u64);
+            state.send_modify(|state| {
+                *state.held.entry(flow).or_default() += len as u64;
+                if carried < 1024 {
+                    state.openings.entry(flow).or_default().extend(&chunk[..len]);
+                }
+                let (Flow::Up(socket) | Flow::Down(socket)) = flow;
+                state
+                    .cut
+                    .extend(state.lifetime.is_some_and(|bytes| carried > bytes).then_some(socket));
+            });
+            carried += len as u64;
+            if state.borrow().lifetime.is_some() {
+                tokio::task::yield_now().await;
+            }
             queue.send(chunk[..len].to_vec()).unwrap();
         }
     };

@@ -82,36 +82,57 @@ pub struct Mock {
 
 pub const MOCK_ID: [u8; 16] = [9; 16];
 
-fn open(address: SocketAddr, greeting: Vec<u8>) -> TcpStream {
+/// Connects, and gives the fields of the `Challenge`.
+pub fn knock(address: SocketAddr) -> (TcpStream, Value) {
     let mut stream = TcpStream::connect(address).unwrap();
     stream.set_nodelay(true).unwrap();
+    assert_eq!(read_bytes(&mut stream, 8), PREAMBLE);
+    let challenge = expect(&mut stream, "Challenge");
+    (stream, challenge)
+}
+
+fn open(address: SocketAddr, greeting: Vec<u8>) -> TcpStream {
+    let (mut stream, _) = knock(address);
     stream.write_all(&[PREAMBLE, &greeting].concat()).unwrap();
     stream
 }
 
 /// Opens a control stream, and gives the fields of its `Welcome`.
 pub fn greet(address: SocketAddr, card: Value) -> (TcpStream, Value) {
-    let mut control =
-        open(address, message("Hello", [("card", card), ("session", fastrand::u64(..).into())]));
-    assert_eq!(read_bytes(&mut control, 8), PREAMBLE);
+    let hello =
+        [("card", card), ("session", fastrand::u64(..).into()), ("nonce", [0u8; 16][..].into())];
+    let mut control = open(address, message("Hello", hello));
     let welcome = expect(&mut control, "Welcome");
     (control, welcome)
 }
 
+pub fn card() -> Value {
+    map([
+        ("engine", MOCK_ID[..].into()),
+        ("transports", Value::Array(vec!["carrier pigeon".into(), "tcp".into()])),
+        ("lanes", 1.into()),
+        ("patience_ms", 60_000.into()),
+        ("from_a_later_release", true.into()),
+    ])
+}
+
+pub fn join(token: Value) -> Vec<u8> {
+    message(
+        "Join",
+        [
+            ("token", token),
+            ("lane", 0.into()),
+            ("generation", 0.into()),
+            ("nonce", [0u8; 16][..].into()),
+        ],
+    )
+}
+
 impl Mock {
     pub fn connect(address: SocketAddr) -> Self {
-        let card = map([
-            ("engine", MOCK_ID[..].into()),
-            ("transports", Value::Array(vec!["carrier pigeon".into(), "tcp".into()])),
-            ("lanes", 1.into()),
-            ("patience_ms", 60_000.into()),
-            ("from_a_later_release", true.into()),
-        ]);
-        let (mut control, welcome) = greet(address, card);
-        let lane = open(
-            address,
-            message("Join", [("token", welcome["token"].clone()), ("lane", 0.into())]),
-        );
+        let (mut control, welcome) = greet(address, card());
+        let mut lane = open(address, join(welcome["token"].clone()));
+        expect(&mut lane, "Joined");
         expect(&mut control, "Ready");
         Self { control, lane }
     }

@@ -1,0 +1,234 @@
+//! The listener's side of a socket: who it is, whether it may come in, and which link it is for.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+
+use super::{
+    Context, Established, Introduction, Joining, Renewal, cut_short, encoded, interfaces, read,
+    write,
+};
+use crate::actors::registry::Record;
+use crate::actors::{Handle, Listening};
+use crate::address::unmapped;
+use crate::connect::check_lengths;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::{self, EngineId};
+use crate::wire::fault::Fault;
+use crate::wire::handshake::{Answer, Doorway, Greeting, Hello, Join, Share};
+use crate::{limits, stripes};
+
+/// A peer that waits for the listening program's decision.
+pub(crate) struct Applicant {
+    pub(crate) from: SocketAddr,
+    pub(crate) peer: EngineId,
+    pub(crate) tag: String,
+    pub(crate) data: Vec<u8>,
+    pub(crate) verdict: oneshot::Sender<Verdict>,
+}
+
+pub(crate) enum Verdict {
+    Accept { data: Vec<u8>, reply: oneshot::Sender<Arc<Handle>> },
+    Reject(String),
+}
+
+pub(in crate::actors) struct Admitted {
+    pub(in crate::actors) link: Established,
+    pub(in crate::actors) permit: OwnedSemaphorePermit,
+    /// Who waits for the connection, if the listening program accepted it.
+    pub(in crate::actors) reply: Option<oneshot::Sender<Arc<Handle>>>,
+}
+
+/// For a socket that gets no handshake at all. It has room for this, and has sent nothing.
+pub(in crate::actors) fn turn_away(stream: TcpStream, error: &Error) {
+    let refusal = encoded(true, &Answer::Refused { fault: Fault::new(error) });
+    let _ =
+        stream.into_std().and_then(|mut stream| std::io::Write::write_all(&mut stream, &refusal));
+}
+
+/// Gives `None` for a lane, and for a peer that shares a link which we dialled.
+pub(in crate::actors) async fn answer(
+    context: &Context,
+    listener: &Listening,
+    (mut stream, from): (TcpStream, SocketAddr),
+    half_open: OwnedSemaphorePermit,
+) -> Result<Option<Admitted>> {
+    let challenge = id::random()?;
+    let _undecided = context.registry.announce(challenge);
+    write(
+        &mut stream,
+        true,
+        &Answer::Challenge { engine: context.grants.engine(), nonce: challenge },
+    )
+    .await?;
+    let hello = match read(&mut stream, true).await? {
+        Greeting::Hello(hello) => hello,
+        Greeting::Join(join) => {
+            return hand_over(context, stream, challenge, join).await.map(|()| None);
+        }
+    };
+    let mut caller = Caller { context, listener, stream, from, challenge };
+    match caller.welcome(hello, half_open).await {
+        Ok(Some(finish)) => Ok(Some(finish(caller.stream.into_std().map_err(cut_short)?))),
+        Ok(None) => Ok(None),
+        Err(error) => refuse(&mut caller.stream, error).await,
+    }
+}
+
+async fn refuse<T>(stream: &mut TcpStream, error: Error) -> Result<T> {
+    write(stream, false, &Answer::Refused { fault: Fault::new(&error) }).await?;
+    Err(error)
+}
+
+async fn hand_over(
+    context: &Context,
+    mut stream: TcpStream,
+    challenge: u128,
+    join: Join,
+) -> Result<()> {
+    let ([theirs, ours], secret) =
+        (join.claims(context.grants.engine(), challenge), context.secret.as_ref());
+    let no_link = || Error::new(ErrorKind::ConnectionLost, "the lane's link has ended");
+    let room = theirs.check(secret, join.proof.as_ref()).and_then(|()| {
+        context
+            .registry
+            .joins(join.token)
+            .and_then(|joins| joins.try_reserve_owned().ok())
+            .ok_or_else(no_link)
+    });
+    let room = match room {
+        Ok(room) => room,
+        Err(error) => return refuse(&mut stream, error).await,
+    };
+    let (stream, answer) =
+        (stream.into_std().map_err(cut_short)?, Answer::Joined { proof: ours.prove(secret) });
+    room.send(Joining { lane: join.lane.into(), generation: join.generation, stream, answer });
+    Ok(())
+}
+
+struct Caller<'a> {
+    context: &'a Context,
+    listener: &'a Listening,
+    stream: TcpStream,
+    from: SocketAddr,
+    challenge: u128,
+}
+
+impl Caller<'_> {
+    /// The result needs only the control stream.
+    async fn welcome(
+        &mut self,
+        hello: Hello,
+        half_open: OwnedSemaphorePermit,
+    ) -> Result<Option<impl FnOnce(std::net::TcpStream) -> Admitted + use<>>> {
+        let (context, secret) = (self.context, self.context.secret.as_ref());
+        let [theirs, ours] = hello.claims(context.grants.engine(), self.challenge);
+        theirs.check(secret, hello.proof.as_ref())?;
+        check_lengths(&hello.tag, &hello.data)?;
+        let _pass = context.allow_list.admit(self.from.ip(), &hello.tag)?;
+        let (transport, count) = context.card().agree(&hello.card)?;
+        let permit = context.admit()?;
+        // The connection limit bounds this handshake now, and its lanes need the room.
+        drop(half_open);
+        let (data, reply) = self.screen(&hello).await?;
+
+        let (peer, token) = (hello.card.engine, id::random()?);
+        let (sender, mut joins) = mpsc::channel(2 * limits::LANES);
+        let share = if reply.is_some() { Share::Never } else { hello.share };
+        let record = Record::accepted(self.challenge, peer, share, hello.session, (token, sender));
+        let (registration, existing) = context.registry.register(record);
+        // The peer has given up on its earlier link, whose bytes may still be on their way.
+        registration.supersede(hello.after, existing).await;
+        let proof = ours.prove(secret);
+        if let Some(link) = existing {
+            return write(&mut self.stream, false, &Answer::Shared { link, proof })
+                .await
+                .map(|()| None);
+        }
+
+        let doorways = self.doorways().await;
+        write(
+            &mut self.stream,
+            false,
+            &Answer::Welcome { card: context.card(), token, proof, data, doorways },
+        )
+        .await?;
+        let mut lanes: Vec<Option<std::net::TcpStream>> = (0..count).map(|_| None).collect();
+        for _ in 0..count {
+            let joining =
+                self.unless_gone(joins.recv()).await?.ok_or_else(Error::engine_stopped)?;
+            let place = lanes
+                .get_mut(joining.lane)
+                .filter(|place| place.is_none() && joining.generation == 0);
+            *place.ok_or_else(|| Error::protocol("a lane that was not expected"))? =
+                Some(joining.confirm()?);
+        }
+        let (lanes, renewal) =
+            (lanes.into_iter().flatten().collect(), Renewal::Accepted { joins, _pass });
+        let (card, introduction) = (hello.card, Introduction { tag: hello.tag, data: hello.data });
+        Ok(Some(move |control| {
+            let link = Established {
+                card,
+                transport,
+                control,
+                lanes,
+                renewal,
+                introduction,
+                registration,
+            };
+            Admitted { link, permit, reply }
+        }))
+    }
+
+    /// The dialler says nothing more until `Ready`, so whatever comes means that it has gone.
+    async fn unless_gone<T>(&mut self, future: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            result = future => Ok(result),
+            _ = self.stream.read_u8() => Err(Error::protocol("the dialler did not wait for Ready")),
+        }
+    }
+
+    /// Our private data, and who accepted.
+    async fn screen(
+        &mut self,
+        hello: &Hello,
+    ) -> Result<(Vec<u8>, Option<oneshot::Sender<Arc<Handle>>>)> {
+        let Some(applicants) = self.listener.screen() else { return Ok(Default::default()) };
+        let (verdict, decided) = oneshot::channel();
+        let applicant = Applicant {
+            from: self.from,
+            peer: hello.card.engine,
+            tag: hello.tag.clone(),
+            data: hello.data.clone(),
+            verdict,
+        };
+        let asked = async {
+            let _ = applicants.send(applicant).await;
+            decided.await
+        };
+        let reason = match self.unless_gone(asked).await? {
+            Ok(Verdict::Accept { data, reply }) => return Ok((data, Some(reply))),
+            Ok(Verdict::Reject(reason)) => reason,
+            Err(_) => "no reason was given".into(),
+        };
+        Err(Error::new(ErrorKind::Rejected, reason))
+    }
+
+    async fn doorways(&self) -> Vec<Doorway> {
+        let bound = self.listener.address.ip();
+        match self.stream.local_addr().map(|reached| unmapped(reached).ip()) {
+            Ok(reached)
+                if bound.is_unspecified()
+                    && !reached.is_loopback()
+                    && reached != self.from.ip() =>
+            {
+                stripes::doorways(interfaces().await, &self.context.config, bound, reached)
+            }
+            _ => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The engine's links by peer, from the middle of their handshakes to their ends.
+//!
+//! It finds the link that a lane joins, and the links that a new one supersedes. It also keeps two
+//! engines that dial each other to one link: the one with the lower id lets the first that it
+//! registers stand, whichever way that was dialled, and has the second share it.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use super::Handle;
+use super::handshake::Joining;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::EngineId;
+use crate::protocol::Event;
+use crate::wire::handshake::Share;
+
+pub(super) struct Registry {
+    engine: EngineId,
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    links: HashMap<EngineId, Vec<Arc<Record>>>,
+    joins: HashMap<u128, mpsc::Sender<Joining>>,
+    /// Incoming sockets that may yet become links.
+    undecided: HashSet<u128>,
+}
+
+pub(super) struct Record {
+    /// The nonce of the control stream's challenge, which both ends know.
+    id: u128,
+    peer: EngineId,
+    share: Share,
+    /// For a link that we accepted.
+    session: Option<u64>,
+    /// For a link that we dialled: the peer's session that has come to share it.
+    sharer: OnceLock<u64>,
+    joins: Option<(u128, mpsc::Sender<Joining>)>,
+    handle: OnceLock<Weak<Handle>>,
+    superseded: AtomicBool,
+    gone: CancellationToken,
+}
+
+/// A link's place, given up when this is dropped. Drop it only once no byte of the link can land.
+pub(super) struct Registration {
+    registry: Arc<Registry>,
+    record: Arc<Record>,
+}
+
+pub(super) struct Undecided<'a>(&'a Registry, u128);
+
+impl Record {
+    pub(super) fn dialled(id: u128, peer: EngineId, shares: bool) -> Self {
+        let (session, sharer, joins, handle, superseded, gone) = Default::default();
+        Self {
+            id,
+            peer,
+            share: if shares { Share::Any } else { Share::Never },
+            session,
+            sharer,
+            joins,
+            handle,
+            superseded,
+            gone,
+        }
+    }
+
+    pub(super) fn accepted(
+        id: u128,
+        peer: EngineId,
+        share: Share,
+        session: u64,
+        joins: (u128, mpsc::Sender<Joining>),
+    ) -> Self {
+        Self { share, session: Some(session), joins: Some(joins), ..Self::dialled(id, peer, false) }
+    }
+
+    fn is_accepted(&self) -> bool {
+        self.session.is_some()
+    }
+}
+
+impl Registry {
+    pub(super) fn new(engine: EngineId) -> Arc<Self> {
+        Arc::new(Self { engine, state: Mutex::default(), changed: Notify::new() })
+    }
+
+    pub(super) fn announce(&self, id: u128) -> Undecided<'_> {
+        self.state.lock().undecided.insert(id);
+        Undecided(self, id)
+    }
+
+    /// Also gives the link, dialled the other way, that this one should share if there is one.
+    pub(super) fn register(self: &Arc<Self>, mut record: Record) -> (Registration, Option<u128>) {
+        let state = &mut *self.state.lock();
+        let links = state.links.entry(record.peer).or_default();
+        let mut opposite = links.iter().filter(|link| link.is_accepted() != record.is_accepted());
+        let existing = match record.share {
+            Share::Link(id) => opposite.find(|link| link.id == id),
+            Share::Any if self.engine < record.peer => {
+                opposite.find(|link| link.share == Share::Any)
+            }
+            _ => None,
+        };
+        if let (Some(link), Some(session)) = (existing, record.session) {
+            link.sharer.get_or_init(|| session);
+        }
+        let existing = existing.map(|link| link.id);
+        if existing.is_some() {
+            record.share = Share::Never;
+        }
+        state.joins.extend(record.joins.clone());
+        let record = Arc::new(record);
+        links.push(Arc::clone(&record));
+        (Registration { registry: Arc::clone(self), record }, existing)
+    }
+
+    pub(super) fn joins(&self, token: u128) -> Option<mpsc::Sender<Joining>> {
+        self.state.lock().joins.get(&token).cloned()
+    }
+
+    /// The connection of a link that `peer` dialled, once it has one. Nothing if it never will.
+    pub(super) async fn await_accepted(&self, peer: EngineId, id: u128) -> Option<Arc<Handle>> {
+        loop {
+            let changed = self.changed.notified();
+            {
+                let state = self.state.lock();
+                let mut links = state.links.get(&peer).into_iter().flatten();
+                match links
+                    .find(|link| link.id == id && link.is_accepted())
+                    .map(|link| link.handle.get())
+                {
+                    Some(Some(handle)) => return handle.upgrade(),
+                    None if !state.undecided.contains(&id) => return None,
+                    _ => {}
+                }
+            }
+            changed.await;
+        }
+    }
+}
+
+impl Registration {
+    pub(super) fn id(&self) -> u128 {
+        self.record.id
+    }
+
+    /// The connection's actor must call `check_current` after this, and when it is nudged.
+    pub(super) fn attach(&self, handle: &Arc<Handle>) {
+        let _state = self.registry.state.lock();
+        let _ = self.record.handle.set(Arc::downgrade(handle));
+        self.registry.changed.notify_waiters();
+    }
+
+    pub(super) fn check_current(&self) -> Result<()> {
+        match self.record.superseded.load(Ordering::Relaxed) {
+            true => Err(Error::new(ErrorKind::ConnectionLost, "the peer has reconnected")),
+            false => Ok(()),
+        }
+    }
+
+    /// Ends the peer's earlier links of the same session, and the one that it names, but not one that it
+    /// is about to share. When the future
+    /// ends, no byte of theirs can land.
+    pub(super) fn supersede(
+        &self,
+        named: Option<u128>,
+        shared: Option<u128>,
+    ) -> impl Future<Output = ()> + use<> {
+        let state = self.registry.state.lock();
+        let earlier = state.links[&self.record.peer]
+            .iter()
+            .take_while(|link| !Arc::ptr_eq(link, &self.record));
+        let replaced = earlier.filter(|link| {
+            Some(link.id) != shared
+                && (link.session.or(link.sharer.get().copied()) == self.record.session
+                    || Some(link.id) == named)
+        });
+        let ended = replaced.map(|link| {
+            link.superseded.store(true, Ordering::Relaxed);
+            // One without an actor yet ends before it reads anything, so there is nothing to wait for.
+            let handle = link.handle.get()?.upgrade()?;
+            handle.ledger.tell(Event::Nudge);
+            Some(link.gone.clone().cancelled_owned())
+        });
+        let all = futures::future::join_all(ended.flatten());
+        async { _ = all.await }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let (state, record) = (&mut *self.registry.state.lock(), &self.record);
+        record.joins.iter().for_each(|(token, _)| _ = state.joins.remove(token));
+        let links = state.links.entry(record.peer).or_default();
+        links.retain(|link| !Arc::ptr_eq(link, record));
+        if links.is_empty() {
+            state.links.remove(&record.peer);
+        }
+        record.gone.cancel();
+        self.registry.changed.notify_waiters();
+    }
+}
+
+impl Drop for Undecided<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().undecided.remove(&self.1);
+        self.0.changed.notify_waiters();
+    }
+}

@@ -1,0 +1,97 @@
+//! A graceful disconnect.
+//!
+//! One end says `Leaving`. From then on neither starts anything new, and each says `Drained` once
+//! all that it had started has ended. The link ends when both have.
+
+use std::time::Instant;
+
+use super::job::Work;
+use super::{Protocol, Stage};
+use crate::error::{Error, ErrorKind, Result};
+use crate::wire::control::Control;
+
+#[derive(Default)]
+pub(super) struct Farewell {
+    /// When either end asked.
+    pub(super) since: Option<Instant>,
+    drained: bool,
+    peer_drained: bool,
+}
+
+impl Protocol {
+    /// Jobs that were submitted before this still run.
+    pub(crate) fn leave(&mut self) {
+        self.leaving = true;
+    }
+
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.leaving
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.leaving || self.link.as_ref().is_some_and(|link| link.farewell.since.is_some())
+    }
+
+    /// Whether the link ends because both ends have drained.
+    pub(crate) fn has_parted(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.farewell.drained && link.farewell.peer_drained)
+    }
+
+    /// A receive may still be posted, since a send of the peer's may be waiting for it.
+    pub(super) fn check_not_draining(&self, work: &Work) -> Result<()> {
+        match work {
+            Work::Receive | Work::Flush => Ok(()),
+            _ if self.leaving => {
+                Err(Error::new(ErrorKind::Closed, "the connection is disconnecting"))
+            }
+            _ if self.is_draining() => {
+                Err(Error::new(ErrorKind::ConnectionLost, "the peer is disconnecting"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn peer_leaves(&mut self, now: Instant) {
+        if let Some(link) = &mut self.link {
+            link.farewell.since.get_or_insert(now);
+        }
+    }
+
+    /// The peer's `Close` may follow at once, so this cannot wait for `advance`.
+    pub(super) fn peer_drained(&mut self) -> Result<()> {
+        if let Some(link) = &mut self.link {
+            link.farewell.peer_drained = true;
+        }
+        self.part()
+    }
+
+    /// An error ends the link.
+    pub(super) fn say_farewell(&mut self, now: Instant) -> Result<()> {
+        let Some(link) = &mut self.link else { return Ok(()) };
+        let farewell = &mut link.farewell;
+        if self.leaving && farewell.since.is_none() {
+            farewell.since = Some(now);
+            self.out.control.push(Control::Leaving {});
+        }
+        if farewell.since.is_some()
+            && !farewell.drained
+            && !link.scheduler.has_stragglers()
+            && self.failures.is_empty()
+            && self.records.values().rev().all(|record| matches!(record.stage, Stage::Posted))
+        {
+            farewell.drained = true;
+            self.out.control.push(Control::Drained {});
+        }
+        self.part()
+    }
+
+    fn part(&self) -> Result<()> {
+        match (self.has_parted(), self.leaving) {
+            (false, _) => Ok(()),
+            (true, true) => Err(Error::disconnected()),
+            (true, false) => {
+                Err(Error::new(ErrorKind::ConnectionLost, "the peer has disconnected"))
+            }
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Makes sockets with the configured options. Those that a listener accepts inherit them.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::net::TcpSocket;
+
+use crate::config::Config;
+
+pub(crate) fn socket(config: &Config, address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_tcp_nodelay(config.tcp_no_delay)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    if let Some(name) = &config.tcp_congestion {
+        socket.set_tcp_congestion(name.as_bytes())?;
+    }
+    config.tcp_send_buffer.map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes as usize))?;
+    config
+        .tcp_receive_buffer
+        .map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes as usize))?;
+    if config.tcp_keepalive_count > 0 {
+        let keepalive = TcpKeepalive::new()
+            .with_time(config.tcp_keepalive_idle)
+            .with_interval(config.tcp_keepalive_interval);
+        socket.set_tcp_keepalive(&keepalive.with_retries(config.tcp_keepalive_count.into()))?;
+    }
+    if config.tcp_user_timeout.is_some() {
+        socket.set_tcp_user_timeout(config.tcp_user_timeout)?;
+    }
+    config.tcp_syn_count.map_or(Ok(()), |count| set_syn_count(&socket, count.into()))?;
+    Ok(TcpSocket::from_std_stream(socket.into()))
+}
+
+fn set_syn_count(socket: &Socket, count: libc::c_int) -> io::Result<()> {
+    let (value, len) = ((&raw const count).cast(), size_of_val(&count) as libc::socklen_t);
+    // SAFETY: the kernel reads `len` bytes at `value`, which is the integer that it expects.
+    let code = unsafe {
+        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_SYNCNT, value, len)
+    };
+    if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
