@@ -66,13 +66,13 @@ mod transfer;
 #[path = "../actors/mod.rs"]
 mod actors;
 mod address;
-#[cfg(any(test, fuzzing))]
-#[doc(hidden)]
-pub mod model;
 mod id;
 mod interner;
 mod limits;
 mod memory;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod model;
 mod protocol;
 mod stripes;
 mod sync;

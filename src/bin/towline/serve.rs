@@ -14,7 +14,8 @@ pub struct Options {
     /// The files to publish
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// Where to listen, as HOST:PORT. Whoever can reach it can read the files
+    /// Where to listen, as HOST:PORT. Without TOWLINE_SECRET or TOWLINE_ALLOW, whoever can reach it
+    /// can read the files
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400")]
     listen: String,
 }

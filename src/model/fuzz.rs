@@ -1,0 +1,320 @@
+//! What the targets of `fuzz/` do with their input, and the valid inputs that they start from.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::end::End;
+use crate::allow::AllowList;
+use crate::id::{EngineId, GrantId};
+use crate::memory::{Issued, Plan};
+use crate::protocol::Work;
+use crate::wire::codec;
+use crate::wire::control::{Control, Page, Query};
+use crate::wire::fault::Fault;
+use crate::wire::frame::{self, Kind};
+use crate::wire::handshake::{Answer, Card, Doorway, Greeting, Hello, Join, Share};
+use crate::wire::keys::KeyMap;
+use crate::wire::rdma::{Gid, GidKind, NicCard, Terms, ToInitiator, ToTarget};
+use crate::{Access, Config, Descriptor, Error, Interface, Published, Secret, stripes};
+
+/// Each target's name, what it runs, and its first inputs.
+pub type Target = (&'static str, fn(&[u8]), fn() -> Vec<Vec<u8>>);
+
+/// Every target.
+pub const TARGETS: [Target; 4] = [
+    ("handshake", handshake, handshake_seeds),
+    ("control", control, control_seeds),
+    ("frames", frames, frame_seeds),
+    ("descriptors", descriptors, || vec![descriptor().to_bytes().into()]),
+];
+
+const LEN: u64 = 3000;
+const PEER: EngineId = EngineId(2);
+
+fn descriptor() -> Descriptor {
+    Descriptor {
+        engine: PEER,
+        grant: GrantId(3),
+        access: Access::ReadWrite,
+        address: 4096,
+        len: 100,
+    }
+}
+
+fn encoded(message: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    codec::encode(message, &mut bytes);
+    bytes
+}
+
+#[track_caller]
+fn assert_printable(error: &Error) {
+    assert!(!error.to_string().contains(char::is_control), "{error}");
+}
+
+fn card() -> Card {
+    let nics = vec![NicCard { name: "nic".into(), gid: Gid { value: 1, kind: GidKind::RoceV2 } }];
+    Card {
+        engine: PEER,
+        transports: vec!["verbs".into(), "tcp".into()],
+        lanes: 3,
+        patience_ms: 1000,
+        nics,
+    }
+}
+
+fn handshake(input: &[u8]) {
+    static CONFIG: LazyLock<Config> = LazyLock::new(Config::default);
+    let (secret, ours) =
+        (Secret::new("unknown to the fuzzer"), SocketAddr::from(([10, 0, 0, 1], 7)));
+    let agree = |theirs: &Card| match card().agree(theirs) {
+        Ok((_, lanes)) => assert!(lanes <= 3),
+        Err(error) => assert_printable(&error),
+    };
+    match codec::decode(&mut &*input) {
+        Ok(Some(Greeting::Hello(hello))) => {
+            assert!(hello.claims(PEER, 1)[0].check(Some(&secret), hello.proof.as_ref()).is_err());
+            let list = Arc::<AllowList>::default();
+            list.set(Some(vec![crate::Allow::from(ours.ip()).tag("a")])).expect("it is short");
+            assert_eq!(
+                list.admit(ours.ip(), &hello.tag).inspect_err(assert_printable).is_ok(),
+                hello.tag == "a"
+            );
+            agree(&hello.card);
+        }
+        Ok(Some(Greeting::Join(join))) => {
+            assert!(join.claims(PEER, 1)[0].check(Some(&secret), join.proof.as_ref()).is_err())
+        }
+        Ok(None) => {}
+        Err(error) => assert_printable(&error),
+    }
+    match codec::decode(&mut &*input) {
+        Ok(Some(Answer::Welcome { card, doorways, .. })) => {
+            agree(&card);
+            let own = Interface {
+                name: "eth0".into(),
+                addresses: vec![(ours.ip(), 24)],
+                up: true,
+                ..Interface::default()
+            };
+            let peer = SocketAddr::from(([10, 0, 0, 2], 7));
+            // A peer can send our lanes to its own port on our own subnets, and nowhere else.
+            for stripe in stripes::stripes(vec![own.clone()], &CONFIG, (ours.ip(), peer), &doorways)
+            {
+                assert!(
+                    stripe.to.port() == 7
+                        && stripe.to != ours
+                        && own.networks().any(|net| net.contains(&stripe.to.ip()))
+                );
+            }
+        }
+        Ok(Some(Answer::Refused { fault })) => assert_printable(&fault.into_error("")),
+        _ => {}
+    }
+}
+
+fn handshake_seeds() -> Vec<Vec<u8>> {
+    let proof = || Some(vec![1; 32].into());
+    let hello = Hello {
+        card: card(),
+        nonce: 1,
+        proof: proof(),
+        session: 2,
+        after: Some(3),
+        share: Share::Link(4),
+        tag: "a".into(),
+        data: vec![5],
+    };
+    let doorways = vec![Doorway::new([10, 0, 0, 3].into(), 0)];
+    vec![
+        encoded(&Greeting::Hello(hello)),
+        encoded(&Greeting::Join(Join {
+            token: 1,
+            lane: 2,
+            generation: 3,
+            nonce: 4,
+            proof: proof(),
+        })),
+        encoded(&Answer::Challenge { engine: PEER, nonce: 1 }),
+        encoded(&Answer::Welcome {
+            card: card(),
+            token: 1,
+            proof: proof(),
+            data: vec![2],
+            doorways,
+        }),
+        encoded(&Answer::Refused { fault: Fault::new(&Error::invalid("no")) }),
+    ]
+}
+
+/// An end with a job of every kind under way takes the input as its peer's messages.
+fn control(mut input: &[u8]) {
+    let (mut end, mut now) = (End::new(1, LEN), Instant::now());
+    let grant = end.grant(0, LEN);
+    grant.publish(Some("kv")).expect("the name is free");
+    end.link_up(PEER, now);
+    let works = [
+        Work::Query(Query::Probe {}, Arc::default()),
+        Work::Notify,
+        Work::Send,
+        Work::Receive,
+        Work::Write,
+        Work::Flush,
+    ];
+    let jobs = works.map(|work| {
+        let mut plan = Plan::default();
+        match work {
+            Work::Send | Work::Receive => plan.push(&end.memory, 0, None, 100),
+            Work::Write => plan.push(&end.memory, 0, Some((&descriptor(), 0)), 100),
+            _ => {}
+        }
+        let notice = matches!(work, Work::Notify | Work::Write).then(Vec::new);
+        end.start(work, plan, notice, now)
+    });
+    let mut step = || {
+        now += Duration::from_millis(300);
+        end.protocol.refill_credit(0);
+        end.protocol.advance(now)?;
+        let out = std::mem::take(&mut end.protocol.out);
+        out.control
+            .iter()
+            .for_each(|message| assert!(encoded(message).len() <= crate::limits::CONTROL_BYTES));
+        out.deliveries.iter().flat_map(|delivery| &delivery.failure).for_each(assert_printable);
+        out.slices.into_iter().for_each(|slice| slice.finish(Ok(())));
+        end.take_events(now);
+        match codec::decode(&mut input)?.ok_or_else(Error::engine_stopped)? {
+            Control::ToInitiator(ToInitiator::Keys {
+                terms: Terms::Direct { map, .. }, ..
+            }) if map.is_sound(2) => {
+                let probes = [0, 1, map.len() / 2, map.len().wrapping_sub(1)]
+                    .into_iter()
+                    .filter(|&offset| offset < map.len());
+                probes.for_each(|offset| {
+                    assert!(map.segment(offset, 1).is_some_and(|segment| segment.holds(offset)))
+                });
+                Ok(())
+            }
+            Control::ToTarget(ToTarget::Borrow { frame, .. }) => {
+                let _ = end.serve(&frame);
+                Ok(())
+            }
+            message => end.protocol.receive(message, now),
+        }
+    };
+    let error = std::iter::repeat_with(&mut step).find_map(Result::err).expect("the input ends");
+    assert_printable(&error);
+    end.protocol.link_down(&error, false);
+    // The flush ends on the second turn, once the others have.
+    for _ in 0..2 {
+        let _ = end.protocol.advance(now);
+        end.protocol.out = Default::default();
+    }
+    assert!(jobs.iter().all(|job| job.gate().is_quiet()));
+}
+
+fn control_seeds() -> Vec<Vec<u8>> {
+    let (fault, mut map) = (Fault::new(&Error::invalid("no")), KeyMap::new(2));
+    [(4096, 10), (8192, 20)].into_iter().for_each(|(address, len)| map.push(address, len, &[1, 2]));
+    let rows = vec![Published { name: Some("kv".into()), descriptor: descriptor() }];
+    let queries = [
+        Query::Name { name: "kv".into() },
+        Query::Address { address: 1, len: 2, access: Access::Read },
+        Query::List { from: 0 },
+    ];
+    let messages = [
+        Control::Heartbeat { echo: true },
+        Control::Credit { bytes: 1 << 20 },
+        Control::Reply { id: 1, page: Page { rows, next: Some(1), fault: None } },
+        Control::Noted { id: 2 },
+        Control::Notify { id: 1, payload: vec![1], failure: Some(fault.clone()) },
+        Control::Offer { id: 1, grant: GrantId(1), bytes: 50 },
+        Control::Withdraw { id: 1 },
+        Control::Taken { id: 3, failure: None },
+        Control::ToInitiator(ToInitiator::Keys {
+            hold: 1,
+            terms: Terms::Direct { access: Access::Read, map },
+        }),
+        Control::ToTarget(ToTarget::Borrow { hold: 1, frame: frame_seeds().remove(0) }),
+        Control::Leaving {},
+        Control::Drained {},
+        Control::Close { fault },
+    ];
+    let mut seeds: Vec<Vec<u8>> = queries
+        .map(|query| Control::Query { id: 1, query })
+        .iter()
+        .chain(&messages)
+        .map(encoded)
+        .collect();
+    seeds.push(seeds.concat());
+    seeds
+}
+
+/// Grant ids are random, so a key of 16 bytes of 0x11 or 0x22 stands for the first or the second.
+fn frames(input: &[u8]) {
+    let end = End::new(1, LEN);
+    let (grants, mut frame): ([Issued; 2], _) =
+        ([end.grant(1000, 500), end.grant(1400, 600)], input.to_vec());
+    for (grant, stand_in) in grants.iter().zip([[0x11; 16], [0x22; 16]]) {
+        while let Some(at) = frame.windows(16).position(|key| key == stand_in) {
+            frame[at..at + 16].copy_from_slice(&grant.entry().descriptor.grant.0.to_le_bytes());
+        }
+    }
+    [0, 2000]
+        .into_iter()
+        .for_each(|outside| end.memory.copy_in(outside, &[7; 1000]).expect("it is in bounds"));
+    assert!(!end.serve(&frame).unwrap_or_default().contains(&7));
+    assert!(end.contents(0, 1000) == [7; 1000] && end.contents(2000, 1000) == [7; 1000]);
+}
+
+fn frame_seeds() -> Vec<Vec<u8>> {
+    let request = |kind| {
+        let groups = [0x11, 0x22]
+            .map(|byte| (GrantId(u128::from_le_bytes([byte; 16])), [(0, 9), (491, 9)].into_iter()));
+        let mut frame = Vec::new();
+        frame::encode_request(kind, 1, groups.into_iter(), &mut frame);
+        frame
+    };
+    vec![request(Kind::Read), [request(Kind::Write), vec![1; 36]].concat()]
+}
+
+fn descriptors(input: &[u8]) {
+    let Ok(descriptor) = Descriptor::from_bytes(input).inspect_err(assert_printable) else {
+        return;
+    };
+    assert_eq!(Descriptor::from_bytes(&descriptor.to_bytes()).ok(), Some(descriptor));
+    // The bytes that a descriptor ignores say what to do with it.
+    let (offset, len) =
+        (u64::from_le_bytes(crate::wire::field(input, 52)), u64::from(input[60]) + 1);
+    assert!(descriptor.offset_of(offset, len).is_none_or(|at| at + len <= descriptor.len));
+    let (mut end, mut plan, now) = (End::new(1, LEN), Plan::default(), Instant::now());
+    plan.push(&end.memory, 0, Some((&descriptor, offset)), len);
+    end.link_up(PEER, now);
+    let job = end.start(Work::Write, plan, None, now);
+    let fits = offset.checked_add(len).is_some_and(|stop| stop <= descriptor.len);
+    assert_eq!(
+        job.outcome().is_none(),
+        fits && descriptor.engine == PEER && descriptor.access.allows(Access::Write)
+    );
+    let _ = end.protocol.advance(now);
+    end.protocol.out.slices.iter().for_each(|slice| slice.encode_request(0, &mut Vec::new()));
+}
+
+/// Keeps the targets working, and fuzzes a little at every test run.
+#[test]
+fn damaged_seeds_do_no_harm() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for (_, run, seeds) in TARGETS {
+        for seed in seeds() {
+            run(&seed);
+            for _ in 0..300 {
+                let mut input = seed.clone();
+                (0..random.usize(1..4))
+                    .for_each(|_| input[random.usize(..seed.len())] = random.u8(..));
+                run(&input);
+            }
+        }
+    }
+}
