@@ -184,7 +184,10 @@ impl Actor {
         self.lost_lanes.clear();
         self.ledger.tally.lock().unlink();
         let (parted, dial) = (self.protocol.has_parted(), handle.dial_or_end(&error));
-        handle.parted.store(parted, Ordering::Relaxed);
+        // A session that the peer has disconnected goes on, and has yet to end.
+        handle
+            .parted
+            .store(parted && (dial.is_none() || self.protocol.is_leaving()), Ordering::Relaxed);
         self.unlinked(handle, &error, true);
 
         let by_us = matches!(error.kind(), ErrorKind::Closed | ErrorKind::Cancelled);

@@ -42,7 +42,13 @@ fn stopped() -> Error {
 
 impl Listening {
     pub(super) fn add(&self, connection: &Arc<Handle>) {
-        self.unclaimed.lock().insert(connection.serial, Arc::downgrade(connection));
+        let mut unclaimed = self.unclaimed.lock();
+        // Nobody tells us of the end of one that we dialled and the peer shares.
+        if unclaimed.len().is_power_of_two() {
+            unclaimed.retain(|_, connection| connection.strong_count() > 0);
+        }
+        unclaimed.insert(connection.serial, Arc::downgrade(connection));
+        drop(unclaimed);
         self.arrived.notify_waiters();
     }
 
@@ -192,7 +198,17 @@ async fn accept_all(context: Arc<Context>, socket: &TcpListener, listening: Arc<
             continue;
         }
         // Taken only now, so that an idle listener holds none.
-        let Ok(half_open) = Arc::clone(&context.handshakes).acquire_owned().await else { return };
+        let half_open = loop {
+            match tokio::time::timeout(
+                ACCEPT_PAUSE,
+                Arc::clone(&context.handshakes).acquire_owned(),
+            )
+            .await
+            {
+                Ok(Ok(permit)) => break permit,
+                _ => context.crowded.notify_waiters(),
+            }
+        };
         let runtime = &context.accept_runtime;
         let (context, listener) = (context.clone(), listening.clone());
         let handshake = async move {

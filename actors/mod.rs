@@ -31,7 +31,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::thread::JoinHandle;
 
-use tokio::sync::{Semaphore, broadcast, oneshot};
+use tokio::sync::{Notify, Semaphore, broadcast, oneshot};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use handle::{Command, Handle};
@@ -72,6 +72,8 @@ struct Context {
     accept_runtime: tokio::runtime::Handle,
     connections: Arc<Semaphore>,
     handshakes: Arc<Semaphore>,
+    /// A socket is waiting for one of the `handshakes`.
+    crowded: Notify,
 }
 
 /// An engine's threads. Dropping it stops them and waits for them.
@@ -127,6 +129,7 @@ impl Actors {
         let (announcer, peer_events) = broadcast::channel(limits::PEER_EVENTS);
         let context = Context {
             secret,
+            crowded: Notify::new(),
             allow_list: Arc::clone(&allow_list),
             has_warned: AtomicBool::new(false),
             registry: Registry::new(grants.engine()),

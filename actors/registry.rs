@@ -101,7 +101,11 @@ impl Registry {
     pub(super) fn register(self: &Arc<Self>, mut record: Record) -> (Registration, Option<u128>) {
         let state = &mut *self.state.lock();
         let links = state.links.entry(record.peer).or_default();
-        let mut opposite = links.iter().filter(|link| link.is_accepted() != record.is_accepted());
+        // One sharer at most, or a link would not know every session that supersedes it.
+        let is_free =
+            |link: &Record| link.sharer.get().is_none_or(|&sharer| Some(sharer) == record.session);
+        let mut opposite =
+            links.iter().filter(|link| link.is_accepted() != record.is_accepted() && is_free(link));
         let existing = match record.share {
             Share::Link(id) => opposite.find(|link| link.id == id),
             Share::Any if self.engine < record.peer => {
@@ -126,15 +130,20 @@ impl Registry {
         self.state.lock().joins.get(&token).cloned()
     }
 
-    /// The connection of a link that `peer` dialled, once it has one. Nothing if it never will.
-    pub(super) async fn await_accepted(&self, peer: EngineId, id: u128) -> Option<Arc<Handle>> {
+    /// The connection of a link, once it has one. Nothing if it never will.
+    pub(super) async fn await_connection(
+        &self,
+        peer: EngineId,
+        id: u128,
+        accepted: bool,
+    ) -> Option<Arc<Handle>> {
         loop {
             let changed = self.changed.notified();
             {
                 let state = self.state.lock();
                 let mut links = state.links.get(&peer).into_iter().flatten();
                 match links
-                    .find(|link| link.id == id && link.is_accepted())
+                    .find(|link| link.id == id && link.is_accepted() == accepted)
                     .map(|link| link.handle.get())
                 {
                     Some(Some(handle)) => return handle.upgrade(),

@@ -106,6 +106,15 @@ fn not_listed(what: impl fmt::Display) -> Error {
     Error::new(ErrorKind::Unauthorized, format!("not authorised: {what} is not on the allow-list"))
 }
 
+impl State {
+    /// The first rule that matches decides. Without a list there is none.
+    fn rule_for(&self, address: IpAddr, tag: &str) -> Result<Option<&Allow>> {
+        let Some(rules) = &self.rules else { return Ok(None) };
+        let rule = rules.iter().find(|rule| rule.matches(address, tag));
+        rule.map(Some).ok_or_else(|| not_listed(format_args!("{address} with the tag {tag:?}")))
+    }
+}
+
 impl AllowList {
     pub(crate) fn set(&self, rules: Option<Vec<Allow>>) -> Result<()> {
         if rules.as_ref().is_some_and(|rules| rules.len() > limits::ALLOW_RULES) {
@@ -132,13 +141,14 @@ impl AllowList {
             .ok_or_else(|| not_listed(address))
     }
 
-    /// The first rule that matches decides.
+    /// What can be told without counting connections.
+    pub(crate) fn check(&self, address: IpAddr, tag: &str) -> Result<()> {
+        self.0.lock().rule_for(address, tag).map(drop)
+    }
+
     pub(crate) fn admit(self: &Arc<Self>, address: IpAddr, tag: &str) -> Result<Pass> {
         let state = &mut *self.0.lock();
-        if let Some(rules) = &state.rules {
-            let rule = rules.iter().find(|rule| rule.matches(address, tag));
-            let rule =
-                rule.ok_or_else(|| not_listed(format_args!("{address} with the tag {tag:?}")))?;
+        if let Some(rule) = state.rule_for(address, tag)? {
             let live = || {
                 state
                     .admitted

@@ -91,7 +91,8 @@ impl Engine {
 
     /// Replaces the allow-list of every listener. `None` lets everyone in, and no rules let nobody.
     ///
-    /// Live connections go on, and count against the new limits.
+    /// Live connections go on, and count against the new limits. One that the new list would turn
+    /// away ends if it loses a lane.
     pub fn set_allow_list(&self, rules: Option<Vec<Allow>>) -> Result<()> {
         self.actors.allow_list.set(rules)
     }
@@ -101,8 +102,8 @@ impl Engine {
     /// Concurrent callers share one dial. The connection can be kept for as long as the engine
     /// is: after a loss, the next operation on it dials again.
     ///
-    /// If the peer has a session with this engine, the two share one connection, which
-    /// [`Listener::accept`] gives too.
+    /// If the peer has a session with this engine, the two share one connection until its link
+    /// is lost. Either way, the far end of a session is what the peer's [`Listener::accept`] gives.
     ///
     /// Cancel-safe.
     pub async fn session(&self, address: impl ToString) -> Result<Connection> {

@@ -44,6 +44,7 @@ impl Secret {
         mac.update(claim.role.as_bytes());
         mac.update(&[0]);
         claim.facts.iter().for_each(|fact| mac.update(&fact.to_be_bytes()));
+        mac.update(claim.tag.as_bytes());
         mac
     }
 }
@@ -55,11 +56,11 @@ impl fmt::Debug for Secret {
 }
 
 /// What a proof vouches for. The role keeps one side's proof from serving as the other's.
-#[derive(Clone, Copy)]
 pub(crate) struct Claim {
     pub(crate) role: &'static str,
     /// The listener's nonce and engine, the dialler's nonce, and two that name the link or the lane.
     pub(crate) facts: [u128; 5],
+    pub(crate) tag: String,
 }
 
 impl Claim {

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
@@ -20,6 +21,9 @@ use crate::id::{self, EngineId};
 use crate::wire::fault::Fault;
 use crate::wire::handshake::{Answer, Doorway, Greeting, Hello, Join, Share};
 use crate::{limits, stripes};
+
+/// After this long, a socket that has not greeted gives way to one that waits for its place.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// A peer that waits for the listening program's decision.
 pub(crate) struct Applicant {
@@ -58,13 +62,18 @@ pub(in crate::actors) async fn answer(
 ) -> Result<Option<Admitted>> {
     let challenge = id::random()?;
     let _undecided = context.registry.announce(challenge);
-    write(
-        &mut stream,
-        true,
-        &Answer::Challenge { engine: context.grants.engine(), nonce: challenge },
-    )
-    .await?;
-    let hello = match read(&mut stream, true).await? {
+    let (engine, screened) = (context.grants.engine(), listener.screen().is_some());
+    write(&mut stream, true, &Answer::Challenge { engine, nonce: challenge, screened }).await?;
+    let crowded_out = async {
+        tokio::time::sleep(GRACE).await;
+        context.crowded.notified().await;
+    };
+    let greeting = tokio::select! {
+        biased;
+        greeting = read(&mut stream, true) => greeting?,
+        () = crowded_out => return Err(Error::new(ErrorKind::TimedOut, "it was silent while others waited")),
+    };
+    let hello = match greeting {
         Greeting::Hello(hello) => hello,
         Greeting::Join(join) => {
             return hand_over(context, stream, challenge, join).await.map(|()| None);
@@ -128,26 +137,34 @@ impl Caller<'_> {
         let [theirs, ours] = hello.claims(context.grants.engine(), self.challenge);
         theirs.check(secret, hello.proof.as_ref())?;
         check_lengths(&hello.tag, &hello.data)?;
-        let _pass = context.allow_list.admit(self.from.ip(), &hello.tag)?;
+        context.allow_list.check(self.from.ip(), &hello.tag)?;
         let (transport, count) = context.card().agree(&hello.card)?;
-        let permit = context.admit()?;
-        // The connection limit bounds this handshake now, and its lanes need the room.
-        drop(half_open);
-        let (data, reply) = self.screen(&hello).await?;
 
         let (peer, token) = (hello.card.engine, id::random()?);
         let (sender, mut joins) = mpsc::channel(2 * limits::LANES);
-        let share = if reply.is_some() { Share::Never } else { hello.share };
+        let share = if self.listener.screen().is_some() { Share::Never } else { hello.share };
         let record = Record::accepted(self.challenge, peer, share, hello.session, (token, sender));
         let (registration, existing) = context.registry.register(record);
-        // The peer has given up on its earlier link, whose bytes may still be on their way.
+        // The peer has given up on its earlier link, whose bytes may still be on their way. Nor may
+        // that link count against the limits that this one must pass.
         registration.supersede(hello.after, existing).await;
         let proof = ours.prove(secret);
         if let Some(link) = existing {
-            return write(&mut self.stream, false, &Answer::Shared { link, proof })
+            drop((registration, half_open));
+            write(&mut self.stream, false, &Answer::Shared { link, proof }).await?;
+            // The listening program finds the peer's session where it would have found a new one.
+            context
+                .registry
+                .await_connection(peer, link, false)
                 .await
-                .map(|()| None);
+                .inspect(|shared| self.listener.add(shared));
+            return Ok(None);
         }
+        let (_pass, permit) =
+            (context.allow_list.admit(self.from.ip(), &hello.tag)?, context.admit()?);
+        // The connection limit bounds this handshake now, and its lanes need the room.
+        drop(half_open);
+        let (data, reply) = self.screen(&hello).await?;
 
         let doorways = self.doorways().await;
         write(

@@ -53,11 +53,12 @@ pub(in crate::actors) async fn dial(
                 match attempt(context, dial, after, shares).await {
                     Ok(Attempt::Link(link)) => return Ok(Dialled::Link(link)),
                     Ok(Attempt::Shared(peer, link)) => {
-                        match context.registry.await_accepted(peer, link).await {
+                        match context.registry.await_connection(peer, link, true).await {
                             Some(handle) if handle.adopt_dial(dial) => {
                                 return Ok(Dialled::Shared(handle));
                             }
-                            Some(_) => {}
+                            // A new link would cut short the one that is draining.
+                            Some(ending) => ending.closer().exited().await,
                             // It has ended here, though the peer has not heard so.
                             None => after = Some(link),
                         }
@@ -95,7 +96,9 @@ async fn attempt(
     shares: bool,
 ) -> Result<Attempt> {
     let (mut control, reached) = connect_to_any(context, &dial.address).await?;
-    let (peer, link) = read_challenge(&mut control).await?;
+    let (peer, link, screened) = read_challenge(&mut control).await?;
+    // A link that waits for a decision must not keep the peer's own dial waiting.
+    let shares = shares && !screened;
     let record = Record::dialled(link, peer, shares);
     let (registration, existing) = context.registry.register(record);
     let hello = Hello {
@@ -153,10 +156,10 @@ pub(super) async fn read_answer(stream: &mut TcpStream, first: bool) -> Result<A
     }
 }
 
-/// The listener's engine, and its nonce.
-pub(super) async fn read_challenge(stream: &mut TcpStream) -> Result<(EngineId, u128)> {
+/// The listener's engine, and its nonce, and whether it screens.
+pub(super) async fn read_challenge(stream: &mut TcpStream) -> Result<(EngineId, u128, bool)> {
     match read_answer(stream, true).await? {
-        Answer::Challenge { engine, nonce } => Ok((engine, nonce)),
+        Answer::Challenge { engine, nonce, screened } => Ok((engine, nonce, screened)),
         _ => Err(Error::protocol("the listener began without a Challenge")),
     }
 }

@@ -29,7 +29,7 @@ pub(in crate::actors) struct Joiner {
 impl Joiner {
     /// When it ends, the peer has stopped the lane's predecessor.
     pub(in crate::actors) async fn join(&self, lane: u16, generation: u32) -> Result<StdStream> {
-        let (mut stream, challenge) = self.reach(lane).await?;
+        let (mut stream, challenge) = self.reach(lane, generation).await?;
         let join = Join { token: self.token, lane, generation, nonce: id::random()?, proof: None };
         let ([ours, theirs], secret) =
             (join.claims(self.peer, challenge), self.context.secret.as_ref());
@@ -43,9 +43,10 @@ impl Joiner {
     }
 
     /// Takes the lane's own stripe if that works, and else the control stream's way.
-    async fn reach(&self, lane: u16) -> Result<(TcpStream, u128)> {
+    async fn reach(&self, lane: u16, generation: u32) -> Result<(TcpStream, u128)> {
         let stripe = &self.stripes[usize::from(lane.saturating_sub(1)) % self.stripes.len()];
-        if stripe.from.is_some() {
+        // A stripe may pass a handshake and still lose long packets, so every other try avoids it.
+        if stripe.from.is_some() && generation.is_multiple_of(2) {
             match tokio::time::timeout(STRIPE_PATIENCE, self.knock(stripe)).await {
                 Ok(Ok(reached)) => return Ok(reached),
                 Ok(Err(error)) => {
@@ -60,7 +61,7 @@ impl Joiner {
     async fn knock(&self, stripe: &Stripe) -> Result<(TcpStream, u128)> {
         let mut stream = connect(&self.context, stripe).await?;
         match read_challenge(&mut stream).await? {
-            (engine, challenge) if engine == self.peer => Ok((stream, challenge)),
+            (engine, challenge, _) if engine == self.peer => Ok((stream, challenge)),
             _ => Err(Error::new(
                 ErrorKind::ConnectionLost,
                 format!("another engine answers at {}", stripe.to),

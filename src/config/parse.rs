@@ -95,7 +95,8 @@ pub(super) fn allow_list(text: &str) -> Option<Option<Vec<Allow>>> {
 
 /// What was not UTF-8 has been replaced by now, and a secret must not lose bits unnoticed.
 pub(super) fn secret(text: &str) -> Option<Option<Secret>> {
-    (!text.contains(char::REPLACEMENT_CHARACTER)).then(|| Some(Secret::new(text)))
+    (!text.contains(char::REPLACEMENT_CHARACTER) && text != super::show::HIDDEN)
+        .then(|| Some(Secret::new(text)))
 }
 
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {

@@ -87,7 +87,7 @@ pub(super) const SETTINGS: &[Setting] = &[
     setting!(verbatim "TOWLINE_ALLOW", allow, parse::allow_list, |list: &Option<Vec<_>>| list.as_ref().is_none_or(|list| list.len() <= limits::ALLOW_RULES),
         "all, none, or rules such as \"10.0.0.0/8 tag=prefill max=16, ::1\""),
     setting!(verbatim "TOWLINE_SECRET", secret, parse::secret, |secret: &Option<Secret>| secret.as_ref().is_none_or(Secret::is_valid),
-        "1 to 4096 bytes, of UTF-8 if in a variable"),
+        "1 to 4096 bytes, and in a variable UTF-8 other than (hidden)"),
     setting!(verbatim "TOWLINE_SECRET_FILE", secret_file, parse::or_auto, |_| true,
         "a path"),
     setting!("TOWLINE_TCP_NO_DELAY", tcp_no_delay, parse::switch, |_| true,

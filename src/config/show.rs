@@ -7,6 +7,9 @@ use std::time::Duration;
 use super::{AddressFamily, IoDriver, Transport};
 use crate::{Allow, Secret};
 
+/// Stands for a secret, and is refused as one.
+pub(super) const HIDDEN: &str = "(hidden)";
+
 pub(super) trait Show {
     fn show(&self) -> String;
 }
@@ -67,7 +70,7 @@ impl Show for Vec<Allow> {
 
 impl Show for Option<Secret> {
     fn show(&self) -> String {
-        if self.is_some() { "(hidden)" } else { "" }.into()
+        if self.is_some() { HIDDEN } else { "" }.into()
     }
 }
 

@@ -138,7 +138,7 @@ fn handshake_seeds() -> Vec<Vec<u8>> {
             nonce: 4,
             proof: proof(),
         })),
-        encoded(&Answer::Challenge { engine: PEER, nonce: 1 }),
+        encoded(&Answer::Challenge { engine: PEER, nonce: 1, screened: false }),
         encoded(&Answer::Welcome {
             card: card(),
             token: 1,

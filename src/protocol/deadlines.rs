@@ -131,7 +131,11 @@ impl Protocol {
                 return Err(lost("a lane has been stuck"));
             }
             // The peer's own transfers time out first, unless it has given them longer.
-            let moved_at = link.scheduler.last_moved_at().max(liveness.served_at);
+            let answered_at =
+                [link.notices.line.moved_at, link.queries.moved_at, link.messages.sends.moved_at];
+            let moved_at = answered_at
+                .into_iter()
+                .fold(link.scheduler.last_moved_at().max(liveness.served_at), Instant::max);
             if link.farewell.since.is_some_and(|since| too_long(since.max(moved_at))) {
                 return Err(Error::new(
                     ErrorKind::TimedOut,

@@ -95,7 +95,11 @@ impl Hello {
     /// The dialler's and the listener's.
     pub(crate) fn claims(&self, listener: EngineId, challenge: u128) -> [Claim; 2] {
         let facts = [challenge, listener.0, self.nonce, self.card.engine.0, self.session.into()];
-        ["towline hello", "towline welcome"].map(|role| Claim { role, facts })
+        ["towline hello", "towline welcome"].map(|role| Claim {
+            role,
+            facts,
+            tag: self.tag.clone(),
+        })
     }
 }
 
@@ -106,6 +110,7 @@ impl Join {
         ["towline join", "towline joined"].map(|role| Claim {
             role,
             facts: [challenge, listener.0, self.nonce, self.token, lane],
+            tag: String::new(),
         })
     }
 }
@@ -140,6 +145,9 @@ pub(crate) enum Answer {
     Challenge {
         engine: EngineId,
         nonce: u128,
+        /// The listening program decides on each request.
+        #[serde(default)]
+        screened: bool,
     },
     Welcome {
         card: Card,

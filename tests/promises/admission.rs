@@ -12,6 +12,7 @@ use crate::support::*;
 
 crate::scenarios![
     the_allow_list_checks_address_tag_and_count,
+    a_peers_own_dead_link_does_not_lock_it_out on Tcp,
     both_ends_must_prove_the_secret,
     the_secret_may_be_in_a_file_and_reaches_no_log on Tcp,
     a_recorded_handshake_cannot_be_replayed on Tcp,
@@ -57,6 +58,14 @@ async fn the_allow_list_checks_address_tag_and_count(path: Path) {
     session.probe().await.unwrap();
     target.set_allow_list(None).unwrap();
     dial("other").await.unwrap();
+}
+
+async fn a_peers_own_dead_link_does_not_lock_it_out(path: Path) {
+    let target = path.engine_with(|config| config.allow = rules(&["127.0.0.1 max=1"]));
+    let pair = Pair::new(path.engine(), target, KIB, true).await;
+    pair.proxy().hold(Flow::first_link());
+    pair.connection.close().await;
+    pair.initiator.session(pair.proxy().address).await.unwrap();
 }
 
 fn with_secret(path: Path, secret: Option<&str>) -> Engine {
@@ -211,7 +220,9 @@ async fn half_open_sockets_are_capped_and_flood_no_log(path: Path) {
         raw::knock(address).0.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
     }
     assert_eq!(log.text(), quiet);
-    path.engine().session(address).await.unwrap();
+    // With every place taken by silence, one must give way long before its timeout.
+    silent.push(raw::knock(address).0);
+    path.engine_with(|config| config.connect_timeout = LONG / 2).session(address).await.unwrap();
 }
 
 async fn running_out_of_descriptors_spares_existing_peers(path: Path) {

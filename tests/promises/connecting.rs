@@ -21,6 +21,7 @@ crate::scenarios![
     batches_of_peers_have_a_result_each,
     peers_that_dial_each_other_share_one_connection,
     a_shared_connection_comes_back_from_either_end,
+    a_shared_session_is_accepted_and_drains_undisturbed on Tcp,
     a_closed_shared_links_bytes_cannot_land_late on Tcp,
     many_peers_connect_at_once on Tcp,
     listeners_take_ports_from_the_range_and_stop_alone,
@@ -278,6 +279,33 @@ async fn a_shared_connection_comes_back_from_either_end(path: Path) {
         proxy.cut([0]);
         tokio::join!(lost(&a), lost(&b));
         try_join_all([forth.notify("again"), back.notify("again")]).await.unwrap();
+    }
+}
+
+async fn a_shared_session_is_accepted_and_drains_undisturbed(path: Path) {
+    for share_first in [true, false, false, false] {
+        let pair = path.proxied_pair(MIB).await;
+        let (listener, accepted) = (
+            pair.initiator.listen("127.0.0.1").await.unwrap(),
+            pair.listener.accept().await.unwrap(),
+        );
+        if share_first {
+            let session = pair.target.session(listener.local_addr()).await.unwrap();
+            try_join_all([
+                session.send(Blocks::new()),
+                listener.accept().await.unwrap().recv(Blocks::new()),
+            ])
+            .await
+            .unwrap();
+        }
+        pair.proxy().hold(Flow::lanes(Flow::Up));
+        let write = pair.connection.write(pair.all());
+        pair.proxy().holding(MIB).await;
+        let disconnect = accepted.disconnect();
+        let mut next = Box::pin(pair.target.session(listener.local_addr()));
+        assert!(tokio::time::timeout(SHORT, &mut next).await.is_err());
+        pair.proxy().release();
+        tokio::try_join!(write, disconnect, next).unwrap();
     }
 }
 
