@@ -25,7 +25,7 @@ use super::link::Link;
 use super::{Command, Context, Handle, task};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
-use crate::protocol::{Event, Ledger, Protocol};
+use crate::protocol::{Event, Ledger, Protocol, Rhythm};
 use crate::transport::tcp::Driver;
 use crate::wire::control::Control;
 use crate::wire::fault::Fault;
@@ -160,6 +160,11 @@ impl Actor {
         let (peer, patience, address) =
             (established.card.engine, established.patience(), Arc::clone(&self.ledger.peer));
         tracing::debug!(%peer, transport = %established.transport, "connected");
+        let rhythm = if established.is_dialled() {
+            Rhythm::Follows
+        } else {
+            Rhythm::Leads(self.context.started)
+        };
         established.registration.attach(handle);
         let last = self.last.replace((established.registration.id(), peer));
         if let Some((_, previous)) = last.filter(|&(_, previous)| previous != peer) {
@@ -168,7 +173,7 @@ impl Actor {
         self.announce(PeerEvent::Connected { peer, address: Arc::clone(&address) });
         let error = match Link::open(&self.context, &self.ledger, self.worker, established) {
             Ok(mut link) => {
-                self.protocol.link_up(peer, link.shape(), patience, Instant::now());
+                self.protocol.link_up(peer, link.shape(), patience, rhythm, Instant::now());
                 let Err(error) = self.serve(handle, &mut link).await;
                 // What was settled before the end still counts.
                 self.protocol.out.control.push(Control::Close { fault: Fault::new(&error) });

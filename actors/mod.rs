@@ -30,6 +30,7 @@ mod worker;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use tokio::sync::{Notify, Semaphore, broadcast, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -57,6 +58,7 @@ struct Context {
     config: Config,
     transports: Arc<Transports>,
     grants: Arc<Grants>,
+    started: Instant,
     secret: Option<Secret>,
     allow_list: Arc<AllowList>,
     /// Whether the warning of an open listener has been given.
@@ -128,6 +130,7 @@ impl Actors {
         let (mailbox, requests) = flume::bounded(limits::MAILBOX);
         let (announcer, peer_events) = broadcast::channel(limits::PEER_EVENTS);
         let context = Context {
+            started: Instant::now(),
             secret,
             crowded: Notify::new(),
             allow_list: Arc::clone(&allow_list),

@@ -132,7 +132,7 @@ fn main() -> Result<()> {
     let (before, mut peers) = (server.resident_kib()?, Vec::new());
     for _ in 0..IDLE_PEERS {
         peers.push(connect_and_write(&server)?);
-        // Real peers do not share a clock, so their heartbeats come one by one.
+        // Real peers do not share a clock, so they come one by one.
         std::thread::sleep(IDLE_TIME / 4 / IDLE_PEERS as u32);
     }
     let cpu = server.cpu()?;

@@ -8,7 +8,7 @@ use crate::descriptor::Access;
 use crate::error::ErrorKind;
 use crate::id::EngineId;
 use crate::memory::{Grants, Issued, Memory, Plan, Request, Scatter, Target};
-use crate::protocol::{Event, Job, Ledger, Protocol, Shape, Ticket, Work};
+use crate::protocol::{Event, Job, Ledger, Protocol, Rhythm, Shape, Ticket, Work};
 use crate::sync::Gate;
 use crate::wire::frame::{HEADER, Header, Kind, Table};
 
@@ -42,7 +42,13 @@ impl End {
 
     pub(super) fn link_up(&mut self, peer: EngineId, now: Instant) {
         let shape = Shape { shards: LANES, width: LANES - 1, slice_bytes: 16, window: 32 };
-        self.protocol.link_up(peer, shape, Duration::from_secs(20), now);
+        self.protocol.link_up(
+            peer,
+            shape,
+            Duration::from_secs(20),
+            if peer < self.grants.engine() { Rhythm::Leads(now) } else { Rhythm::Follows },
+            now,
+        );
         self.protocol.link_ready(now);
     }
 

@@ -20,32 +20,57 @@ const SUSPENDED: Duration = Duration::from_secs(2);
 /// The pause between sweeps grows by this for each job, which keeps them to a small share of a core.
 const PAUSE_PER_JOB: Duration = Duration::from_micros(2);
 
+/// Waking costs more than a heartbeat does, so an engine with many idle peers should do it seldom.
+#[derive(Clone, Copy)]
+pub(crate) enum Rhythm {
+    /// The listener beats on ticks that count from this instant, together with its other links.
+    Leads(Instant),
+    /// The dialler answers each beat, and is a little late by itself.
+    Follows,
+}
+
+impl Rhythm {
+    fn next(self, period: Duration, now: Instant) -> Instant {
+        let Self::Leads(epoch) = self else { return now + period + period / 8 };
+        let (latest, tick) = (now + period, period / 4);
+        latest - Duration::from_nanos(((latest - epoch).as_nanos() % tick.as_nanos()) as u64)
+    }
+}
+
 pub(super) struct Liveness {
+    rhythm: Rhythm,
     heard_at: Instant,
     served_at: Instant,
     resumed_at: Instant,
     heartbeat: Duration,
     next_heartbeat: Instant,
     next_check: Instant,
-    pub(super) owes_echo: bool,
     /// For each shard, the silence that it is suspected of, and for how many looks.
     suspicions: [Option<(Instant, u32)>; limits::LANES],
     next_lane_look: Instant,
 }
 
 impl Liveness {
-    pub(super) fn new(patience: Duration, now: Instant) -> Self {
+    pub(super) fn new(patience: Duration, rhythm: Rhythm, now: Instant) -> Self {
         let heartbeat = patience.clamp(*DURATIONS.start(), *DURATIONS.end()) / LOOKS_PER_TIMEOUT;
         Self {
             heard_at: now,
             served_at: now,
             resumed_at: now,
             heartbeat,
-            next_heartbeat: now + heartbeat,
+            rhythm,
+            next_heartbeat: rhythm.next(heartbeat, now),
             next_check: now,
-            owes_echo: false,
             suspicions: [None; _],
             next_lane_look: now,
+        }
+    }
+
+    pub(super) fn heartbeat_arrived(&mut self, echo: bool, now: Instant) {
+        let is_time = matches!(self.rhythm, Rhythm::Follows)
+            && self.next_heartbeat < now + self.heartbeat / 2;
+        if echo || is_time {
+            self.next_heartbeat = now;
         }
     }
 }
@@ -106,9 +131,6 @@ impl Protocol {
     }
 
     pub(super) fn keep_time(&mut self, now: Instant) -> Result<()> {
-        if self.link.as_mut().is_some_and(|link| std::mem::take(&mut link.liveness.owes_echo)) {
-            self.out.control.push(Control::Heartbeat { echo: false });
-        }
         let Some(due) = self.wake_at().filter(|&due| due <= now) else { return Ok(()) };
         if let Some(link) = &mut self.link {
             let liveness = &mut link.liveness;
@@ -116,10 +138,10 @@ impl Protocol {
                 liveness.resumed_at = now;
             }
             if liveness.next_heartbeat <= now {
-                liveness.next_heartbeat = now + liveness.heartbeat;
+                liveness.next_heartbeat = liveness.rhythm.next(liveness.heartbeat, now);
                 self.out.control.push(Control::Heartbeat { echo: false });
             }
-            liveness.next_check = now + self.peer_timeout / LOOKS_PER_TIMEOUT;
+            liveness.next_check = liveness.rhythm.next(self.peer_timeout / LOOKS_PER_TIMEOUT, now);
             let too_long =
                 |since: Instant| now - since.max(liveness.resumed_at) >= self.peer_timeout;
             let lost = |what| {

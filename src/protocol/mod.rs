@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::OwnedSemaphorePermit;
 
+pub(crate) use deadlines::Rhythm;
 pub(crate) use job::{Event, Job, JobId, Ledger, Slice, Ticket, Work};
 pub(crate) use notices::{Delivery, notice_cost};
 pub(crate) use scheduler::Shape;
@@ -147,6 +148,7 @@ impl Protocol {
         peer: EngineId,
         shape: Shape,
         patience: Duration,
+        rhythm: Rhythm,
         now: Instant,
     ) {
         self.link = Some(Link {
@@ -157,7 +159,7 @@ impl Protocol {
             queries_heard: 0,
             notices: Notices::new(now),
             messages: Messages::new(now),
-            liveness: Liveness::new(patience, now),
+            liveness: Liveness::new(patience, rhythm, now),
             farewell: Farewell::default(),
         });
         self.start_unlinked(now);
@@ -351,7 +353,7 @@ impl Protocol {
     pub(crate) fn receive(&mut self, message: Control, now: Instant) -> Result<()> {
         let Some(link) = &mut self.link else { return Ok(()) };
         match message {
-            Control::Heartbeat { echo } => link.liveness.owes_echo |= echo,
+            Control::Heartbeat { echo } => link.liveness.heartbeat_arrived(echo, now),
             Control::Leaving {} => self.peer_leaves(now),
             Control::Drained {} => self.peer_drained()?,
             Control::Query { id, query } => {
