@@ -207,7 +207,7 @@ async fn closing_cancels_what_is_queued(path: Path) {
 
 async fn a_disconnect_from_a_frozen_peer_ends(path: Path) {
     let (engine, peer) =
-        (path.engine_with(|config| config.peer_timeout = 5 * SHORT), Peer::start(path, KIB));
+        (path.engine_with(|config| config.peer_timeout = patience() / 2), Peer::start(path, KIB));
     let connection = engine.session(&peer.address).await.unwrap();
     peer.freeze();
     assert!(connection.disconnect().await.unwrap_err().is_retryable());

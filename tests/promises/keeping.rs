@@ -21,7 +21,7 @@ crate::scenarios![
 
 async fn a_probe_tells_a_frozen_peer_from_a_live_one(path: Path) {
     let (engine, peer) =
-        (path.engine_with(|config| config.timeout = 5 * SHORT), Peer::start(path, KIB));
+        (path.engine_with(|config| config.timeout = patience() / 2), Peer::start(path, KIB));
     let connection = engine.session(&peer.address).await.unwrap();
     assert!(!connection.probe().await.unwrap().is_zero());
     peer.freeze();
@@ -152,8 +152,7 @@ async fn lanes_cut_in_the_middle_of_transfers_are_replaced(path: Path) {
 }
 
 async fn a_stuck_lane_is_replaced_and_cannot_land_late(path: Path) {
-    let engine = path
-        .engine_with(|config| config.timeout = Duration::from_secs(2 + 4 * u64::from(in_guest())));
+    let engine = path.engine_with(|config| config.timeout = patience());
     let pair = Pair::new(engine, path.engine(), 8 * MIB, true).await;
     pair.proxy().hold(Flow::lanes(Flow::Up));
     pair.connection.write(pair.all()).await.unwrap();
@@ -167,8 +166,7 @@ async fn a_stuck_lane_is_replaced_and_cannot_land_late(path: Path) {
 
 /// Only the listener has anything to send, and the dialler hears nothing of the lanes' ends.
 async fn a_lane_that_only_the_listener_misses_is_replaced(path: Path) {
-    let target = path
-        .engine_with(|config| config.timeout = Duration::from_secs(2 + 4 * u64::from(in_guest())));
+    let target = path.engine_with(|config| config.timeout = patience());
     let pair = Pair::new(path.engine(), target, MIB, true).await;
     let (back, grant) =
         (pair.listener.accept().await.unwrap(), pair.local.grant(.., Access::Write).unwrap());

@@ -1,7 +1,5 @@
 //! Several NICs, and networks that lose packets or fail.
 
-use std::time::Duration;
-
 use towline::*;
 
 use crate::support::*;
@@ -115,7 +113,7 @@ async fn a_silent_rails_packets_cannot_land_late(path: Path) {
     let (len, wire) = (4 * MIB, Wire::new(1));
     // The device would retry for 8.6 s, so it is the engine that notices.
     let pair =
-        over(path, &[0, 1], len, |config| config.rdma_rail_timeout = Duration::from_secs(2)).await;
+        over(path, &[0, 1], len, |config| config.rdma_rail_timeout = patience() * 2 / 3).await;
     wire.hold();
     let write = pair.connection.write(pair.all());
     wire.holding().await;
@@ -151,8 +149,7 @@ async fn tcp_takes_over_from_the_last_rail(path: Path) {
 
 async fn without_tcp_a_dead_rail_is_named_and_comes_back(path: Path) {
     let wire = Wire::new(0);
-    let pair =
-        over(path, &[0], MIB, |config| config.rdma_rail_timeout = Duration::from_secs(1)).await;
+    let pair = over(path, &[0], MIB, |config| config.rdma_rail_timeout = patience() / 3).await;
     wire.cut();
     let error = fails(pair.connection.write(pair.all()).await, ErrorKind::Unreachable);
     assert!(error.is_retryable() && error.to_string().contains("rxe0 to rxe1"), "{error}");

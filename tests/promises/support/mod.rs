@@ -36,6 +36,11 @@ pub fn shrunk(usual: u64, by: u64) -> u64 {
     if in_guest() { usual / by } else { usual }
 }
 
+/// A timeout that a fault is meant to pass, and that healthy work before or after it must not.
+pub fn patience() -> Duration {
+    Duration::from_secs(if in_guest() { 6 } else { 2 })
+}
+
 /// For scenarios that hold data back.
 pub fn lacks_proxy(path: Path) -> Option<String> {
     lacks_wires(path).filter(|_| path.is_rdma())
