@@ -32,6 +32,7 @@ use std::sync::atomic::AtomicBool;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, broadcast, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -85,7 +86,7 @@ pub(crate) struct Actors {
     peer_events: broadcast::Receiver<PeerEvent>,
     pub(crate) allow_list: Arc<AllowList>,
     driver: IoDriver,
-    _threads: Threads,
+    threads: Mutex<Threads>,
 }
 
 #[derive(Default)]
@@ -157,7 +158,13 @@ impl Actors {
         // From here it is the accept thread that stops the workers, once every connection has ended.
         threads.handles.append(&mut worker_threads.handles);
         worker_threads.stop = CancellationToken::new();
-        Ok(Self { mailbox, letters, peer_events, allow_list, driver, _threads: threads })
+        Ok(Self { mailbox, letters, peer_events, allow_list, driver, threads: Mutex::new(threads) })
+    }
+
+    pub(crate) fn stop(&self) {
+        // They are joined outside the lock, since one of them may be calling this too.
+        let threads = std::mem::take(&mut *self.threads.lock());
+        drop(threads);
     }
 
     pub(crate) fn driver(&self) -> IoDriver {

@@ -135,6 +135,15 @@ impl Connection {
         Ok(rows)
     }
 
+    /// Asks the peer for a number that changes whenever it revokes a published grant, or restarts.
+    ///
+    /// While it stays the same, whatever was looked up after it was first seen still holds.
+    ///
+    /// Cancel-safe.
+    pub async fn revision(&self) -> Result<u64> {
+        self.ask(Query::Probe {}).await.map(|page| page.revision)
+    }
+
     async fn find(&self, query: Query, missing: impl FnOnce() -> String) -> Result<Descriptor> {
         let page = self.ask(query).await?;
         if let Some(fault) = page.fault {

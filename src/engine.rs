@@ -165,6 +165,12 @@ impl Engine {
     pub fn notifications(&self) -> Notifications {
         Notifications::new(self.actors.letters())
     }
+
+    /// Stops the engine now, for all clones, as dropping the last one would. A call that finds
+    /// another at work does not wait for it.
+    pub fn close(&self) {
+        self.actors.stop();
+    }
 }
 
 struct CloseOnDrop<'a>(Option<&'a Connection>);

@@ -67,7 +67,8 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<Arc<str>>) -> Self {
+    /// An error of a layer that is built on Towline.
+    pub fn new(kind: ErrorKind, message: impl Into<Arc<str>>) -> Self {
         Self { kind, message: message.into(), peer: None }
     }
 

@@ -75,7 +75,8 @@ impl Region {
         self.len() == 0
     }
 
-    /// Its first byte. The pointer is valid while this handle lives, until the region is deregistered.
+    /// Its first byte. The pointer is valid while this handle lives: for lent memory until the region
+    /// is deregistered, and for allocated memory until [`into_allocation`](Self::into_allocation).
     pub fn as_ptr(&self) -> *mut u8 {
         self.memory.base()
     }

@@ -275,19 +275,32 @@ impl Config {
 
     fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let mut config = Self::default();
-        for Setting { variable, accepts, set, is_valid, .. } in SETTINGS {
-            let Some(value) = lookup(variable) else { continue };
-            let value = value.to_string_lossy();
-            let text = value.trim();
-            if !text.is_empty() && (set(&mut config, text).is_none() || !is_valid(&config)) {
-                let shown =
-                    if *variable == "TOWLINE_SECRET" { "set".into() } else { format!("{value:?}") };
-                return Err(Error::invalid(format!(
-                    "{variable} is {shown}, but it takes {accepts}"
-                )));
+        for Setting { variable, .. } in SETTINGS {
+            if let Some(value) = lookup(variable) {
+                config.set(variable, &value.to_string_lossy())?;
             }
         }
         Ok(config)
+    }
+
+    /// Takes `value` as the variable `name` would, whose case and `TOWLINE_` prefix do not matter.
+    /// An empty value changes nothing, and neither does an error.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let upper = name.trim().to_ascii_uppercase();
+        let wanted = format!("TOWLINE_{}", upper.strip_prefix("TOWLINE_").unwrap_or(&upper));
+        let Some(Setting { variable, accepts, set, is_valid, .. }) =
+            SETTINGS.iter().find(|setting| setting.variable == wanted)
+        else {
+            return Err(Error::invalid(format!("{name:?} is not a setting")));
+        };
+        let (text, mut changed) = (value.trim(), self.clone());
+        if !text.is_empty() && (set(&mut changed, text).is_none() || !is_valid(&changed)) {
+            let shown =
+                if *variable == "TOWLINE_SECRET" { "set".into() } else { format!("{value:?}") };
+            return Err(Error::invalid(format!("{variable} is {shown}, but it takes {accepts}")));
+        }
+        *self = changed;
+        Ok(())
     }
 
     /// Every variable, with this configuration's value in a form that the variable takes. A secret

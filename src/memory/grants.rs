@@ -65,6 +65,7 @@ struct Table {
     by_region: BTreeSet<(usize, GrantId)>,
     rows: BTreeMap<u64, Published>,
     next_row: u64,
+    withdrawn_rows: u64,
     by_name: HashMap<String, u64>,
     /// Size class, address and position. Within a class lengths differ at most twofold, so a
     /// search looks back only that far, however grants nest.
@@ -131,11 +132,13 @@ impl Grants {
 
     pub(crate) fn answer(&self, query: &Query) -> Page {
         let table = self.table.read();
+        // Counting from the random id makes it differ from a predecessor's too.
+        let revision = (self.engine.0 as u64).wrapping_add(table.withdrawn_rows);
         let found = match *query {
             Query::Name { ref name } => table.by_name.get(name).map(|row| &table.rows[row]),
             Query::Address { address, len, access } => table.find_address(address, len, access),
             Query::Probe {} => None,
-            Query::List { from } => return table.page(from),
+            Query::List { from } => return Page { revision, ..table.page(from) },
         };
         let entry = found.map(|row| Arc::clone(&table.entries[&row.descriptor.grant].0));
         let rows = found.into_iter().cloned().collect();
@@ -145,7 +148,8 @@ impl Grants {
             Some(Target::File(file)) if file.len() == 0 => file.check_unchanged().err(),
             _ => None,
         };
-        Page { rows, next: None, fault: changed.map(|kind| Fault::new(&fault::refused(kind))) }
+        let fault = changed.map(|kind| Fault::new(&fault::refused(kind)));
+        Page { rows, next: None, fault, revision }
     }
 }
 
@@ -156,6 +160,7 @@ impl Table {
             self.by_region.remove(&key);
         }
         let Some(row) = row else { return };
+        self.withdrawn_rows += 1;
         self.by_address.remove(&address_key(&entry.descriptor, row));
         if let Some(Published { name: Some(name), .. }) = self.rows.remove(&row) {
             self.by_name.remove(&name);

@@ -227,7 +227,7 @@ fn control_seeds() -> Vec<Vec<u8>> {
     let messages = [
         Control::Heartbeat { echo: true },
         Control::Credit { bytes: 1 << 20 },
-        Control::Reply { id: 1, page: Page { rows, next: Some(1), fault: None } },
+        Control::Reply { id: 1, page: Page { rows, next: Some(1), fault: None, revision: 7 } },
         Control::Noted { id: 2 },
         Control::Notify { id: 1, payload: vec![1], failure: Some(fault.clone()) },
         Control::Offer { id: 1, grant: GrantId(1), bytes: 50 },

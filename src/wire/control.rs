@@ -34,6 +34,7 @@ pub(crate) struct Page {
     pub(crate) next: Option<u64>,
     /// Why the row that was found cannot be used.
     pub(crate) fault: Option<Fault>,
+    pub(crate) revision: u64,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -21,6 +21,8 @@ crate::scenarios![
     the_connection_limit_is_named_and_recovers,
     peers_that_come_and_go_leave_nothing,
     an_engine_can_dial_itself,
+    the_revision_tells_when_a_lookup_may_be_stale,
+    closing_an_engine_ends_it_for_every_clone,
 ];
 
 async fn concurrent_callers_share_one_dial(path: Path) {
@@ -103,7 +105,7 @@ async fn a_killed_peer_fails_its_transfers(path: Path) {
 }
 
 async fn heartbeats_keep_an_idle_peer_and_find_a_frozen_one(path: Path) {
-    let patience = Duration::from_secs(1);
+    let patience = patience() / 2;
     let (engine, peer) =
         (path.engine_with(|config| config.peer_timeout = patience), Peer::start(path, KIB));
     let connection = engine.session(&peer.address).await.unwrap();
@@ -132,15 +134,45 @@ async fn a_restarted_peer_is_a_new_peer(path: Path) {
     }
 }
 
+async fn the_revision_tells_when_a_lookup_may_be_stale(path: Path) {
+    let pair = path.pair(KIB).await;
+    let first = pair.connection.revision().await.unwrap();
+    drop(pair.remote.grant(.., Access::Read).unwrap());
+    let published = pair.remote.grant(.., Access::Read).unwrap().publish_unnamed().unwrap();
+    assert_eq!(pair.connection.revision().await.unwrap(), first);
+    published.revoke().await;
+    assert_ne!(pair.connection.revision().await.unwrap(), first);
+
+    pair.target.close();
+    let successor = path.engine();
+    successor.listen(pair.listener.local_addr()).await.unwrap();
+    assert_ne!(pair.connection.revision().await.unwrap(), first);
+}
+
+async fn closing_an_engine_ends_it_for_every_clone(path: Path) {
+    let pair = path.pair(KIB).await;
+    let (clone, receive) = (pair.initiator.clone(), pair.connection.recv(Blocks::new()));
+    pair.initiator.close();
+    fails(receive.result().unwrap(), ErrorKind::Closed);
+    fails(clone.session(pair.listener.local_addr()).await, ErrorKind::Closed);
+    assert!(clone.notifications().recv().await.is_none());
+    clone.close();
+    pair.local.deregister().await;
+    lost(&pair.target).await;
+}
+
 async fn a_cut_link_comes_back_by_itself(path: Path) {
-    let engine = path.engine_with(|config| config.peer_timeout = Duration::from_secs(1));
-    let pair = path.proxied(engine, path.engine(), 8 * MIB).await;
+    // By RDMA only a completion shows progress, and the guest is slow to reach the first.
+    let (engine, len) =
+        (path.engine_with(|config| config.peer_timeout = patience()), shrunk(8 * MIB, 16));
+    let pair = path.proxied(engine, path.engine(), len).await;
     pair.proxy().hold(Flow::first_link());
     let error = fails(pair.connection.write(pair.all()).await, ErrorKind::ConnectionLost);
-    assert!(error.is_retryable() && error.to_string().contains("for 1s"), "{error}");
+    let names_the_timeout = error.to_string().contains(&format!("for {:?}", patience()));
+    assert!(error.is_retryable() && names_the_timeout, "{error}");
     pair.proxy().let_new_links_pass();
     pair.connection.write(pair.all()).await.unwrap();
-    assert_holds(&pair.remote, &noise(1, 8 * MIB));
+    assert_holds(&pair.remote, &noise(1, len));
 }
 
 async fn silent_listeners_delay_no_live_peer(path: Path) {
