@@ -1,0 +1,29 @@
+use towline::{Config, Engine, Result};
+
+use crate::{Registry, Tickets};
+
+/// An engine, with its registered memory and its numbered transfers.
+pub struct Node {
+    pub engine: Engine,
+    pub registry: Registry,
+    pub tickets: Tickets,
+}
+
+impl Node {
+    pub fn new(config: Config) -> Result<Self> {
+        let engine = Engine::new(config)?;
+        Ok(Self { registry: Registry::new(engine.clone()), tickets: Tickets::new()?, engine })
+    }
+
+    /// Runs a task in the background. It must not block, and must end once the engine is closed.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tickets.driver.spawn(task);
+    }
+
+    /// Fails every transfer, and blocks until all registered memory may be freed.
+    pub fn close(&self) {
+        self.engine.close();
+        self.registry.clear();
+        self.tickets.driver.finish();
+    }
+}

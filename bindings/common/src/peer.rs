@@ -1,0 +1,263 @@
+//! Transfers to a peer's virtual addresses.
+//!
+//! Addresses become grants through a cache, which goes stale when the peer registers its memory anew
+//! or restarts. A long transfer therefore asks first whether it has, and is never tried again: one that
+//! a deregistration cuts short must not go on into whatever is registered there next. A short one
+//! arrives at once, so it is its own question, and is sent again if it is refused as stale.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures::future::{self, FutureExt};
+use parking_lot::{Mutex, RwLock};
+use tokio_util::sync::CancellationToken;
+use towline::{Access, Batch, Connection, Descriptor, Error, ErrorKind, Result};
+
+use crate::ranges::Ranges;
+use crate::{Entry, Registry, in_block, invalid, unless_stopped};
+
+/// Up to this long, a round trip more would show.
+const SHORT_BYTES: u64 = 1 << 20;
+/// Each round of lookups is this much larger than the last, up to the most.
+const ROUND_GROWTH: usize = 8;
+const MOST_LOOKUPS: usize = 1 << 15;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+impl Direction {
+    pub fn start(self, connection: &Connection, batch: Batch) -> towline::Transfer {
+        match self {
+            Self::Read => connection.read(batch),
+            Self::Write => connection.write(batch),
+        }
+    }
+
+    fn access(self) -> Access {
+        match self {
+            Self::Read => Access::Read,
+            Self::Write => Access::Write,
+        }
+    }
+}
+
+/// Blocks as three lists of numbers. The addresses of an empty block are not looked at.
+pub struct Request<List> {
+    pub direction: Direction,
+    pub local: List,
+    pub remote: List,
+    pub lengths: List,
+    pub notice: Option<Vec<u8>>,
+    pub deadline: Option<Instant>,
+}
+
+impl<List: AsRef<[u64]>> Request<List> {
+    pub fn bytes(&self) -> u64 {
+        self.lengths.as_ref().iter().fold(0, |sum, &len| sum.saturating_add(len))
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let [local, remote, lengths] =
+            [&self.local, &self.remote, &self.lengths].map(|list| list.as_ref().len());
+        if local == lengths && remote == lengths {
+            return Ok(());
+        }
+        Err(invalid(format!("{local} local and {remote} remote addresses for {lengths} lengths")))
+    }
+
+    fn remote_block(&self, index: usize) -> (u64, u64) {
+        (self.remote.as_ref()[index], self.lengths.as_ref()[index])
+    }
+}
+
+/// Grants that were all looked up after the peer had given this revision.
+#[derive(Default)]
+struct Known {
+    revision: Option<u64>,
+    /// For each direction.
+    grants: [RwLock<Ranges<Descriptor>>; 2],
+}
+
+fn find(grants: &Ranges<Descriptor>, (address, len): (u64, u64)) -> Option<&Descriptor> {
+    grants.holding(address, len).next()
+}
+
+impl Known {
+    fn grants(&self, direction: Direction) -> &RwLock<Ranges<Descriptor>> {
+        &self.grants[direction as usize]
+    }
+
+    /// `None` if a remote block is in no grant that is known.
+    fn batch(
+        &self,
+        registry: &Registry,
+        request: &Request<impl AsRef<[u64]>>,
+    ) -> Result<Option<Batch>> {
+        let (table, grants) = (registry.table(), self.grants(request.direction).read());
+        let lengths = request.lengths.as_ref();
+        let mut batch = Batch::with_capacity(lengths.len());
+        let (mut last_entry, mut last_grant) = (None::<&Entry>, None::<&Descriptor>);
+        let blocks = request.local.as_ref().iter().zip(request.remote.as_ref()).zip(lengths);
+        for (index, ((&local, &remote), &len)) in
+            blocks.enumerate().filter(|(_, (_, len))| **len > 0)
+        {
+            let (entry, here) = match last_entry
+                .and_then(|last| Some((last, last.descriptor.offset_of(local, len)?)))
+            {
+                Some(found) => found,
+                None => table.holding(local, len).map_err(|error| in_block(index, &error))?,
+            };
+            let same = last_grant.filter(|last| last.offset_of(remote, len).is_some());
+            let Some(grant) = same.or_else(|| find(&grants, (remote, len))) else {
+                return Ok(None);
+            };
+            (last_entry, last_grant) = (Some(entry), Some(grant));
+            batch.push(&entry.region, here, grant, remote - grant.address(), len);
+        }
+        Ok(Some(match &request.notice {
+            Some(notice) => batch.notify(notice),
+            None => batch,
+        }))
+    }
+}
+
+pub struct Peer {
+    pub connection: Connection,
+    known: Mutex<Arc<Known>>,
+}
+
+impl Peer {
+    pub fn new(connection: Connection) -> Self {
+        Self { connection, known: Mutex::default() }
+    }
+
+    fn known(&self) -> Arc<Known> {
+        Arc::clone(&self.known.lock())
+    }
+
+    /// Asks whether what is known still holds, and forgets it if not.
+    pub async fn refresh(&self) -> Result<()> {
+        let revision = Some(self.connection.revision().await?);
+        let mut known = self.known.lock();
+        if known.revision != revision {
+            *known = Arc::new(Known { revision, ..Known::default() });
+        }
+        Ok(())
+    }
+
+    /// A grant that holds the block, as of the last `refresh` or later.
+    pub async fn grant(&self, address: u64, len: u64, direction: Direction) -> Result<Descriptor> {
+        let known = self.known();
+        let found = find(&known.grants(direction).read(), (address, len)).copied();
+        match found {
+            Some(grant) => Ok(grant),
+            None => self.look_up(&known, (address, len), direction).await,
+        }
+    }
+
+    async fn look_up(
+        &self,
+        known: &Known,
+        (address, len): (u64, u64),
+        direction: Direction,
+    ) -> Result<Descriptor> {
+        let grant = self.connection.lookup_address(address, len, direction.access()).await?;
+        if grant.offset_of(address, len).is_none() {
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                "the peer named a grant that does not fit",
+            ));
+        }
+        known.grants(direction).write().insert(grant.address(), grant.len(), grant);
+        Ok(grant)
+    }
+
+    /// Looks up a growing sample of the blocks that are still unknown, so that both the round trips and
+    /// the lookups stay few, whatever the peer's table holds.
+    async fn resolve(
+        &self,
+        known: &Known,
+        registry: &Registry,
+        request: &Request<impl AsRef<[u64]>>,
+    ) -> Result<Batch> {
+        if let Some(batch) = known.batch(registry, request)? {
+            return Ok(batch);
+        }
+        let mut unknown: Vec<usize> = (0..request.lengths.as_ref().len()).collect();
+        let mut lookups = 1;
+        loop {
+            {
+                let grants = known.grants(request.direction).read();
+                unknown.retain(|&index| {
+                    let block = request.remote_block(index);
+                    block.1 > 0 && find(&grants, block).is_none()
+                });
+            }
+            if unknown.is_empty() {
+                break;
+            }
+            let mut round = Vec::new();
+            for &index in unknown.iter().step_by(unknown.len().div_ceil(lookups)) {
+                let found = self.look_up(known, request.remote_block(index), request.direction);
+                round.push(found.map(move |found| match found {
+                    Err(error) if error.kind() == ErrorKind::NotFound => {
+                        Err(in_block(index, &error))
+                    }
+                    other => other.map(drop),
+                }));
+            }
+            future::try_join_all(round).await?;
+            lookups = (lookups * ROUND_GROWTH).min(MOST_LOOKUPS);
+        }
+        Ok(known.batch(registry, request)?.expect("a known range is never forgotten"))
+    }
+
+    async fn resolve_afresh(
+        &self,
+        registry: &Registry,
+        request: &Request<impl AsRef<[u64]>>,
+    ) -> Result<Batch> {
+        let before = self.known();
+        // The batch is built while the question is on its way.
+        let guess = future::lazy(|_| before.batch(registry, request));
+        let ((), guess) = future::try_join(self.refresh(), guess).await?;
+        let known = self.known();
+        match guess.filter(|_| Arc::ptr_eq(&before, &known)) {
+            Some(batch) => Ok(batch),
+            None => self.resolve(&known, registry, request).await,
+        }
+    }
+
+    /// Moves the blocks. Once it has ended, for whatever reason, the local ones are quiet; so to give
+    /// up, use `stop` and go on polling.
+    pub async fn transfer(
+        &self,
+        registry: &Registry,
+        request: &Request<impl AsRef<[u64]>>,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        request.check()?;
+        let attempt = async |batch| {
+            let mut transfer = request.direction.start(&self.connection, batch);
+            if let Some(deadline) = request.deadline {
+                transfer = transfer.deadline(deadline);
+            }
+            stop.run_until_cancelled(&mut transfer).await;
+            transfer.cancel();
+            transfer.await.map(drop)
+        };
+        if request.bytes() <= SHORT_BYTES {
+            let batch =
+                unless_stopped(stop, self.resolve(&self.known(), registry, request)).await?;
+            match attempt(batch).await {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Revoked | ErrorKind::PeerRestarted) => {}
+                outcome => return outcome,
+            }
+        }
+        attempt(unless_stopped(stop, self.resolve_afresh(registry, request)).await?).await
+    }
+}

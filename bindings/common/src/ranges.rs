@@ -1,0 +1,102 @@
+//! Address ranges, which may overlap, searched for one that holds a block.
+
+use std::collections::BTreeMap;
+
+pub(crate) struct Ranges<T> {
+    /// By size class, and then by start and length. Within a class lengths differ at most twofold,
+    /// so a search looks back only that far, however the ranges nest.
+    classes: BTreeMap<u32, BTreeMap<(u64, u64), T>>,
+}
+
+impl<T> Default for Ranges<T> {
+    fn default() -> Self {
+        Self { classes: BTreeMap::new() }
+    }
+}
+
+fn class_of(len: u64) -> u32 {
+    len.max(1).ilog2()
+}
+
+impl<T> Ranges<T> {
+    pub(crate) fn insert(&mut self, start: u64, len: u64, value: T) {
+        self.classes.entry(class_of(len)).or_default().insert((start, len), value);
+    }
+
+    pub(crate) fn remove(&mut self, start: u64, len: u64) -> Option<T> {
+        let class = self.classes.get_mut(&class_of(len))?;
+        let removed = class.remove(&(start, len));
+        if class.is_empty() {
+            self.classes.remove(&class_of(len));
+        }
+        removed
+    }
+
+    /// Those that start at or before `last_start`, and end at or after `first_end`. Large ones first.
+    fn reaching(&self, last_start: u64, first_end: u64) -> impl Iterator<Item = &T> {
+        self.classes.iter().rev().flat_map(move |(&class, ranges)| {
+            let longest = u64::MAX >> (63 - class);
+            let before = ranges.range(..=(last_start, u64::MAX)).rev();
+            before
+                .take_while(move |((start, _), _)| start.saturating_add(longest) >= first_end)
+                .filter(move |((start, len), _)| start.saturating_add(*len) >= first_end)
+                .map(|(_, value)| value)
+        })
+    }
+
+    pub(crate) fn holding(&self, address: u64, len: u64) -> impl Iterator<Item = &T> {
+        address.checked_add(len).into_iter().flat_map(move |end| self.reaching(address, end))
+    }
+
+    /// `len` must not be 0.
+    pub(crate) fn overlapping(&self, address: u64, len: u64) -> impl Iterator<Item = &T> {
+        self.reaching(address.saturating_add(len - 1), address.saturating_add(1))
+    }
+
+    pub(crate) fn starting_at(&self, start: u64) -> Option<&T> {
+        let mut found =
+            self.classes.values().flat_map(|class| class.range((start, 0)..=(start, u64::MAX)));
+        found.next().map(|(_, value)| value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn searches_agree_with_a_plain_list() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for base in [0, u64::MAX - 600] {
+            let (mut ranges, mut plain) = (Ranges::default(), BTreeSet::new());
+            for _ in 0..3000 {
+                let scale = 2 << random.u32(..8);
+                let (start, len) = (base + random.u64(..300), random.u64(1..scale));
+                let those = |wanted: &dyn Fn(u64, u64) -> bool| -> BTreeSet<_> {
+                    plain.iter().filter(|&&(from, size)| wanted(from, from + size)).collect()
+                };
+                assert_eq!(
+                    ranges.holding(start, len).collect::<BTreeSet<_>>(),
+                    those(&|from, to| from <= start && start + len <= to)
+                );
+                assert_eq!(
+                    ranges.overlapping(start, len).collect::<BTreeSet<_>>(),
+                    those(&|from, to| from < start + len && start < to)
+                );
+                assert_eq!(
+                    ranges.starting_at(start).is_some(),
+                    !those(&|from, _| from == start).is_empty()
+                );
+                ranges.insert(start, len, (start, len));
+                plain.insert((start, len));
+                if plain.len() > 40 {
+                    let gone = *random.choice(&plain).unwrap();
+                    assert_eq!(ranges.remove(gone.0, gone.1), plain.take(&gone));
+                }
+            }
+            assert!(ranges.holding(u64::MAX, 2).next().is_none());
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The caller's registered memory, by id and by address.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use towline::{Access, Descriptor, Engine, Error, ErrorKind, Grant, Region, Result};
+
+use crate::ranges::Ranges;
+use crate::{invalid, mapping};
+
+/// A region, all of which every peer may use.
+pub struct Entry {
+    pub id: u64,
+    pub region: Region,
+    /// Gives the region's address and length.
+    pub descriptor: Descriptor,
+    _grant: Grant,
+}
+
+/// What happens when memory is registered again.
+#[derive(Clone, Copy)]
+pub enum Overlap {
+    Refused,
+    /// Ranges may overlap, but each start has one length. The same range gives the same id.
+    OneForEachStart,
+}
+
+#[derive(Default)]
+pub struct Table {
+    /// An entry stays here until its memory is quiet, so that a second remover waits too.
+    by_id: HashMap<u64, Arc<Entry>>,
+    by_address: Ranges<Arc<Entry>>,
+}
+
+impl Table {
+    pub fn get(&self, id: u64) -> Result<&Entry> {
+        let unknown = || Error::new(ErrorKind::NotFound, format!("no region has the id {id}"));
+        self.by_id.get(&id).map(Arc::as_ref).ok_or_else(unknown)
+    }
+
+    pub fn starting_at(&self, address: u64) -> Result<&Entry> {
+        let unknown =
+            || Error::new(ErrorKind::NotFound, format!("no region starts at {address:#x}"));
+        self.by_address.starting_at(address).map(Arc::as_ref).ok_or_else(unknown)
+    }
+
+    /// A region that holds the whole block, and the block's offset in it.
+    pub fn holding(&self, address: u64, len: u64) -> Result<(&Entry, u64)> {
+        let entry = self.by_address.holding(address, len).next().ok_or_else(|| {
+            let message = format!("no local region holds {len} bytes at {address:#x}");
+            Error::new(ErrorKind::NotFound, message)
+        })?;
+        Ok((entry, address - entry.descriptor.address()))
+    }
+}
+
+pub struct Registry {
+    engine: Engine,
+    table: RwLock<Table>,
+    /// Held for a whole registration, which may be slow, so that transfers need not wait for one.
+    last_id: Mutex<u64>,
+}
+
+impl Registry {
+    pub(crate) fn new(engine: Engine) -> Self {
+        Self { engine, table: RwLock::default(), last_id: Mutex::new(0) }
+    }
+
+    /// Hold it only briefly.
+    pub fn table(&self) -> RwLockReadGuard<'_, Table> {
+        self.table.read()
+    }
+
+    /// Registers and publishes the caller's memory, and gives its id. Ids start at 1.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay mapped, with the rights that it has now, until it is removed or the node
+    /// is closed. No Rust reference may point into it.
+    #[allow(unsafe_code)]
+    pub unsafe fn lend(&self, address: u64, len: u64, overlap: Overlap) -> Result<u64> {
+        let end = address.checked_add(len).filter(|_| address != 0 && len != 0);
+        let end =
+            end.ok_or_else(|| invalid(format!("cannot register {len} bytes at {address:#x}")))?;
+        let mut last_id = self.last_id.lock();
+        if let Some(id) = self.earlier(address, len, overlap)? {
+            return Ok(id);
+        }
+        let access = mapping::rights(address, end)?;
+        let start = std::ptr::with_exposed_provenance_mut(address as usize);
+        // SAFETY: the pages have these rights, and the caller keeps them so until `remove` or
+        // `clear` has deregistered the region.
+        let region = unsafe {
+            match access {
+                Access::Read => self.engine.lend_read_only(start, len as usize, ()),
+                _ => self.engine.lend(start, len as usize, ()),
+            }
+        };
+        self.add(region?, access, &mut last_id).map(|entry| entry.id)
+    }
+
+    fn earlier(&self, address: u64, len: u64, overlap: Overlap) -> Result<Option<u64>> {
+        let table = self.table();
+        let found = match overlap {
+            Overlap::Refused => table.by_address.overlapping(address, len).next(),
+            Overlap::OneForEachStart => table.by_address.starting_at(address),
+        };
+        let Some(entry) = found else { return Ok(None) };
+        let (start, size) = (entry.descriptor.address(), entry.descriptor.len());
+        if matches!(overlap, Overlap::OneForEachStart) && size == len {
+            return Ok(Some(entry.id));
+        }
+        let message =
+            format!("{len} bytes at {address:#x} overlap the {size} registered at {start:#x}");
+        Err(Error::new(ErrorKind::AlreadyExists, message))
+    }
+
+    /// Allocates, registers and publishes memory, and gives its address.
+    pub fn allocate(&self, len: u64) -> Result<u64> {
+        let region = self.engine.alloc(len.max(1))?;
+        let entry = self.add(region, Access::ReadWrite, &mut self.last_id.lock())?;
+        Ok(entry.descriptor.address())
+    }
+
+    fn add(&self, region: Region, access: Access, last_id: &mut u64) -> Result<Arc<Entry>> {
+        let _grant = region.grant(.., access)?.publish_unnamed()?;
+        *last_id += 1;
+        let (id, descriptor) = (*last_id, _grant.descriptor());
+        let entry = Arc::new(Entry { id, region, descriptor, _grant });
+        let mut table = self.table.write();
+        table.by_id.insert(id, Arc::clone(&entry));
+        table.by_address.insert(descriptor.address(), descriptor.len(), Arc::clone(&entry));
+        Ok(entry)
+    }
+
+    /// Blocks until the memory of these regions may be freed. Unknown ids are ignored.
+    pub fn remove(&self, ids: &[u64]) {
+        let mut leaving = Vec::new();
+        let mut table = self.table.write();
+        for id in ids {
+            let Some(entry) = table.by_id.get(id).cloned() else { continue };
+            let (address, len) = (entry.descriptor.address(), entry.descriptor.len());
+            if table.starting_at(address).is_ok_and(|listed| listed.id == entry.id) {
+                table.by_address.remove(address, len);
+            }
+            leaving.push(entry);
+        }
+        drop(table);
+        // All begin before any is awaited, so that a frozen peer delays them only once.
+        let fences: Vec<_> = leaving.iter().map(|entry| entry.region.deregister()).collect();
+        fences.into_iter().for_each(futures::executor::block_on);
+        let mut table = self.table.write();
+        ids.iter().for_each(|id| drop(table.by_id.remove(id)));
+    }
+
+    pub(crate) fn clear(&self) {
+        let ids: Vec<u64> = self.table().by_id.keys().copied().collect();
+        self.remove(&ids);
+    }
+}

@@ -1,0 +1,127 @@
+//! `FlagcxP2pEngine`: its life, and how its connections are made.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use futures::executor::block_on;
+use parking_lot::Mutex;
+use towline::{
+    Config, ConnectOptions, Connection, ConnectionState, Error, ErrorKind, Listener, Result,
+};
+use towline_bindings::{Node, is_set, join_host_and_port, listen_everywhere, with_brackets};
+
+use crate::conn::Conn;
+use crate::door::Door;
+use crate::handles::{CONNS, Handle};
+use crate::settings::SETTINGS;
+use crate::{network, notifs};
+
+/// Callers dial peers that are still starting, and FlagCX waits this long for one.
+const DIAL_PATIENCE: Duration = Duration::from_secs(20);
+const DIAL_PAUSE: Duration = Duration::from_millis(50);
+/// Callers lose the handles of peers that come back. After this many more, the dead ones are forgotten.
+const ACCEPTS_PER_SWEEP: usize = 4096;
+
+pub(crate) struct Engine {
+    pub(crate) node: Arc<Node>,
+    pub(crate) listener: Listener,
+    pub(crate) door: Arc<Door>,
+    dial_patience: Duration,
+    /// Callers of one string take turns at its lock, so that they make one connection.
+    sessions: Mutex<HashMap<String, Arc<Mutex<Option<Handle>>>>>,
+    accepted: AtomicUsize,
+}
+
+impl Engine {
+    pub(crate) fn create() -> Result<Self> {
+        let mut config = Config::from_env()?;
+        SETTINGS.apply(&mut config)?;
+        network::choose_devices(&mut config)?;
+        let address = network::choose_interface(&mut config)?;
+        let dial_patience =
+            if is_set("TOWLINE_CONNECT_TIMEOUT") { config.connect_timeout } else { DIAL_PATIENCE };
+        let node = Arc::new(Node::new(config)?);
+        let listen = async |address: String| node.engine.listen_screened(address).await;
+        let listener = match address {
+            Some(address) => block_on(listen(SocketAddr::new(address, 0).to_string())),
+            None => block_on(listen_everywhere(0, listen)),
+        }?;
+        let (door, sessions, accepted): (Arc<Door>, _, _) = Default::default();
+        node.spawn(Arc::clone(&door).keep(listener.clone(), SETTINGS.most_peers()));
+        notifs::follow(&node.engine);
+        Ok(Self { node, listener, door, dial_patience, sessions, accepted })
+    }
+
+    /// Blocks until its registered memory may be freed.
+    pub(crate) fn destroy(&self) {
+        self.door.stop();
+        self.node.close();
+        notifs::leave(&self.node.engine);
+        CONNS.remove_if(|conn| Arc::ptr_eq(&conn.node, &self.node));
+    }
+
+    pub(crate) fn metadata(&self) -> Result<String> {
+        let address = self.listener.advertised_addr()?;
+        // The GPU's index, and then the port for notifications, which is the same one.
+        Ok(format!("{address}?0?{}", address.port()))
+    }
+
+    fn dial(&self, address: &str, began: Instant) -> Result<Connection> {
+        let may_be_starting =
+            |error: &Error| error.is_retryable() && error.kind() != ErrorKind::Unreachable;
+        loop {
+            match block_on(self.node.engine.connect(address, ConnectOptions::new())) {
+                Err(error) if may_be_starting(&error) && began.elapsed() < self.dial_patience => {
+                    std::thread::sleep(DIAL_PAUSE)
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub(crate) fn connect(&self, host: &str, port: i32) -> Result<Handle> {
+        let connection = self.dial(&join_host_and_port(host, port), Instant::now())?;
+        Ok(CONNS.add(Conn::new(&self.node, connection, false)))
+    }
+
+    pub(crate) fn session(&self, address: &str) -> Result<Handle> {
+        let began = Instant::now();
+        let slot = Arc::clone(self.sessions.lock().entry(address.into()).or_default());
+        let mut cached = slot.lock();
+        if cached.is_none() && began.elapsed() > self.dial_patience {
+            let message = format!("another thread has not reached {address:?} in time");
+            return Err(Error::new(ErrorKind::TimedOut, message));
+        } else if cached.is_none() {
+            // Not a Towline session: the peer's `ConnDestroy` would end one that both had dialled.
+            let connection = self.dial(&with_brackets(address), began).inspect_err(|_| {
+                let mut sessions = self.sessions.lock();
+                // Slots are shared only under this lock, so nobody else waits for this one.
+                if Arc::strong_count(&slot) == 2 {
+                    sessions.remove(address);
+                }
+            })?;
+            *cached = Some(CONNS.add(Conn::new(&self.node, connection, true)));
+        }
+        Ok(cached.unwrap_or_default())
+    }
+
+    /// Blocks, and gives the peer's IP address too. `None` once stopped.
+    pub(crate) fn accept(&self) -> Option<(Handle, String)> {
+        let connection = self.door.accept()?;
+        if self.accepted.fetch_add(1, Ordering::Relaxed) % ACCEPTS_PER_SWEEP
+            == ACCEPTS_PER_SWEEP - 1
+        {
+            CONNS.remove_if(|conn| {
+                Arc::ptr_eq(&conn.node, &self.node)
+                    && !conn.is_cached
+                    && conn.connection().state() == ConnectionState::Closed
+            });
+        }
+        let from = connection.peer_address().parse::<SocketAddr>();
+        let ip = from.map(|from| from.ip().to_string()).unwrap_or_default();
+        Some((CONNS.add(Conn::new(&self.node, connection, false)), ip))
+    }
+}

@@ -1,0 +1,55 @@
+//! A handle is a number in a table, never a pointer, so that a stale or made-up one is only an error.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::RwLock;
+use towline::Result;
+use towline_bindings::invalid;
+
+use crate::conn::Conn;
+use crate::engine::Engine;
+
+/// Passed as a pointer is. 0 is NULL.
+pub(crate) type Handle = usize;
+
+pub(crate) static ENGINES: Handles<Engine> = Handles::new("engine");
+pub(crate) static CONNS: Handles<Conn> = Handles::new("connection");
+
+pub(crate) struct Handles<T> {
+    what: &'static str,
+    live: RwLock<BTreeMap<Handle, Arc<T>>>,
+}
+
+impl<T> Handles<T> {
+    const fn new(what: &'static str) -> Self {
+        Self { what, live: RwLock::new(BTreeMap::new()) }
+    }
+
+    pub(crate) fn add(&self, value: Arc<T>) -> Handle {
+        // Aligned, in case the caller keeps flags in a pointer's low bits.
+        static NEXT: AtomicUsize = AtomicUsize::new(1 << 16);
+        let handle = NEXT.fetch_add(16, Ordering::Relaxed);
+        self.live.write().insert(handle, value);
+        handle
+    }
+
+    pub(crate) fn find(&self, handle: Handle) -> Option<Arc<T>> {
+        self.live.read().get(&handle).cloned()
+    }
+
+    pub(crate) fn get(&self, handle: Handle) -> Result<Arc<T>> {
+        let state = if handle == 0 { "NULL" } else { "destroyed, or was never made" };
+        self.find(handle).ok_or_else(|| invalid(format!("the {} handle is {state}", self.what)))
+    }
+
+    pub(crate) fn remove(&self, handle: Handle) -> Option<Arc<T>> {
+        self.live.write().remove(&handle)
+    }
+
+    pub(crate) fn remove_if(&self, unwanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
+        let mut live = self.live.write();
+        live.extract_if(.., |_, value| unwanted(value)).map(|(_, value)| value).collect()
+    }
+}

@@ -1,0 +1,71 @@
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::descriptor::Descriptor;
+use crate::errors::invalid;
+use crate::numbers::Numbers;
+use crate::region::Region;
+
+fn count_blocks(lists: &[&Numbers]) -> PyResult<usize> {
+    let counts: Vec<usize> = lists.iter().filter_map(|list| list.count()).collect();
+    if counts.windows(2).any(|pair| pair[0] != pair[1]) {
+        return Err(invalid(format!(
+            "the lists of offsets and lengths differ in length: {counts:?}"
+        )));
+    }
+    Ok(counts.first().copied().unwrap_or(1))
+}
+
+fn lengths_or_rest(
+    lengths: Option<Numbers>,
+    region: &towline::Region,
+    offsets: &Numbers,
+) -> PyResult<Numbers> {
+    match (lengths, offsets) {
+        (Some(lengths), _) => Ok(lengths),
+        (None, Numbers::One(offset)) => Ok(Numbers::One(region.len().saturating_sub(*offset))),
+        (None, Numbers::Many(_)) => Err(invalid("a list of offsets needs lengths")),
+    }
+}
+
+pub(crate) fn message(
+    region: &Region,
+    offsets: &Numbers,
+    lengths: Option<Numbers>,
+) -> PyResult<towline::Blocks> {
+    let (region, mut blocks) = (region.0.get()?, towline::Blocks::new());
+    let lengths = lengths_or_rest(lengths, region, offsets)?;
+    for index in 0..count_blocks(&[offsets, &lengths])? {
+        blocks.push(region, offsets.at(index), lengths.at(index));
+    }
+    Ok(blocks)
+}
+
+#[pyclass(frozen, module = "towline._native")]
+pub(crate) struct Batch(pub(crate) Mutex<towline::Batch>);
+
+#[pymethods]
+impl Batch {
+    #[new]
+    fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    fn add(
+        &self,
+        local: &Region,
+        remote: &Descriptor,
+        here: Numbers,
+        there: Numbers,
+        lengths: Option<Numbers>,
+    ) -> PyResult<()> {
+        let local = local.0.get()?;
+        let lengths = lengths_or_rest(lengths, local, &here)?;
+        let count = count_blocks(&[&here, &there, &lengths])?;
+        let mut batch = self.0.lock();
+        for index in 0..count {
+            batch.push(local, here.at(index), &remote.0, there.at(index), lengths.at(index));
+        }
+        Ok(())
+    }
+}

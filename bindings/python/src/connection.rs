@@ -1,0 +1,131 @@
+use pyo3::prelude::*;
+
+use crate::batch::{Batch, message};
+use crate::descriptor::Descriptor;
+use crate::fork::OfProcess;
+use crate::numbers::Numbers;
+use crate::operation::Operation;
+use crate::region::{Region, access};
+use crate::transfer::Transfer;
+
+/// In the order of `towline.Stats`.
+type Stats = (Option<String>, u64, u64, u64, u64, f64, f64, f64);
+
+#[pyclass(frozen, module = "towline._native")]
+pub(crate) struct Connection(OfProcess<towline::Connection>);
+
+impl Connection {
+    pub(crate) fn new(connection: towline::Connection) -> Self {
+        Self(OfProcess::new(connection))
+    }
+}
+
+#[pymethods]
+impl Connection {
+    #[getter]
+    fn peer_id(&self) -> PyResult<Option<String>> {
+        Ok(self.0.get()?.peer_id().map(|id| id.to_string()))
+    }
+
+    #[getter]
+    fn peer_address(&self) -> PyResult<&str> {
+        Ok(self.0.get()?.peer_address())
+    }
+
+    fn stats(&self) -> PyResult<Stats> {
+        let stats = self.0.get()?.stats();
+        let [p50, p99, max] = [stats.latency.p50, stats.latency.p99, stats.latency.max]
+            .map(|time| time.as_secs_f64());
+        let transport = stats.transport.map(|transport| transport.to_string());
+        Ok((
+            transport,
+            stats.bytes_sent,
+            stats.bytes_received,
+            stats.transfers,
+            stats.errors,
+            p50,
+            p99,
+            max,
+        ))
+    }
+
+    fn start(
+        &self,
+        writes: bool,
+        batch: &Batch,
+        keep: bool,
+        notice: Option<&[u8]>,
+        timeout: Option<f64>,
+    ) -> PyResult<Transfer> {
+        let connection = self.0.get()?;
+        let batch =
+            if keep { batch.0.lock().clone() } else { std::mem::take(&mut *batch.0.lock()) };
+        let batch = notice.into_iter().fold(batch, towline::Batch::notify);
+        Ok(Transfer::new(
+            if writes { connection.write(batch) } else { connection.read(batch) },
+            timeout,
+            true,
+        ))
+    }
+
+    fn send(
+        &self,
+        region: &Region,
+        offsets: Numbers,
+        lengths: Option<Numbers>,
+        timeout: Option<f64>,
+    ) -> PyResult<Transfer> {
+        Ok(Transfer::new(self.0.get()?.send(message(region, &offsets, lengths)?), timeout, true))
+    }
+
+    fn recv(
+        &self,
+        region: &Region,
+        offsets: Numbers,
+        lengths: Option<Numbers>,
+        timeout: Option<f64>,
+    ) -> PyResult<Transfer> {
+        Ok(Transfer::new(self.0.get()?.recv(message(region, &offsets, lengths)?), timeout, false))
+    }
+
+    fn notify(&self, payload: &[u8], timeout: Option<f64>) -> PyResult<Transfer> {
+        Ok(Transfer::new(self.0.get()?.notify(payload), timeout, true))
+    }
+
+    fn flush(&self) -> PyResult<Operation> {
+        Ok(Operation::new(self.0.get()?.flush()))
+    }
+
+    fn lookup(&self, name: String) -> PyResult<Operation> {
+        let connection = self.0.get()?.clone();
+        Ok(Operation::new(async move { connection.lookup(&name).await.map(Descriptor) }))
+    }
+
+    fn lookup_address(&self, address: u64, len: u64, rights: &str) -> PyResult<Operation> {
+        let (connection, access) = (self.0.get()?.clone(), access(rights)?);
+        Ok(Operation::new(async move {
+            connection.lookup_address(address, len, access).await.map(Descriptor)
+        }))
+    }
+
+    fn published(&self) -> PyResult<Operation> {
+        let connection = self.0.get()?.clone();
+        Ok(Operation::new(async move {
+            let rows = connection.published().await?.into_iter();
+            Ok(rows.map(|row| (row.name, Descriptor(row.descriptor))).collect::<Vec<_>>())
+        }))
+    }
+
+    fn probe(&self) -> PyResult<Operation> {
+        let connection = self.0.get()?.clone();
+        Ok(Operation::new(async move { Ok(connection.probe().await?.as_secs_f64()) }))
+    }
+
+    fn disconnect(&self) -> PyResult<Operation> {
+        Ok(Operation::new(self.0.get()?.disconnect()))
+    }
+
+    fn close(&self) -> PyResult<Operation> {
+        Ok(Operation::fence(self.0.get()?.close()))
+    }
+}

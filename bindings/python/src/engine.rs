@@ -1,0 +1,126 @@
+use pyo3::prelude::*;
+use towline::{Config, Error, ErrorKind, Notification};
+
+use crate::connection::Connection;
+use crate::errors::{OrRaise, exception};
+use crate::fork::OfProcess;
+use crate::operation::Operation;
+use crate::region::Region;
+
+/// The environment's settings, and then these.
+pub(crate) fn config(settings: &[(String, String)]) -> towline::Result<Config> {
+    let mut config = Config::from_env()?;
+    settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
+    Ok(config)
+}
+
+/// Becomes its exception, as a value.
+struct Cause(Error);
+
+impl<'py> IntoPyObject<'py> for Cause {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        Ok(exception(&self.0).into_value(py).into_bound(py).into_any())
+    }
+}
+
+/// The peer, and what each kind of notification has of a connection, a payload and an error.
+type News = (String, Option<Connection>, Vec<u8>, Option<Cause>);
+
+fn news(notification: Notification) -> Option<News> {
+    Some(match notification {
+        Notification::Arrived { peer, connection, payload, .. } => {
+            (peer.to_string(), Some(Connection::new(connection)), payload, None)
+        }
+        Notification::Failed { peer, connection, payload, error, .. } => {
+            (peer.to_string(), Some(Connection::new(connection)), payload, Some(Cause(error)))
+        }
+        Notification::PeerLost { peer, error, .. } => {
+            (peer.to_string(), None, Vec::new(), Some(Cause(error)))
+        }
+        _ => return None,
+    })
+}
+
+#[pyclass(frozen, weakref, module = "towline._native")]
+pub(crate) struct Engine(OfProcess<towline::Engine>);
+
+#[pymethods]
+impl Engine {
+    #[new]
+    fn new(py: Python<'_>, settings: Vec<(String, String)>) -> PyResult<Self> {
+        let config = config(&settings).or_raise()?;
+        Ok(Self(OfProcess::new(py.detach(|| towline::Engine::new(config)).or_raise()?)))
+    }
+
+    #[getter]
+    fn id(&self) -> PyResult<String> {
+        Ok(self.0.get()?.id().to_string())
+    }
+
+    fn alloc(&self, py: Python<'_>, len: u64) -> PyResult<Region> {
+        let engine = self.0.get()?;
+        Ok(Region(OfProcess::new(py.detach(|| engine.alloc(len)).or_raise()?)))
+    }
+
+    fn lend(&self, buffer: &Bound<'_, PyAny>) -> PyResult<Region> {
+        Region::lend(self.0.get()?, buffer)
+    }
+
+    fn listen(&self, address: String) -> PyResult<Operation> {
+        let engine = self.0.get()?.clone();
+        Ok(Operation::new(
+            async move { Ok(Listener(OfProcess::new(engine.listen(address).await?))) },
+        ))
+    }
+
+    fn session(&self, address: String) -> PyResult<Operation> {
+        let engine = self.0.get()?.clone();
+        Ok(Operation::new(async move { engine.session(address).await.map(Connection::new) }))
+    }
+
+    fn next_notification(&self) -> PyResult<Operation> {
+        let stream = self.0.get()?.notifications();
+        Ok(Operation::new(async move {
+            while let Some(notification) = stream.recv().await {
+                if let Some(news) = news(notification) {
+                    return Ok(news);
+                }
+            }
+            Err(Error::new(ErrorKind::Closed, "the engine has stopped"))
+        }))
+    }
+
+    /// False in a forked child, where there is nothing to close.
+    fn close(&self, py: Python<'_>) -> bool {
+        self.0.own().inspect(|engine| py.detach(|| engine.close())).is_some()
+    }
+}
+
+#[pyclass(frozen, module = "towline._native")]
+pub(crate) struct Listener(OfProcess<towline::Listener>);
+
+#[pymethods]
+impl Listener {
+    #[getter]
+    fn port(&self) -> PyResult<u16> {
+        Ok(self.0.get()?.local_addr().port())
+    }
+
+    #[getter]
+    fn address(&self) -> PyResult<String> {
+        Ok(self.0.get()?.advertised_addr().or_raise()?.to_string())
+    }
+
+    fn accept(&self) -> PyResult<Operation> {
+        let listener = self.0.get()?.clone();
+        Ok(Operation::new(async move { listener.accept().await.map(Connection::new) }))
+    }
+
+    fn stop(&self) -> PyResult<Operation> {
+        Ok(Operation::fence(self.0.get()?.stop()))
+    }
+}

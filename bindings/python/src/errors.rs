@@ -1,0 +1,55 @@
+//! Towline's errors as the exceptions of `towline/_errors.py`.
+//!
+//! Making one runs no Python code. Such code may give up the GIL, and before Python 3.14 a daemon thread
+//! that wants it back during exit is unwound by force, which through Rust's frames is an abort.
+
+use std::collections::HashMap;
+use std::sync::OnceLock;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+/// The base class, and the class of each kind that has its own.
+static CLASSES: OnceLock<(Py<PyType>, HashMap<String, Py<PyType>>)> = OnceLock::new();
+
+#[pyfunction]
+pub(crate) fn set_error_classes(base: Py<PyType>, by_kind: HashMap<String, Py<PyType>>) {
+    let _ = CLASSES.set((base, by_kind));
+}
+
+fn snake_case(name: &str) -> String {
+    let words = name
+        .chars()
+        .flat_map(|letter| letter.is_uppercase().then_some('_').into_iter().chain([letter]));
+    words.skip(1).collect::<String>().to_lowercase()
+}
+
+pub(crate) fn exception(error: &towline::Error) -> PyErr {
+    let Some((base, by_kind)) = CLASSES.get() else {
+        return PyRuntimeError::new_err(error.to_string());
+    };
+    let kind = snake_case(&format!("{:?}", error.kind()));
+    let made = Python::attach(|py| {
+        let made = by_kind.get(&kind).unwrap_or(base).bind(py).call1((error.to_string(),))?;
+        made.setattr("kind", kind)?;
+        made.setattr("peer", error.peer())?;
+        made.setattr("retryable", error.is_retryable())?;
+        Ok(PyErr::from_value(made))
+    });
+    made.unwrap_or_else(|failure| failure)
+}
+
+pub(crate) fn invalid(message: impl AsRef<str>) -> PyErr {
+    exception(&towline_bindings::invalid(message))
+}
+
+pub(crate) trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for towline::Result<T> {
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(|error| exception(&error))
+    }
+}

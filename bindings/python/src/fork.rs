@@ -1,0 +1,45 @@
+//! A forked child has an engine's memory, but neither its threads nor their share of its locks. Using
+//! or even dropping such an object could hang, so the child refuses the one and skips the other.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use pyo3::prelude::*;
+use towline::{Error, ErrorKind};
+
+use crate::errors::exception;
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+#[pyfunction]
+pub(crate) fn after_fork() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+}
+
+pub(crate) struct OfProcess<T> {
+    /// `None` only while it is dropped.
+    value: Option<T>,
+    forks: u32,
+}
+
+impl<T> OfProcess<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { value: Some(value), forks: FORKS.load(Ordering::Relaxed) }
+    }
+
+    pub(crate) fn own(&self) -> Option<&T> {
+        self.value.as_ref().filter(|_| self.forks == FORKS.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn get(&self) -> PyResult<&T> {
+        let message = "the engine was made before this process was forked; make one in the child";
+        self.own().ok_or_else(|| exception(&Error::new(ErrorKind::Closed, message)))
+    }
+}
+
+impl<T> Drop for OfProcess<T> {
+    fn drop(&mut self) {
+        if self.own().is_none() {
+            std::mem::forget(self.value.take());
+        }
+    }
+}

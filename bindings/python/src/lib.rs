@@ -1,0 +1,47 @@
+//! `towline._native`. The Python files in `towline/` give it its public shape.
+//!
+//! No engine thread ever runs Python code or waits for the GIL: wakers ring a doorbell or unpark a
+//! thread, and references that such a thread drops are released later. That is why the interpreter
+//! can exit at any moment.
+
+mod batch;
+mod connection;
+mod descriptor;
+mod doorbell;
+mod engine;
+mod errors;
+mod fork;
+mod mooncake;
+mod numbers;
+mod operation;
+mod region;
+mod transfer;
+
+#[pyo3::pymodule(name = "_native", gil_used = true)]
+mod native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        batch::Batch,
+        connection::Connection,
+        descriptor::Descriptor,
+        doorbell::Doorbell,
+        engine::{Engine, Listener},
+        errors::set_error_classes,
+        fork::after_fork,
+        mooncake::Mooncake,
+        operation::Operation,
+        region::{Grant, Region},
+        transfer::Transfer,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+        towline_bindings::logging::start();
+        Ok(())
+    }
+}

@@ -1,0 +1,264 @@
+//! What `towline/mooncake.py` needs: memory by address, peers by name, and transfers by number.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::executor::block_on;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use tokio_util::sync::CancellationToken;
+use towline::{ConnectionState, Error, ErrorKind, Notification, Result};
+use towline_bindings::{
+    Direction, Node, Overlap, Peer, Request, Status, listen_everywhere, unless_stopped,
+    with_brackets,
+};
+
+use crate::errors::{OrRaise, invalid};
+use crate::fork::OfProcess;
+use crate::numbers::Numbers;
+use crate::operation::Operation;
+use crate::region::copy_out;
+
+struct Inner {
+    node: Node,
+    peers: Mutex<HashMap<String, Arc<Peer>>>,
+    /// What a transfer may take in all, beside a nanosecond for each byte.
+    time_limit: Option<Duration>,
+}
+
+fn is_connected(peer: &Peer) -> bool {
+    peer.connection.state() == ConnectionState::Connected
+}
+
+impl Inner {
+    async fn peer(&self, name: &str) -> Result<Arc<Peer>> {
+        let known = self.peers.lock().get(name).filter(|peer| is_connected(peer)).cloned();
+        if let Some(peer) = known {
+            return Ok(peer);
+        }
+        // Peers come back under other names, so the lost ones must not pile up.
+        self.peers.lock().retain(|_, peer| is_connected(peer));
+        let peer = Arc::new(Peer::new(self.node.engine.session(with_brackets(name)).await?));
+        self.peers.lock().insert(name.into(), Arc::clone(&peer));
+        Ok(peer)
+    }
+
+    fn request(
+        &self,
+        writes: bool,
+        lists: [Numbers; 3],
+        notice: Option<Vec<u8>>,
+    ) -> PyResult<Request<Vec<u64>>> {
+        let [local, remote, lengths] = lists.map(Numbers::into_vec);
+        let direction = if writes { Direction::Write } else { Direction::Read };
+        let mut request = Request { direction, local, remote, lengths, notice, deadline: None };
+        request.check().or_raise()?;
+        request.deadline = self.time_limit.and_then(|limit| {
+            Instant::now().checked_add(limit + Duration::from_nanos(request.bytes()))
+        });
+        Ok(request)
+    }
+}
+
+fn outcome(id: u64, status: Status) -> Result<bool> {
+    match status {
+        Status::Running => Ok(false),
+        Status::Ended(outcome) => outcome.map(|()| true),
+        Status::Unknown => Err(Error::new(
+            ErrorKind::NotFound,
+            format!("batch {id} was never started, or is too old"),
+        )),
+    }
+}
+
+#[pyclass(frozen, weakref, module = "towline._native")]
+pub(crate) struct Mooncake {
+    inner: OfProcess<Arc<Inner>>,
+    #[pyo3(get)]
+    port: u16,
+}
+
+#[pymethods]
+impl Mooncake {
+    /// Without a host it listens on every interface.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        settings: Vec<(String, String)>,
+        host: Option<String>,
+        port: u16,
+        time_limit: Option<u32>,
+    ) -> PyResult<Self> {
+        let config = crate::engine::config(&settings).or_raise()?;
+        let started = py.detach(|| {
+            let node = Node::new(config)?;
+            let listen = async |address: String| node.engine.listen(address).await;
+            let listener = match host {
+                Some(host) => block_on(listen(towline_bindings::join_host_and_port(&host, port))),
+                None => block_on(listen_everywhere(port, listen)),
+            };
+            Ok((listener?.local_addr().port(), node))
+        });
+        let (port, node) = started.or_raise()?;
+        let time_limit = time_limit.map(|seconds| Duration::from_secs(seconds.into()));
+        Ok(Self {
+            inner: OfProcess::new(Arc::new(Inner { node, peers: Mutex::default(), time_limit })),
+            port,
+        })
+    }
+
+    /// All or none.
+    #[allow(unsafe_code)]
+    fn register(&self, py: Python<'_>, addresses: Numbers, lengths: Numbers) -> PyResult<()> {
+        let (registry, addresses, lengths) =
+            (&self.inner.get()?.node.registry, addresses.into_vec(), lengths.into_vec());
+        if addresses.len() != lengths.len() {
+            return Err(invalid(format!(
+                "{} addresses for {} lengths",
+                addresses.len(),
+                lengths.len()
+            )));
+        }
+        let registered = py.detach(|| {
+            let mut ids = Vec::new();
+            let all = addresses.into_iter().zip(lengths).try_for_each(|(address, len)| {
+                // SAFETY: Mooncake's interface makes it the caller's duty to keep the memory.
+                unsafe { registry.lend(address, len, Overlap::Refused) }.map(|id| ids.push(id))
+            });
+            all.inspect_err(|_| registry.remove(&ids))
+        });
+        registered.or_raise()
+    }
+
+    /// Those that are registered go even if some are not.
+    fn unregister(&self, py: Python<'_>, addresses: Numbers) -> PyResult<()> {
+        let registry = &self.inner.get()?.node.registry;
+        let id = |address| registry.table().starting_at(address).map(|entry| entry.id);
+        let found: Vec<Result<u64>> = addresses.into_vec().into_iter().map(id).collect();
+        py.detach(|| registry.remove(&found.iter().flatten().copied().collect::<Vec<_>>()));
+        found.into_iter().try_for_each(|id| id.map(drop)).or_raise()
+    }
+
+    fn allocate(&self, py: Python<'_>, len: u64) -> PyResult<u64> {
+        let registry = &self.inner.get()?.node.registry;
+        py.detach(|| registry.allocate(len)).or_raise()
+    }
+
+    fn copy_in(&self, address: u64, data: &[u8]) -> PyResult<()> {
+        let (region, offset) = self.region(address, data.len() as u64)?;
+        region.copy_in(offset, data).or_raise()
+    }
+
+    fn copy_out<'py>(
+        &self,
+        py: Python<'py>,
+        address: u64,
+        len: u64,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        let (region, offset) = self.region(address, len)?;
+        copy_out(py, &region, offset, len)
+    }
+
+    fn transfer(
+        &self,
+        target: String,
+        writes: bool,
+        lists: (Numbers, Numbers, Numbers),
+        notice: Option<Vec<u8>>,
+    ) -> PyResult<Operation> {
+        let inner = Arc::clone(self.inner.get()?);
+        let request = inner.request(writes, lists.into(), notice)?;
+        Ok(Operation::stoppable(async move |stop| {
+            let peer = unless_stopped(&stop, inner.peer(&target)).await?;
+            peer.transfer(&inner.node.registry, &request, &stop).await
+        }))
+    }
+
+    /// Gives the transfer's id, once there is a connection.
+    fn submit(
+        &self,
+        target: String,
+        writes: bool,
+        lists: (Numbers, Numbers, Numbers),
+    ) -> PyResult<Operation> {
+        let inner = Arc::clone(self.inner.get()?);
+        let request = inner.request(writes, lists.into(), None)?;
+        Ok(Operation::new(async move {
+            let (peer, own) = (inner.peer(&target).await?, Arc::clone(&inner));
+            let transfer = async move {
+                peer.transfer(&own.node.registry, &request, &CancellationToken::new()).await
+            };
+            Ok(inner.node.tickets.issue(|_| transfer).await)
+        }))
+    }
+
+    /// Raises what a transfer has failed with.
+    fn has_succeeded(&self, id: u64) -> PyResult<bool> {
+        outcome(id, self.inner.get()?.node.tickets.status(id)).or_raise()
+    }
+
+    /// Ends when all have, with the first failure.
+    fn finish(&self, ids: Numbers) -> PyResult<Operation> {
+        let inner = Arc::clone(self.inner.get()?);
+        Ok(Operation::new(async move {
+            let mut all = Ok(true);
+            for id in ids.into_vec() {
+                all = all.and(outcome(id, inner.node.tickets.ended(id).await));
+            }
+            all
+        }))
+    }
+
+    fn probe(&self, target: String) -> PyResult<Operation> {
+        let inner = Arc::clone(self.inner.get()?);
+        Ok(Operation::new(async move {
+            Ok(inner.peer(&target).await?.connection.probe().await?.as_secs_f64())
+        }))
+    }
+
+    fn first_address(&self, target: String) -> PyResult<Operation> {
+        let inner = Arc::clone(self.inner.get()?);
+        Ok(Operation::new(async move {
+            let rows = inner.peer(&target).await?.connection.published().await?;
+            Ok(rows.first().map_or(0, |row| row.descriptor.address()))
+        }))
+    }
+
+    /// Those of failed transfers are left out.
+    fn notices(&self) -> PyResult<Vec<Vec<u8>>> {
+        let stream = self.inner.get()?.node.engine.notifications();
+        let payloads =
+            std::iter::from_fn(|| stream.try_recv()).filter_map(
+                |notification| match notification {
+                    Notification::Arrived { payload, .. } => Some(payload),
+                    _ => None,
+                },
+            );
+        Ok(payloads.take(1 << 20).collect())
+    }
+
+    fn close(&self, py: Python<'_>) {
+        self.inner.own().inspect(|inner| py.detach(|| inner.node.close()));
+    }
+}
+
+impl Mooncake {
+    /// The table is let go before Python runs again, which might call back in.
+    fn region(&self, address: u64, len: u64) -> PyResult<(towline::Region, u64)> {
+        let registry = &self.inner.get()?.node.registry;
+        let found = registry
+            .table()
+            .holding(address, len)
+            .map(|(entry, offset)| (entry.region.clone(), offset));
+        found.or_raise()
+    }
+}
+
+impl Drop for Mooncake {
+    fn drop(&mut self) {
+        // Unfinished transfers share the node, and must not outlive the caller's memory.
+        self.inner.own().inspect(|inner| inner.node.close());
+    }
+}

@@ -1,0 +1,103 @@
+//! Offsets, addresses and lengths, from an int, a list or an array.
+
+use pyo3::buffer::{Element, PyUntypedBuffer};
+use pyo3::exceptions::PyOverflowError;
+use pyo3::prelude::*;
+use pyo3::types::{PyInt, PyList};
+
+use crate::errors::invalid;
+
+/// One more than a transfer's blocks, so that an endless iterator ends in an error.
+const MOST: usize = (1 << 24) + 1;
+
+pub(crate) enum Numbers {
+    /// The same for every block.
+    One(u64),
+    Many(Vec<u64>),
+}
+
+impl Numbers {
+    pub(crate) fn count(&self) -> Option<usize> {
+        if let Self::Many(list) = self { Some(list.len()) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn at(&self, index: usize) -> u64 {
+        match self {
+            Self::One(number) => *number,
+            Self::Many(list) => list[index],
+        }
+    }
+
+    pub(crate) fn into_vec(self) -> Vec<u64> {
+        match self {
+            Self::One(number) => vec![number],
+            Self::Many(list) => list,
+        }
+    }
+}
+
+fn out_of_range(number: impl std::fmt::Display) -> PyErr {
+    invalid(format!("an offset, address or length must be from 0 to 2**64 - 1, not {number}"))
+}
+
+#[inline]
+fn number(object: &Bound<'_, PyAny>) -> PyResult<u64> {
+    // CPython converts to a signed integer several times faster.
+    match object.extract::<i64>() {
+        Ok(number @ 0..) => Ok(number as u64),
+        _ => object.extract().map_err(|error: PyErr| {
+            if error.is_instance_of::<PyOverflowError>(object.py()) {
+                out_of_range(object)
+            } else {
+                error
+            }
+        }),
+    }
+}
+
+fn array_of<T>(py: Python<'_>, buffer: &PyUntypedBuffer) -> Option<PyResult<Vec<u64>>>
+where
+    T: Element + TryInto<u64> + std::fmt::Display,
+{
+    let items = buffer.as_typed::<T>().ok()?.to_vec(py).ok()?.into_iter();
+    Some(items.map(|item| item.try_into().map_err(|_| out_of_range(item))).collect())
+}
+
+fn array(object: &Bound<'_, PyAny>) -> Option<PyResult<Vec<u64>>> {
+    let (py, buffer) = (object.py(), PyUntypedBuffer::get(object).ok()?);
+    // A format that names a byte order is left to the slow way, which heeds it.
+    if buffer.dimensions() != 1 || buffer.format().count_bytes() != 1 {
+        return None;
+    }
+    [array_of::<i64>, array_of::<u64>, array_of::<i32>, array_of::<u32>]
+        .iter()
+        .find_map(|read| read(py, &buffer))
+}
+
+impl FromPyObject<'_, '_> for Numbers {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        if object.is_instance_of::<PyInt>() {
+            return number(&object).map(Self::One);
+        } else if let Ok(list) = object.cast::<PyList>() {
+            let mut numbers = Vec::with_capacity(list.len());
+            for item in list.iter() {
+                numbers.push(number(&item)?);
+            }
+            return Ok(Self::Many(numbers));
+        } else if let Some(numbers) = array(&object) {
+            return numbers.map(Self::Many);
+        }
+        // A tensor is slow to iterate over, and a NumPy scalar cannot be.
+        let plain =
+            object.getattr_opt("tolist")?.map_or(Ok(object.to_owned()), |tolist| tolist.call0())?;
+        let Ok(items) = plain.try_iter() else { return number(&plain).map(Self::One) };
+        let numbers = items.take(MOST).map(|item| number(&item?)).collect::<PyResult<Vec<_>>>()?;
+        if numbers.len() == MOST {
+            return Err(invalid(format!("a transfer holds at most {} blocks", MOST - 1)));
+        }
+        Ok(Self::Many(numbers))
+    }
+}

@@ -1,0 +1,128 @@
+use pyo3::buffer::{PyBuffer, PyUntypedBuffer};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyMemoryView};
+use towline::Access;
+
+use crate::descriptor::Descriptor;
+use crate::errors::{OrRaise, invalid};
+use crate::fork::OfProcess;
+use crate::operation::Operation;
+
+pub(crate) fn access(name: &str) -> PyResult<Access> {
+    match name.trim().to_ascii_lowercase().replace(['-', '_', ' '], "").as_str() {
+        "read" | "r" => Ok(Access::Read),
+        "write" | "w" => Ok(Access::Write),
+        "readwrite" | "rw" => Ok(Access::ReadWrite),
+        _ => Err(invalid(format!("access is {name:?}, but it takes read, write or read_write"))),
+    }
+}
+
+pub(crate) fn copy_out<'py>(
+    py: Python<'py>,
+    region: &towline::Region,
+    offset: u64,
+    len: u64,
+) -> PyResult<Bound<'py, PyBytes>> {
+    // Checked first, so that a wild length allocates nothing.
+    if offset.checked_add(len).is_none_or(|end| end > region.len()) {
+        let message =
+            format!("{len} bytes at {offset} do not fit a region of {} bytes", region.len());
+        return Err(towline::Error::new(towline::ErrorKind::OutOfBounds, message)).or_raise();
+    }
+    PyBytes::new_with(py, len as usize, |bytes| region.copy_out(offset, bytes).or_raise())
+}
+
+#[pyclass(frozen, weakref, module = "towline._native")]
+pub(crate) struct Region(pub(crate) OfProcess<towline::Region>);
+
+impl Region {
+    #[allow(unsafe_code)]
+    pub(crate) fn lend(engine: &towline::Engine, object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        // Nobody else has this view, so nobody can release it.
+        let view = PyMemoryView::from(object)?;
+        let buffer = PyUntypedBuffer::get(&view)?;
+        if !buffer.is_c_contiguous() {
+            return Err(invalid("cannot register a buffer that is not contiguous"));
+        }
+        let (start, len, is_read_only) =
+            (buffer.buf_ptr().expose_provenance(), buffer.len_bytes(), buffer.readonly());
+        drop(buffer);
+        let owner = view.unbind();
+        // Pinning for RDMA is slow.
+        let region = object.py().detach(move || {
+            let start = std::ptr::with_exposed_provenance_mut(start);
+            // SAFETY: the exporter keeps these bytes in place while `owner` views them. Rust makes
+            // references only into `bytes` objects, which are read-only.
+            unsafe {
+                if is_read_only {
+                    engine.lend_read_only(start, len, owner)
+                } else {
+                    engine.lend(start, len, owner)
+                }
+            }
+        });
+        Ok(Self(OfProcess::new(region.or_raise()?)))
+    }
+}
+
+#[pymethods]
+impl Region {
+    #[getter]
+    fn nbytes(&self) -> PyResult<u64> {
+        Ok(self.0.get()?.len())
+    }
+
+    #[getter]
+    fn address(&self) -> PyResult<usize> {
+        Ok(self.0.get()?.as_ptr().expose_provenance())
+    }
+
+    fn copy_in(&self, py: Python<'_>, offset: u64, data: PyBuffer<u8>) -> PyResult<()> {
+        self.0.get()?.copy_in(offset, &data.to_vec(py)?).or_raise()
+    }
+
+    fn copy_out<'py>(
+        &self,
+        py: Python<'py>,
+        offset: u64,
+        len: u64,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        copy_out(py, self.0.get()?, offset, len)
+    }
+
+    fn grant(
+        &self,
+        start: u64,
+        len: u64,
+        rights: &str,
+        name: Option<&str>,
+        by_address: bool,
+    ) -> PyResult<Grant> {
+        let grant = self.0.get()?.grant(start..start.saturating_add(len), access(rights)?);
+        let grant = grant.and_then(|grant| match name {
+            Some(name) => grant.publish(name),
+            None if by_address => grant.publish_unnamed(),
+            None => Ok(grant),
+        });
+        Ok(Grant(OfProcess::new(grant.or_raise()?)))
+    }
+
+    fn deregister(&self) -> PyResult<Operation> {
+        Ok(Operation::fence(self.0.get()?.deregister()))
+    }
+}
+
+#[pyclass(frozen, module = "towline._native")]
+pub(crate) struct Grant(OfProcess<towline::Grant>);
+
+#[pymethods]
+impl Grant {
+    #[getter]
+    fn descriptor(&self) -> PyResult<Descriptor> {
+        Ok(Descriptor(self.0.get()?.descriptor()))
+    }
+
+    fn revoke(&self) -> PyResult<Operation> {
+        Ok(Operation::fence(self.0.get()?.revoke()))
+    }
+}
