@@ -1,0 +1,93 @@
+"""Signals, exits and forks, each in an interpreter of its own."""
+
+import signal
+
+import pytest
+from support import SERVER
+
+CONNECTED = """
+    import asyncio, os, sys, threading, towline
+    engine = towline.Engine(timeout=100, peer_timeout=100)
+    peer = engine.connect(sys.argv[1])
+    local, remote = engine.register(bytearray(1 << 20)), peer.lookup("kv")
+"""
+
+
+@pytest.mark.parametrize("wait", ["began.set(), transfer.wait()", "asyncio.run(awaited())"])
+def test_ctrl_c_cancels_a_wait_that_holds_no_gil(spawn, wait):
+    client = spawn(
+        CONNECTED
+        + f"""
+    transfer = peer.recv(local)
+    began = threading.Event()
+    threading.Thread(target=lambda: began.wait() and print("waiting", flush=True)).start()
+    # From here on, that thread runs only if this one gives up the GIL.
+    sys.setswitchinterval(1000)
+    async def awaited():
+        began.set()
+        await transfer
+    try:
+        {wait}
+    except KeyboardInterrupt:
+        print("interrupted", transfer.done())
+    """,
+        spawn(SERVER).hear(),
+    )
+    assert client.hear() == "waiting"
+    client.send_signal(signal.SIGINT)
+    assert client.succeeds() == "interrupted True"
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_interpreter_exits_with_transfers_in_flight(spawn, frozen):
+    server = spawn(SERVER)
+    client = spawn(
+        CONNECTED
+        + """
+    print(flush=True), input()
+    def keep_going(step):
+        try:
+            while True:
+                step()
+        except towline.Error:
+            pass
+    async def read():
+        await peer.read(local, remote)
+    for step in (
+        lambda: peer.write(local, remote).wait(),
+        lambda: asyncio.run(read()),
+        engine.notifications().get,
+    ):
+        threading.Thread(target=keep_going, args=[step], daemon=True).start()
+    kept = [peer.read(engine.register(bytearray(1 << 20)), remote) for _ in range(50)]
+    for _ in range(50):
+        peer.read(engine.register(bytearray(1 << 20)), remote)
+    """,
+        server.hear(),
+    )
+    client.hear()
+    if frozen:
+        server.freeze()
+    client.tell()
+    assert client.succeeds() == ""
+
+
+def test_a_forked_child_is_told_and_spoils_nothing(spawn):
+    client = spawn(
+        CONNECTED
+        + """
+    import warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    receive = peer.recv(local)
+    if os.fork() == 0:
+        try:
+            peer.probe()
+        except towline.ClosedError as error:
+            print("forked" in str(error), towline.Engine().connect(sys.argv[1]).probe() > 0)
+        sys.exit()
+    assert os.wait()[1] == 0
+    print(peer.write(local, remote).wait(), receive.done())
+    """,
+        spawn(SERVER).hear(),
+    )
+    assert client.succeeds().split() == ["True", "True", str(1 << 20), "False"]

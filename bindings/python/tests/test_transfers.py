@@ -1,0 +1,209 @@
+import array
+import itertools
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import SERVER, SIZE, noise
+
+import towline
+
+
+def test_a_whole_region_moves_each_way(pair):
+    assert pair.peer.write(pair.local, pair.remote).wait() == SIZE
+    assert (pair.there == noise(1)).all()
+    pair.there[:] = noise(3)
+    transfer = pair.peer.read(pair.local, pair.remote)
+    assert transfer.wait() == transfer.wait() == SIZE
+    assert transfer.done() and transfer.progress == (SIZE, SIZE)
+    assert (pair.here == noise(3)).all()
+    stats = pair.peer.stats()
+    assert (stats.bytes_sent, stats.transfers, stats.errors) == (SIZE, 2, 0)
+    assert pair.peer.peer_id == pair.far.id == pair.remote.engine_id
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        list,
+        tuple,
+        iter,
+        lambda items: array.array("q", items),
+        lambda items: [np.int64(item) for item in items],
+        lambda items: np.repeat(items, 2)[::2],
+        lambda items: np.array(items[::-1])[::-1],
+        *(
+            lambda items, dtype=dtype: np.array(items, dtype)
+            for dtype in ("i8", "u8", "i4", "u4", "i2", ">i8", "O")
+        ),
+    ],
+)
+def test_blocks_come_in_any_list_of_integers(pair, listed):
+    pair.peer.write(pair.local, pair.remote, listed([0, 300]), listed([500, 7]), np.int32(9)).wait()
+    expected = noise(2)
+    expected[500:509], expected[7:16] = pair.here[:9], pair.here[300:309]
+    assert (pair.there == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("blocks", "error", "words"),
+    [
+        (([0, 1], [0], 1), ValueError, "differ in length"),
+        (([0, 1], 0, None), ValueError, "needs lengths"),
+        ((-1, 0, 1), ValueError, "not -1"),
+        ((np.array([0, -5]), 0, 1), ValueError, "not -5"),
+        (([1 << 64], 0, 1), ValueError, str(1 << 64)),
+        ((np.array([0.5]), 0, 1), TypeError, "float"),
+        ((np.zeros((2, 2), int), 0, 1), TypeError, "list"),
+        (("12", 0, 1), TypeError, "str"),
+        (([0, SIZE], 0, 1), towline.InvalidInputError, "block 1"),
+        ((0, (1 << 64) - 1, 2), towline.InvalidInputError, "block 0"),
+    ],
+)
+def test_bad_blocks_are_named_and_move_nothing(pair, blocks, error, words):
+    with pytest.raises(error, match=words):
+        pair.peer.write(pair.local, pair.remote, *blocks).wait()
+    assert (pair.there == noise(2)).all()
+
+
+def test_an_endless_list_ends(pair):
+    with pytest.raises(ValueError, match="at most 16777216 blocks"):
+        pair.peer.write(pair.local, pair.remote, itertools.repeat(0), 0, 1)
+
+
+def test_a_batch_mixes_regions_and_can_be_used_again(pair):
+    text = bytearray(b"abc")
+    batch = towline.Batch().add(pair.near.register(text), pair.remote)
+    batch.add(pair.local, pair.remote, [10, 20], [3, 4], 1)
+    assert pair.peer.write_batch(batch).wait() == 5
+    assert bytes(pair.there[:5]) == b"abc" + bytes(pair.here[[10, 20]])
+    pair.there[:3] = list(b"xyz")
+    pair.peer.read_batch(batch).wait()
+    assert text == b"xyz"
+
+
+def test_notifications_tell_of_success_failure_and_loss(pair):
+    news = pair.far.notifications()
+    with pytest.raises(TimeoutError):
+        news.get(timeout=0)
+    pair.peer.write(pair.local, pair.remote, notify="réq 1")
+    arrived = news.get()
+    assert isinstance(arrived, towline.Arrived) and (pair.there == noise(1)).all()
+    assert (arrived.payload.decode(), arrived.peer_id) == ("réq 1", pair.near.id)
+    arrived.connection.notify(b"\0thanks").wait()
+    assert pair.near.notifications().get().payload == b"\0thanks"
+
+    pair.grant.revoke()
+    with pytest.raises(towline.AccessError) as raised:
+        pair.peer.write(pair.local, pair.remote, notify=b"2").wait()
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert (error.kind, error.peer, error.retryable) == ("revoked", pair.listener.address, False)
+    failed = news.get()
+    assert isinstance(failed, towline.Failed)
+    assert (failed.payload, failed.error.kind) == (b"2", "revoked")
+
+    pair.near.close()
+    assert isinstance(next(news), towline.PeerLost)
+    pair.far.close()
+    assert list(news) == []
+
+
+def test_messages(pair):
+    back, inbox = pair.listener.accept(), pair.far.alloc(8)
+    back.recv(inbox)
+    sent = pair.peer.send(pair.local, [5, 1], [2, 3])
+    assert back.recv(inbox).wait() == sent.wait() == 5, "the dropped receive took the message"
+    assert inbox.copy_out(0, 5) == bytes(pair.here[[5, 6, 1, 2, 3]])
+    pair.peer.send(pair.local, 0, 9)
+    with pytest.raises(towline.Error, match="9 bytes"):
+        back.recv(inbox).wait()
+
+
+def test_dropped_transfers_go_on_and_flush_reports_them(pair):
+    for offset in range(0, SIZE, 128):
+        pair.peer.write(pair.local, pair.remote, offset, offset, 128)
+    pair.peer.flush()
+    assert (pair.there == noise(1)).all()
+    pair.peer.write(pair.local, pair.remote, SIZE, 0, 1)
+    with pytest.raises(towline.Error, match="block 0"):
+        pair.peer.flush()
+    with pytest.raises(towline.Error):
+        pair.peer.write(pair.local, pair.remote, SIZE, 0, 1).wait()
+    pair.peer.flush()
+
+
+def test_grants_are_found_and_descriptors_travel(pair):
+    region = pair.far.alloc("4k")
+    with region.grant("read", 100, 50, by_address=True) as grant:
+        found = pair.peer.lookup_address(region.address + 110, 5, "read")
+        assert (found.address, found.nbytes, found.access) == (region.address + 100, 50, "read")
+        assert pair.peer.published() == [("kv", pair.remote), (None, grant.descriptor)]
+        assert towline.Descriptor(bytes(found)) == pickle.loads(pickle.dumps(found)) == found
+    with pytest.raises(towline.AccessError, match="revoked"):
+        pair.peer.read(pair.local, found, lengths=1).wait()
+    with pytest.raises(LookupError, match="nope"):
+        pair.peer.lookup("nope")
+    with pytest.raises(ValueError, match="64 bytes"):
+        towline.Descriptor(b"short")
+    with pytest.raises(ValueError, match="read_write"):
+        region.grant("execute")
+
+
+def test_threads_share_a_connection_and_a_transfer(pair):
+    part = SIZE // 64
+    receive = pair.listener.accept().recv(pair.far.alloc(1))
+
+    def write(index):
+        return pair.peer.write(pair.local, pair.remote, index * part, index * part, part).wait()
+
+    with ThreadPoolExecutor(12) as pool:
+        waiters = [pool.submit(receive.wait) for _ in range(3)]
+        assert sum(pool.map(write, range(64))) == SIZE
+        pair.peer.send(pair.local, 0, 1).wait()
+        assert [waiter.result() for waiter in waiters] == [1, 1, 1]
+    assert (pair.there == noise(1)).all()
+
+
+def test_a_frozen_peer_times_out_and_leaves_the_buffer_quiet(pair, spawn):
+    server = spawn(SERVER)
+    peer = pair.near.connect(server.hear())
+    remote = peer.lookup("kv")
+    server.freeze()
+    with pytest.raises(TimeoutError):
+        peer.read(pair.local, remote).wait(timeout=0.05)
+    with pytest.raises(towline.TimedOutError, match="nothing moved"):
+        peer.read(pair.local, remote, timeout=0.05).wait()
+    cancelled = peer.read(pair.local, remote)
+    cancelled.cancel()
+    with pytest.raises(towline.CancelledError):
+        cancelled.wait()
+    server.thaw()
+    peer.read(pair.near.alloc(SIZE), remote).wait()
+    assert (pair.here == noise(1)).all()
+    server.end()
+    with pytest.raises(ConnectionError) as raised:
+        peer.probe()
+    assert raised.value.retryable
+
+
+def test_settings_and_endings_are_explained(pair):
+    with pytest.raises(ValueError, match="TOWLINE_TCP_LANES"):
+        towline.Engine(tcp_lanes=99)
+    with pytest.raises(ValueError, match="not a setting"):
+        towline.Engine(lanes=1)
+    with pytest.raises(ValueError, match="timeout"):
+        pair.peer.notify(b"", timeout=-1)
+    with pytest.raises(TypeError, match="register"):
+        pair.peer.write(pair.here, pair.remote)
+    with (
+        towline.Engine(secret="open", tcp_no_delay=True, allow=["127.0.0.1"]) as guarded,
+        pytest.raises(towline.PeerError, match="secret"),
+    ):
+        pair.near.connect(guarded.listen("127.0.0.1").address)
+    with pytest.raises(towline.ClosedError):
+        guarded.alloc(1)
+    pair.listener.stop()
+    pair.peer.disconnect()
+    with pytest.raises(towline.ClosedError):
+        pair.peer.notify(b"").wait()

@@ -1,0 +1,51 @@
+"""Moves bytes between the memory of two processes, over RDMA or TCP.
+
+One side registers a buffer as a `Region` and makes a `Grant` on it. The other reads or writes it
+through a `Connection`. A call that waits has an `_async` twin, and a `Transfer` can be awaited.
+"""
+
+from . import _native
+from ._connection import Batch, Connection, Stats
+from ._engine import Engine, Listener
+from ._errors import (
+    AccessError,
+    CancelledError,
+    ClosedError,
+    Error,
+    InvalidInputError,
+    NotFoundError,
+    PeerError,
+    TimedOutError,
+)
+from ._memory import Grant, Region
+from ._native import Descriptor
+from ._notifications import Arrived, Failed, Notification, Notifications, PeerLost
+from ._transfer import Progress, Transfer
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "AccessError",
+    "Arrived",
+    "Batch",
+    "CancelledError",
+    "ClosedError",
+    "Connection",
+    "Descriptor",
+    "Engine",
+    "Error",
+    "Failed",
+    "Grant",
+    "InvalidInputError",
+    "Listener",
+    "NotFoundError",
+    "Notification",
+    "Notifications",
+    "PeerError",
+    "PeerLost",
+    "Progress",
+    "Region",
+    "Stats",
+    "TimedOutError",
+    "Transfer",
+]

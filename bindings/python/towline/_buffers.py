@@ -1,0 +1,77 @@
+"""The caller's buffers and numbers, checked."""
+
+import operator
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any, Literal, SupportsIndex, TypeAlias
+
+from ._errors import InvalidInputError, error_of
+
+Access: TypeAlias = Literal["read", "write", "read_write"]
+Numbers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+Payload: TypeAlias = bytes | bytearray | memoryview | str
+
+_STRIDED = "cannot use {} that is not contiguous in C order, since its bytes are not one range"
+
+
+def count(name: str, value: SupportsIndex) -> int:
+    number = operator.index(value)
+    if not 0 <= number < 1 << 64:
+        raise InvalidInputError(f"{name} must be from 0 to 2**64 - 1, not {number}")
+    return number
+
+
+def size(value: SupportsIndex | str) -> int:
+    """Also takes a text such as "64KiB" or "1.5g"."""
+    if not isinstance(value, str):
+        return count("a size", value)
+    typed = re.fullmatch(r"\s*(\d[\d_]*(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", value, re.IGNORECASE)
+    if typed is None:
+        raise InvalidInputError(f"{value!r} is not a size, such as 65536 or 64KiB")
+    unit: int = 1024 ** " kmgt".index((typed[2] or " ").lower())
+    return count("a size", int(float(typed[1].replace("_", "")) * unit))
+
+
+def payload(value: Payload) -> bytes:
+    return value.encode() if isinstance(value, str) else bytes(memoryview(value))
+
+
+def _tensor_bytes(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu":
+        message = f"the tensor is on {tensor.device}, and only host memory is supported"
+        raise error_of("unsupported", message)
+    if tensor.layout != torch.strided or not tensor.is_contiguous():
+        raise InvalidInputError(_STRIDED.format("a tensor"))
+    if tensor.is_conj() or tensor.is_neg():
+        raise InvalidInputError("cannot use a conjugated or negated view; resolve it first")
+    # As bytes, since NumPy lacks bfloat16. From here on torch refuses to resize the storage.
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+
+
+def _array_bytes(array: Any) -> Any:
+    if array.dtype.hasobject:
+        raise InvalidInputError("cannot use an array of Python objects")
+    if not array.flags.c_contiguous:
+        raise InvalidInputError(_STRIDED.format("an array"))
+    # As bytes, since some types, such as dates, have no buffer format.
+    return sys.modules["numpy"].asarray(array).reshape(-1).view("u1")
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def byte_view(buffer: Any) -> memoryview:
+    """The very bytes of a tensor, an array or any other buffer."""
+    if _is_a(buffer, "torch", "Tensor"):
+        buffer = _tensor_bytes(buffer)
+    elif _is_a(buffer, "numpy", "ndarray"):
+        buffer = _array_bytes(buffer)
+    view = memoryview(buffer)
+    if "O" in re.sub(":[^:]*:", "", view.format):
+        raise InvalidInputError("cannot use a buffer of Python objects")
+    if not view.c_contiguous:
+        raise InvalidInputError(_STRIDED.format("a buffer"))
+    return view.cast("B") if view.nbytes else memoryview(bytearray())

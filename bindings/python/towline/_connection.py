@@ -1,0 +1,206 @@
+from dataclasses import dataclass
+from typing import Self
+
+from . import _native
+from ._buffers import Access, Numbers, Payload, count, payload
+from ._memory import Region, native_region
+from ._native import Descriptor
+from ._transfer import Transfer
+from ._waiting import seconds, wait, wait_async
+
+
+class Batch:
+    """The blocks of one transfer, from any number of regions and grants. It can be used again."""
+
+    def __init__(self) -> None:
+        self._native = _native.Batch()
+
+    def add(
+        self,
+        local: Region,
+        remote: Descriptor,
+        local_offsets: Numbers = 0,
+        remote_offsets: Numbers = 0,
+        lengths: Numbers | None = None,
+    ) -> Self:
+        """Pairs blocks of `local` with blocks of `remote`. All are counted in bytes.
+
+        Each of the three is a list or array with an item for each block, or one number for all of
+        them. Without `lengths`, the one block is the rest of `local`.
+        """
+        self._native.add(native_region(local), remote, local_offsets, remote_offsets, lengths)
+        return self
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a connection has done. Bytes count whichever side started the transfer."""
+
+    transport: str | None
+    bytes_sent: int
+    bytes_received: int
+    transfers: int
+    errors: int
+    latency_p50: float
+    """In seconds, as are the next two."""
+    latency_p99: float
+    latency_max: float
+
+
+class Connection:
+    """One peer. Either end can start transfers, which run side by side in no particular order.
+
+    One from `Engine.connect` reconnects when it is next used. A transfer's `timeout` is the seconds
+    that it may go without progress.
+    """
+
+    def __init__(self, native: _native.Connection, engine: object) -> None:
+        self._native = native
+        self._engine = engine
+
+    @property
+    def peer_id(self) -> str | None:
+        """The id of the engine at the other end, while connected."""
+        return self._native.peer_id
+
+    @property
+    def peer_address(self) -> str:
+        return self._native.peer_address
+
+    def stats(self) -> Stats:
+        return Stats(*self._native.stats())
+
+    def _start(
+        self, writes: bool, batch: Batch, keep: bool, notify: Payload | None, timeout: float | None
+    ) -> Transfer:
+        notice = None if notify is None else payload(notify)
+        started = self._native.start(writes, batch._native, keep, notice, seconds(timeout))
+        return Transfer(started, self._engine)
+
+    def write(
+        self,
+        local: Region,
+        remote: Descriptor,
+        local_offsets: Numbers = 0,
+        remote_offsets: Numbers = 0,
+        lengths: Numbers | None = None,
+        *,
+        notify: Payload | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Copies blocks, given as for `Batch.add`, to the peer.
+
+        The peer gets `notify`, of up to 64 KiB, once every byte is in place, or hears why not.
+        """
+        batch = Batch().add(local, remote, local_offsets, remote_offsets, lengths)
+        return self._start(True, batch, False, notify, timeout)
+
+    def read(
+        self,
+        local: Region,
+        remote: Descriptor,
+        local_offsets: Numbers = 0,
+        remote_offsets: Numbers = 0,
+        lengths: Numbers | None = None,
+        *,
+        notify: Payload | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Like `write`, but the bytes come from the peer."""
+        batch = Batch().add(local, remote, local_offsets, remote_offsets, lengths)
+        return self._start(False, batch, False, notify, timeout)
+
+    def write_batch(
+        self, batch: Batch, *, notify: Payload | None = None, timeout: float | None = None
+    ) -> Transfer:
+        return self._start(True, batch, True, notify, timeout)
+
+    def read_batch(
+        self, batch: Batch, *, notify: Payload | None = None, timeout: float | None = None
+    ) -> Transfer:
+        return self._start(False, batch, True, notify, timeout)
+
+    def send(
+        self,
+        region: Region,
+        offsets: Numbers = 0,
+        lengths: Numbers | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Sends blocks as one message. It succeeds once they are in the peer's `recv`."""
+        started = self._native.send(native_region(region), offsets, lengths, seconds(timeout))
+        return Transfer(started, self._engine)
+
+    def recv(
+        self,
+        region: Region,
+        offsets: Numbers = 0,
+        lengths: Numbers | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Receives the next message into blocks, and gives its length. It may wait for ever."""
+        started = self._native.recv(native_region(region), offsets, lengths, seconds(timeout))
+        return Transfer(started, self._engine)
+
+    def notify(self, message: Payload, *, timeout: float | None = None) -> Transfer:
+        """Sends a notification of up to 64 KiB. It does not wait for unfinished transfers."""
+        return Transfer(self._native.notify(payload(message), seconds(timeout)), self._engine)
+
+    def flush(self) -> None:
+        """Waits for all that has been started, and raises if a dropped transfer has failed."""
+        wait(self._native.flush())
+
+    async def flush_async(self) -> None:
+        await wait_async(self._native.flush())
+
+    def lookup(self, name: str) -> Descriptor:
+        """The grant that the peer publishes as `name` right now."""
+        return wait(self._native.lookup(name))
+
+    async def lookup_async(self, name: str) -> Descriptor:
+        return await wait_async(self._native.lookup(name))
+
+    def _find(self, address: int, length: int, access: Access) -> _native.Operation[Descriptor]:
+        return self._native.lookup_address(
+            count("address", address), count("length", length), access
+        )
+
+    def lookup_address(self, address: int, length: int, access: Access) -> Descriptor:
+        """A published grant that holds the range. Offsets count from the descriptor's `address`."""
+        return wait(self._find(address, length, access))
+
+    async def lookup_address_async(self, address: int, length: int, access: Access) -> Descriptor:
+        return await wait_async(self._find(address, length, access))
+
+    def published(self) -> list[tuple[str | None, Descriptor]]:
+        """All that the peer publishes, oldest first. The names are the peer's text, unescaped."""
+        return wait(self._native.published())
+
+    async def published_async(self) -> list[tuple[str | None, Descriptor]]:
+        return await wait_async(self._native.published())
+
+    def probe(self) -> float:
+        """Checks that the peer's process answers, and gives the seconds that took."""
+        return wait(self._native.probe())
+
+    async def probe_async(self) -> float:
+        return await wait_async(self._native.probe())
+
+    def disconnect(self) -> None:
+        """Ends the connection for good, once all that either end has started has ended."""
+        wait(self._native.disconnect())
+
+    async def disconnect_async(self) -> None:
+        await wait_async(self._native.disconnect())
+
+    def close(self) -> None:
+        """Ends the connection at once and for good. Unfinished transfers are cancelled."""
+        wait(self._native.close())
+
+    async def close_async(self) -> None:
+        await wait_async(self._native.close())
+
+    def __repr__(self) -> str:
+        return f"<towline.Connection to {self.peer_address}>"

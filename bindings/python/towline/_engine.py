@@ -1,0 +1,136 @@
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any, Self
+
+from . import _native
+from ._buffers import byte_view, size
+from ._connection import Connection
+from ._errors import error_of
+from ._lifetime import open_engines
+from ._memory import Grant, Region
+from ._notifications import Notifications
+from ._waiting import wait, wait_async
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_as_text, value)) or "none"
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+
+
+class Engine:
+    """Owns the threads, the grants and the connections. Leaving a `with` block closes it.
+
+    Each keyword is a `TOWLINE_*` variable, in lower case and without the prefix, and overrides it:
+    `Engine(transports="tcp", timeout=30, tcp_window="64MiB")`.
+    """
+
+    def __init__(self, **settings: object) -> None:
+        given = [(name, _as_text(value)) for name, value in settings.items() if value is not None]
+        self._native = _native.Engine(given)
+        self._is_closed = False
+        self._regions: weakref.WeakSet[_native.Region] = weakref.WeakSet()
+        self._grants: set[Grant] = set()
+        open_engines.add(self._native)
+
+    @property
+    def id(self) -> str:
+        """What peers know this engine by. It is new at each start."""
+        return self._native.id
+
+    def _adopt(self, native: _native.Region, is_allocated: bool) -> Region:
+        if self._is_closed:
+            raise error_of("closed", "the engine has stopped")
+        self._regions.add(native)
+        return Region(self, native, is_allocated)
+
+    def register(self, buffer: Any) -> Region:
+        """Registers a contiguous NumPy array, torch tensor or other buffer, without copying it.
+
+        A read-only one can be the source of transfers, but not their destination.
+        """
+        return self._adopt(self._native.lend(byte_view(buffer)), is_allocated=False)
+
+    def alloc(self, nbytes: int | str) -> Region:
+        """Allocates zeroed memory, such as `alloc("8GiB")`. `Region.view` gives its bytes."""
+        return self._adopt(self._native.alloc(size(nbytes)), is_allocated=True)
+
+    def listen(self, address: str) -> Listener:
+        """Lets peers connect at `address`, such as "[::]:7400". Without a port it picks one.
+
+        Without a secret or an allow-list, whoever can reach it can use every published grant.
+        """
+        return Listener(wait(self._native.listen(address)), self)
+
+    async def listen_async(self, address: str) -> Listener:
+        return Listener(await wait_async(self._native.listen(address)), self)
+
+    def connect(self, address: str) -> Connection:
+        """The connection to "host:port", from the engine's cache or freshly dialled."""
+        return Connection(wait(self._native.session(address)), self)
+
+    async def connect_async(self, address: str) -> Connection:
+        return Connection(await wait_async(self._native.session(address)), self)
+
+    def notifications(self) -> Notifications:
+        return Notifications(self._native, self)
+
+    def close(self) -> None:
+        """Fails unfinished transfers, and lets go of every buffer. It waits for no peer."""
+        self._is_closed = True
+        if self._native.close():
+            for region in list(self._regions):
+                wait(region.deregister())
+        for grant in list(self._grants):
+            grant._forget()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<towline.Engine {self.id}>"
+
+
+class Listener:
+    """A listening socket. The engine goes on listening when this is dropped."""
+
+    def __init__(self, native: _native.Listener, engine: Engine) -> None:
+        self._native = native
+        self._engine = engine
+
+    @property
+    def port(self) -> int:
+        return self._native.port
+
+    @property
+    def address(self) -> str:
+        """A "host:port" to give to peers. If it listens everywhere, it is on the best interface."""
+        return self._native.address
+
+    def accept(self, timeout: float | None = None) -> Connection:
+        """The next connection that a peer made. Peers are served whether or not this is called."""
+        return Connection(wait(self._native.accept(), timeout), self._engine)
+
+    async def accept_async(self) -> Connection:
+        return Connection(await wait_async(self._native.accept()), self._engine)
+
+    def stop(self) -> None:
+        """Stops listening. Live connections go on."""
+        wait(self._native.stop())
+
+    async def stop_async(self) -> None:
+        await wait_async(self._native.stop())
+
+    def __repr__(self) -> str:
+        return f"<towline.Listener on port {self.port}>"

@@ -1,0 +1,49 @@
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from . import _native
+from ._waiting import wait, wait_async
+
+
+class Progress(NamedTuple):
+    done: int
+    total: int
+
+
+class Transfer:
+    """A started transfer. Awaiting it, or `wait`, gives the number of bytes once they are in place.
+
+    After any exception from either, nothing touches the local blocks any more: a timeout, Ctrl-C
+    and a cancelled task all cancel the transfer.
+
+    One that is dropped unawaited goes on, and if it fails, the next `Connection.flush` raises that.
+    A dropped receive is cancelled.
+    """
+
+    def __init__(self, native: _native.Transfer, engine: object) -> None:
+        self._native = native
+        self._engine = engine
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Blocks until it ends. After `timeout` seconds it is cancelled, with `TimedOutError`."""
+        return wait(self._native.outcome(), timeout)
+
+    def __await__(self) -> Generator[Any, None, int]:
+        return (yield from wait_async(self._native.outcome()).__await__())
+
+    def done(self) -> bool:
+        """Whether it has ended, well or badly. It never blocks."""
+        return self._native.done()
+
+    def cancel(self) -> None:
+        """Ends it without waiting for the peer. Wait for it before reusing its blocks."""
+        self._native.cancel()
+
+    @property
+    def progress(self) -> Progress:
+        """In bytes."""
+        return Progress(*self._native.progress())
+
+    def __repr__(self) -> str:
+        state = "ended" if self.done() else "running"
+        return "<towline.Transfer {}, {} of {} bytes>".format(state, *self.progress)

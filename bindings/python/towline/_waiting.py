@@ -1,0 +1,93 @@
+"""Waiting for a native operation, in a thread or in asyncio.
+
+An interrupted wait stops its operation and sees it end, so that after any exception nothing touches
+the caller's memory.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import weakref
+from typing import TypeVar
+
+from ._errors import CancelledError, InvalidInputError, error_of
+from ._native import Doorbell, Operation
+
+T = TypeVar("T")
+
+
+def seconds(timeout: float | None) -> float | None:
+    if timeout is not None and not timeout >= 0:
+        raise InvalidInputError(f"a timeout is None or a number of seconds from 0, not {timeout!r}")
+    return timeout
+
+
+def wait(operation: Operation[T], timeout: float | None = None) -> T:
+    limit = math.inf if seconds(timeout) is None else timeout or 0
+    has_ended = False
+    try:
+        has_ended = operation.wait(limit)
+    finally:
+        if not has_ended:
+            operation.stop()
+            operation.wait(math.inf)
+    try:
+        return operation.result()
+    except CancelledError:
+        if has_ended:
+            raise
+    raise error_of("timed_out", f"timed out after {timeout} s")
+
+
+class _Porter:
+    """Answers one event loop's doorbell. The loop keeps it, until the loop is closed."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        # While this lives, the id of its loop is not reused.
+        self._loop = loop
+        self._doorbell = Doorbell()
+        self._tokens = itertools.count()
+        self._waiting: dict[int, asyncio.Future[None]] = {}
+        loop.add_reader(self._doorbell.fileno(), self._answer)
+
+    def _answer(self) -> None:
+        for token in self._doorbell.answer():
+            rung = self._waiting.get(token)
+            if rung is not None and not rung.done():
+                rung.set_result(None)
+
+    async def until_ended(self, operation: Operation[T]) -> None:
+        token = next(self._tokens)
+        try:
+            while not operation.poll(self._doorbell, token):
+                self._waiting[token] = self._loop.create_future()
+                await self._waiting[token]
+        finally:
+            self._waiting.pop(token, None)
+
+
+_porters: weakref.WeakValueDictionary[int, _Porter] = weakref.WeakValueDictionary()
+
+
+def _porter() -> _Porter:
+    loop = asyncio.get_running_loop()
+    porter = _porters.get(id(loop))
+    if porter is None:
+        porter = _porters[id(loop)] = _Porter(loop)
+    return porter
+
+
+async def wait_async(operation: Operation[T]) -> T:
+    porter = _porter()
+    try:
+        await porter.until_ended(operation)
+    except asyncio.CancelledError:
+        operation.stop()
+        # It ends without the peer's help, so a second cancellation need not cut this short.
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                await porter.until_ended(operation)
+                break
+        raise
+    return operation.result()
