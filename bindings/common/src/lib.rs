@@ -17,6 +17,9 @@ pub use peer::{Direction, Peer, Request};
 pub use registry::{Entry, Overlap, Registry, Table};
 pub use tickets::{Status, Tickets};
 
+use std::pin::pin;
+
+use futures::future::{Either, select};
 use tokio_util::sync::CancellationToken;
 use towline::{Error, ErrorKind, Result};
 
@@ -24,13 +27,15 @@ pub fn invalid(message: impl AsRef<str>) -> Error {
     Error::new(ErrorKind::InvalidInput, message.as_ref())
 }
 
-/// Drops the future if `stop` comes first.
+/// Drops the future once `stop` is given, without another poll, which might take something from a queue.
 pub async fn unless_stopped<T>(
     stop: &CancellationToken,
     future: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    let cancelled = || Err(Error::new(ErrorKind::Cancelled, "the call was cancelled"));
-    stop.run_until_cancelled(future).await.unwrap_or_else(cancelled)
+    match select(pin!(stop.cancelled()), pin!(future)).await {
+        Either::Left(_) => Err(Error::new(ErrorKind::Cancelled, "the call was cancelled")),
+        Either::Right((outcome, _)) => outcome,
+    }
 }
 
 /// Says which block of a batch an error is about.

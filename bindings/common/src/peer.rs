@@ -3,10 +3,10 @@
 //! Addresses become grants through a cache, which goes stale when the peer registers its memory anew
 //! or restarts. A long transfer therefore asks first whether it has, and is never tried again: one that
 //! a deregistration cuts short must not go on into whatever is registered there next. A short one
-//! arrives at once, so it is its own question, and is sent again if it is refused as stale.
+//! arrives at once, so it is its own question, and is sent again if it is promptly refused as stale.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures::future::{self, FutureExt};
 use parking_lot::{Mutex, RwLock};
@@ -18,6 +18,8 @@ use crate::{Entry, Registry, in_block, invalid, unless_stopped};
 
 /// Up to this long, a round trip more would show.
 const SHORT_BYTES: u64 = 1 << 20;
+/// After this long, a refusal may be of a registration that ended during the call.
+const PROMPT: Duration = Duration::from_secs(2);
 /// Each round of lookups is this much larger than the last, up to the most.
 const ROUND_GROWTH: usize = 8;
 const MOST_LOOKUPS: usize = 1 << 15;
@@ -252,10 +254,15 @@ impl Peer {
         if request.bytes() <= SHORT_BYTES {
             let batch =
                 unless_stopped(stop, self.resolve(&self.known(), registry, request)).await?;
-            match attempt(batch).await {
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::Revoked | ErrorKind::PeerRestarted) => {}
-                outcome => return outcome,
+            let (sent_at, outcome) = (Instant::now(), attempt(batch).await);
+            match outcome.as_ref().map_err(Error::kind) {
+                Err(ErrorKind::PeerRestarted) => {}
+                Err(ErrorKind::Revoked) if sent_at.elapsed() < PROMPT => {}
+                Err(ErrorKind::Revoked) => {
+                    *self.known.lock() = Arc::default();
+                    return outcome;
+                }
+                _ => return outcome,
             }
         }
         attempt(unless_stopped(stop, self.resolve_afresh(registry, request)).await?).await

@@ -151,7 +151,7 @@ impl Registry {
         let fences: Vec<_> = leaving.iter().map(|entry| entry.region.deregister()).collect();
         fences.into_iter().for_each(futures::executor::block_on);
         let mut table = self.table.write();
-        ids.iter().for_each(|id| drop(table.by_id.remove(id)));
+        leaving.iter().for_each(|entry| drop(table.by_id.remove(&entry.id)));
     }
 
     pub(crate) fn clear(&self) {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 use towline::{Error, Result};
 
 use crate::driver::Driver;
@@ -23,14 +23,12 @@ pub enum Status {
     Unknown,
 }
 
-type Task = Shared<BoxFuture<'static, ()>>;
-
 /// An id that is issued and in neither map has succeeded, unless it is forgotten.
 #[derive(Default)]
 struct Book {
     last_id: u64,
-    /// `None` while it is being started.
-    running: HashMap<u64, Option<Task>>,
+    /// Each with the signal of its end.
+    running: HashMap<u64, CancellationToken>,
     failures: BTreeMap<u64, Error>,
     forgotten_up_to: u64,
 }
@@ -73,48 +71,38 @@ impl Tickets {
         F: Future<Output = Result<()>> + Send + 'static,
     {
         let room = Arc::clone(&self.room).acquire_owned().await;
+        let ended = CancellationToken::new();
         let id = {
             let mut book = self.book.lock();
             book.last_id += 1;
             let id = book.last_id;
-            book.running.insert(id, None);
+            book.running.insert(id, ended.clone());
             id
         };
         let (work, book) = (start(id), Arc::clone(&self.book));
-        let task = async move {
+        let mut task = Box::pin(async move {
             let outcome = work.await;
             book.lock().end(id, outcome);
+            ended.cancel();
             drop(room);
-        };
-        let task = task.boxed().shared();
-        self.book.lock().running.insert(id, Some(task.clone()));
+        });
         // The first poll is here, so that transfers start in the caller's order.
-        if task.clone().now_or_never().is_none() {
+        if task.as_mut().now_or_never().is_none() {
             self.driver.spawn(task);
         }
         id
     }
 
-    fn task(&self, id: u64) -> Option<Task> {
-        self.book.lock().running.get(&id).cloned().flatten()
-    }
-
-    /// Never blocks. It polls the transfer itself, which is quicker than waiting for the driver.
     pub fn status(&self, id: u64) -> Status {
-        self.task(id).and_then(FutureExt::now_or_never);
         self.book.lock().status(id)
     }
 
     pub async fn ended(&self, id: u64) -> Status {
-        loop {
-            if let Some(task) = self.task(id) {
-                task.await;
-            }
-            match self.status(id) {
-                Status::Running => std::thread::yield_now(),
-                ended => return ended,
-            }
+        let running = self.book.lock().running.get(&id).cloned();
+        if let Some(ended) = running {
+            ended.cancelled().await;
         }
+        self.status(id)
     }
 }
 

@@ -34,14 +34,14 @@ pub(crate) struct Local {
 }
 
 impl Local {
-    fn find(self, table: &Table) -> Result<(&Region, u64)> {
-        let Some(id) = self.region else {
-            return table
-                .holding(self.address, self.len)
-                .map(|(entry, offset)| (&entry.region, offset));
+    /// `None` for an empty block, whose address is not looked at.
+    fn find(self, table: &Table) -> Result<Option<(&Region, u64)>> {
+        let (entry, offset) = match self.region.map(|id| table.get(id)).transpose()? {
+            _ if self.len == 0 => return Ok(None),
+            Some(entry) => (entry, offset_in(&entry.descriptor, self.address, self.len)?),
+            None => table.holding(self.address, self.len)?,
         };
-        let entry = table.get(id)?;
-        Ok((&entry.region, offset_in(&entry.descriptor, self.address, self.len)?))
+        Ok(Some((&entry.region, offset)))
     }
 }
 
@@ -95,7 +95,8 @@ impl Conn {
         *self.refreshed_at.lock() = None;
         let (table, mut batch) = (self.node.registry.table(), Batch::with_capacity(blocks.len()));
         let mut add = |local: Local, desc: &Desc| {
-            let ((region, here), grant) = (local.find(&table)?, desc.grant()?);
+            let Some((region, here)) = local.find(&table)? else { return Ok(()) };
+            let grant = desc.grant()?;
             batch.push(
                 region,
                 here,
@@ -105,7 +106,7 @@ impl Conn {
             );
             Ok(())
         };
-        for (index, (local, desc)) in blocks.enumerate().filter(|(_, (local, _))| local.len > 0) {
+        for (index, (local, desc)) in blocks.enumerate() {
             add(local, desc).map_err(|error| in_block(index, &error))?;
         }
         Ok(batch)
@@ -113,9 +114,9 @@ impl Conn {
 
     fn message(&self, locals: impl Iterator<Item = Local>) -> Result<Blocks> {
         let (table, mut blocks) = (self.node.registry.table(), Blocks::new());
-        for (index, local) in locals.enumerate().filter(|(_, local)| local.len > 0) {
-            let (region, offset) = local.find(&table).map_err(|error| in_block(index, &error))?;
-            blocks.push(region, offset, local.len);
+        for (index, local) in locals.enumerate() {
+            let found = local.find(&table).map_err(|error| in_block(index, &error))?;
+            found.inspect(|&(region, offset)| blocks.push(region, offset, local.len));
         }
         Ok(blocks)
     }
@@ -214,7 +215,7 @@ impl Conn {
             self.ledger.lock().failures.tell_any()?;
         }
         self.connection().notify(message).wait()?;
-        if self.connection().peer_id().is_some_and(notifs::is_followed) {
+        if self.connection().peer_id().is_some_and(notifs::is_of_this_process) {
             // A peer confirms just before it queues, and within a process callers look at once.
             let _ = block_on(self.connection().probe());
         }

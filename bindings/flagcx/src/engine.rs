@@ -51,7 +51,6 @@ impl Engine {
         }?;
         let (door, sessions, accepted): (Arc<Door>, _, _) = Default::default();
         node.spawn(Arc::clone(&door).keep(listener.clone(), SETTINGS.most_peers()));
-        notifs::follow(&node.engine);
         Ok(Self { node, listener, door, dial_patience, sessions, accepted })
     }
 
@@ -59,7 +58,7 @@ impl Engine {
     pub(crate) fn destroy(&self) {
         self.door.stop();
         self.node.close();
-        notifs::leave(&self.node.engine);
+        notifs::keep_left_overs(&self.node.engine);
         CONNS.remove_if(|conn| Arc::ptr_eq(&conn.node, &self.node));
     }
 

@@ -3,60 +3,68 @@
 //! `XferStatus` says only that a transfer has ended, and callers then announce it. So the notification
 //! that follows a failed transfer fails too, while those that follow other transfers go through.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::thread::{self, ThreadId};
 
 use towline::{Error, Result};
 
-/// One is enough to fail a notification, so more need not be kept for a caller that sends none.
-const KEPT: usize = 1024;
+/// Bounds each map, for a caller that sends no notifications.
+const KEPT: usize = 1 << 16;
 
-/// A connection's failed transfers that the caller has not been told of, by id.
+type ById = BTreeMap<u64, Error>;
+
+/// A connection's failed transfers. Each fails one notification.
 #[derive(Default)]
-pub(crate) struct Failures(BTreeMap<u64, Failure>);
-
-struct Failure {
-    error: Error,
-    /// The thread to which `XferStatus` said that it had ended.
-    seen_by: Option<ThreadId>,
-    told_another: bool,
+pub(crate) struct Failures {
+    /// Those that no call has reported.
+    untold: ById,
+    /// Those that `XferStatus` has shown to a thread as ended, and that it has not been told of.
+    owed: HashMap<ThreadId, ById>,
+    owed_in_all: usize,
 }
 
 impl Failures {
     pub(crate) fn happened(&mut self, id: u64, error: Error) {
-        if self.0.len() < KEPT || self.0.values().all(|failure| failure.told_another) {
-            self.0.insert(id, Failure { error, seen_by: None, told_another: false });
+        if self.untold.len() < KEPT {
+            self.untold.insert(id, error);
         }
     }
 
     pub(crate) fn seen(&mut self, id: u64, error: Error) {
-        let seen_by = Some(thread::current().id());
-        if self.0.len() < KEPT || !self.0.values().any(|failure| failure.seen_by == seen_by) {
-            self.0.insert(id, Failure { error, seen_by, told_another: false });
+        if self.owed_in_all >= KEPT {
+            // The fullest is most likely that of a thread that never notifies.
+            let fullest =
+                self.owed.iter().max_by_key(|(_, owed)| owed.len()).map(|(&thread, _)| thread);
+            self.owed_in_all -=
+                fullest.and_then(|thread| self.owed.remove(&thread)).map_or(0, |owed| owed.len());
         }
+        let owed = self.owed.entry(thread::current().id()).or_default();
+        self.owed_in_all += usize::from(owed.insert(id, error).is_none());
     }
 
     pub(crate) fn told(&mut self, id: u64) {
-        self.0.remove(&id);
+        self.untold.remove(&id);
+        let this_thread = thread::current().id();
+        let Some(owed) = self.owed.get_mut(&this_thread) else { return };
+        self.owed_in_all -= usize::from(owed.remove(&id).is_some());
+        if owed.is_empty() {
+            self.owed.remove(&this_thread);
+        }
     }
 
-    /// Tells of those that this thread has seen end.
+    /// Tells of one that this thread has seen end.
     pub(crate) fn tell_own(&mut self) -> Result<()> {
-        let this_thread = Some(thread::current().id());
-        let own: Vec<_> =
-            self.0.extract_if(.., |_, failure| failure.seen_by == this_thread).collect();
-        own.first().map_or(Ok(()), |(id, failure)| Err(refusal(*id, &failure.error)))
+        let first = self.owed.get(&thread::current().id()).and_then(ById::first_key_value);
+        let Some((id, error)) = first.map(|(&id, error)| (id, refusal(id, error))) else {
+            return Ok(());
+        };
+        self.told(id);
+        Err(error)
     }
 
-    /// Tells of any, once each. One that another thread has seen stays for that thread's notification.
+    /// Tells of any one. If another thread has seen it, that is still told too.
     pub(crate) fn tell_any(&mut self) -> Result<()> {
-        let untold = self.0.iter().find(|(_, failure)| !failure.told_another);
-        let outcome = untold.map_or(Ok(()), |(&id, failure)| Err(refusal(id, &failure.error)));
-        self.0.retain(|_, failure| {
-            failure.told_another = true;
-            failure.seen_by.is_some()
-        });
-        outcome
+        self.untold.pop_first().map_or(Ok(()), |(id, error)| Err(refusal(id, &error)))
     }
 }
 

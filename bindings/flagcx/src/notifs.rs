@@ -3,35 +3,33 @@
 use parking_lot::Mutex;
 use towline::{EngineId, Notification, Notifications};
 
+use crate::handles::ENGINES;
+
 /// `FlagcxP2pNotifyMsg`
 pub(crate) type Message = [u8; 512];
 
 /// The most that one call gives, so that it ends even while peers keep sending.
 const AT_ONCE: usize = 1 << 20;
 
-static STREAMS: Mutex<Vec<(EngineId, Notifications)>> = Mutex::new(Vec::new());
 /// What destroyed engines had received.
 static LEFT_OVER: Mutex<Vec<Message>> = Mutex::new(Vec::new());
 
-pub(crate) fn follow(engine: &towline::Engine) {
-    STREAMS.lock().push((engine.id(), engine.notifications()));
-}
-
-pub(crate) fn is_followed(engine: EngineId) -> bool {
-    STREAMS.lock().iter().any(|(id, _)| *id == engine)
+pub(crate) fn is_of_this_process(id: EngineId) -> bool {
+    ENGINES.all().iter().any(|engine| engine.node.engine.id() == id)
 }
 
 /// The engine must be closed.
-pub(crate) fn leave(engine: &towline::Engine) {
-    for (_, stream) in STREAMS.lock().extract_if(.., |(id, _)| *id == engine.id()) {
-        drain(&stream, &mut LEFT_OVER.lock());
-    }
+pub(crate) fn keep_left_overs(engine: &towline::Engine) {
+    drain(&engine.notifications(), &mut LEFT_OVER.lock());
 }
 
 pub(crate) fn take_all() -> Vec<Message> {
-    let streams = STREAMS.lock();
-    let mut messages = std::mem::take(&mut *LEFT_OVER.lock());
-    streams.iter().for_each(|(_, stream)| drain(stream, &mut messages));
+    let mut left_over = LEFT_OVER.lock();
+    let mut messages = std::mem::take(&mut *left_over);
+    ENGINES
+        .all()
+        .iter()
+        .for_each(|engine| drain(&engine.node.engine.notifications(), &mut messages));
     messages
 }
 

@@ -134,7 +134,7 @@ static void asTheNixlPluginCalls() {
 
     CHECK(flagcxP2pEngineReadVector(conn, ids, places, sizes, descs, 0, &id) == -1);
     CHECK(flagcxP2pEngineWriteVector(conn, ids, places, sizes, descs, BLOCKS + 1, &id) == -1);
-    CHECK(flagcxP2pEngineWriteVector(conn, {5}, places, sizes, descs, 1, &id) == -1 && said("id 5"));
+    CHECK(flagcxP2pEngineWriteVector(conn, {5}, places, {0}, descs, 1, &id) == -1 && said("id 5"));
     CHECK(flagcxP2pEngineWriteVector(conn, ids, {memory.bytes - 1}, sizes, descs, 1, &id) == -1);
     CHECK(flagcxP2pEngineWriteVector(conn, ids, places, {BLOCK + 1}, descs, 1, &id) == -1 && said("block 0"));
     CHECK(flagcxP2pEngineWrite(conn, 1, memory.bytes, 1, Desc{}, &id) == -1 && said("PrepareDesc"));
@@ -248,6 +248,10 @@ static void aFailedTransferFailsItsNotification() {
   poll(conn, failed);
   std::thread([&] { poll(conn, done), CHECK(notify(conn, 'b') == 512); }).join();
   CHECK(notify(conn, '!') == -1 && said("revoked") && notify(conn, 'c') == 512);
+
+  // Each failure fails one notification.
+  poll(conn, startWrite(conn, source, KIB, stale)), poll(conn, startWrite(conn, source, KIB, stale));
+  CHECK(notify(conn, '!') == -1 && notify(conn, '!') == -1);
 
   // One notification for two transfers, one from another thread, and one without a look.
   poll(conn, startWrite(conn, source, KIB, stale)), poll(conn, startWrite(conn, source, KIB, good));
@@ -374,6 +378,33 @@ static void connectWaitsForThePeer() {
   CHECK(!accepting.get());
 }
 
+static void endingFromAnExitHandler() {
+  static Memory memory(KIB);
+  static Engine engine;
+  static FlagcxP2pConn *conn = engine.connect(engine.serve());
+  static Desc desc = engine.describe(memory);
+  CHECK(notify(conn, 'a') == 512);
+  atexit([] {
+    CHECK(notify(conn, 'b') == 512 && marks() == "ab");
+    flagcxP2pEngineStopAccept(engine), flagcxP2pEngineMrDestroy(engine, 1);
+    CHECK(flagcxP2pEngineMakeDesc(conn, memory.at(), 1, &desc) == -1);
+    flagcxP2pEngineConnDestroy(conn), flagcxP2pEngineDestroy(engine);
+    CHECK(flagcxP2pEngineStartListener(conn) == -1 && engine.port() == -1);
+  });
+}
+
+static void handlesDoNotCrossAFork() {
+  Engine engine;
+  int port = engine.serve();
+  FlagcxP2pConn *conn = engine.connect(port);
+  CHECK(notify(conn, 'p') == 512);
+  twoProcesses([&](Line) {
+    CHECK(notify(conn, '!') == -1 && said("this process") && marks() == "");
+    flagcxP2pEngineConnDestroy(conn), flagcxP2pEngineDestroy(engine);
+  }, [](Line) {});
+  CHECK(notify(conn, 'q') == 512 && marks() == "pq");
+}
+
 static void interfaces() {
   Engine initiator, onLoopback;
   setenv("TOWLINE_CONNECT_TIMEOUT", "2s", 1);
@@ -444,6 +475,7 @@ int main(int, char **arguments) {
       NAMED(messages), NAMED(aFailedTransferFailsItsNotification), NAMED(registeringAgain),
       NAMED(mrDestroyIsAFence), NAMED(aRegionAbove4Gib), NAMED(unpolledIdsDoNotLeak),
       NAMED(connectWaitsForThePeer), NAMED(interfaces), NAMED(ipv6), NAMED(settings),
+      NAMED(endingFromAnExitHandler), NAMED(handlesDoNotCrossAFork),
       NAMED(choosingDevices), NAMED(aGidThatIsNotThere)};
   alarm(150);
   scenarios.at(arguments[1])();

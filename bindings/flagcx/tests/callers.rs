@@ -28,6 +28,8 @@ const ON_TCP: &[&str] = &[
     "aRegionAbove4Gib",
     "unpolledIdsDoNotLeak",
     "connectWaitsForThePeer",
+    "endingFromAnExitHandler",
+    "handlesDoNotCrossAFork",
     "interfaces",
     "ipv6",
 ];
@@ -113,6 +115,7 @@ fn scenario(caller: &Path, name: &str, transport: Transport, in_guest: bool) -> 
     command.env("TOWLINE_TRANSPORTS", transport.to_string()).env("FLAGCX_SOCKET_IFNAME", "lo");
     command.envs(in_guest.then_some(("FLAGCX_IB_HCA", "rxe0")));
     let log = run(&mut command)?;
+    assert!(!log.contains("panicked"), "{log}");
     match expected_log(name).split(',').find(|words| !log.contains(words)) {
         Some(missing) => Err(format!("{missing:?} is not in:\n{log}").into()),
         None => Ok(()),

@@ -1,7 +1,7 @@
 //! `towline._native`. The Python files in `towline/` give it its public shape.
 //!
 //! No engine thread ever runs Python code or waits for the GIL: wakers ring a doorbell or unpark a
-//! thread, and references that such a thread drops are released later. That is why the interpreter
+//! thread, and buffers that such a thread lets go of are released later. That is why the interpreter
 //! can exit at any moment.
 
 mod batch;
@@ -14,6 +14,7 @@ mod fork;
 mod mooncake;
 mod numbers;
 mod operation;
+mod owner;
 mod region;
 mod transfer;
 
@@ -32,6 +33,7 @@ mod native {
         fork::after_fork,
         mooncake::Mooncake,
         operation::Operation,
+        owner::take_released,
         region::{Grant, Region},
         transfer::Transfer,
     };

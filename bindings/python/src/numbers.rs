@@ -3,12 +3,9 @@
 use pyo3::buffer::{Element, PyUntypedBuffer};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
-use pyo3::types::{PyInt, PyList};
+use pyo3::types::{PyFloat, PyInt, PyList};
 
 use crate::errors::invalid;
-
-/// One more than a transfer's blocks, so that an endless iterator ends in an error.
-const MOST: usize = (1 << 24) + 1;
 
 pub(crate) enum Numbers {
     /// The same for every block.
@@ -79,7 +76,7 @@ impl FromPyObject<'_, '_> for Numbers {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        if object.is_instance_of::<PyInt>() {
+        if object.is_instance_of::<PyInt>() || object.is_instance_of::<PyFloat>() {
             return number(&object).map(Self::One);
         } else if let Ok(list) = object.cast::<PyList>() {
             let mut numbers = Vec::with_capacity(list.len());
@@ -90,14 +87,7 @@ impl FromPyObject<'_, '_> for Numbers {
         } else if let Some(numbers) = array(&object) {
             return numbers.map(Self::Many);
         }
-        // A tensor is slow to iterate over, and a NumPy scalar cannot be.
-        let plain =
-            object.getattr_opt("tolist")?.map_or(Ok(object.to_owned()), |tolist| tolist.call0())?;
-        let Ok(items) = plain.try_iter() else { return number(&plain).map(Self::One) };
-        let numbers = items.take(MOST).map(|item| number(&item?)).collect::<PyResult<Vec<_>>>()?;
-        if numbers.len() == MOST {
-            return Err(invalid(format!("a transfer holds at most {} blocks", MOST - 1)));
-        }
-        Ok(Self::Many(numbers))
+        // `_buffers.numbers` has turned all else into a list, since that runs Python code.
+        object.call_method0("tolist")?.extract()
     }
 }

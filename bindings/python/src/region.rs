@@ -7,6 +7,7 @@ use crate::descriptor::Descriptor;
 use crate::errors::{OrRaise, invalid};
 use crate::fork::OfProcess;
 use crate::operation::Operation;
+use crate::owner::Owner;
 
 pub(crate) fn access(name: &str) -> PyResult<Access> {
     match name.trim().to_ascii_lowercase().replace(['-', '_', ' '], "").as_str() {
@@ -47,7 +48,7 @@ impl Region {
         let (start, len, is_read_only) =
             (buffer.buf_ptr().expose_provenance(), buffer.len_bytes(), buffer.readonly());
         drop(buffer);
-        let owner = view.unbind();
+        let owner = Owner::new(view);
         // Pinning for RDMA is slow.
         let region = object.py().detach(move || {
             let start = std::ptr::with_exposed_provenance_mut(start);

@@ -39,7 +39,8 @@ def test_thousands_wait_at_once(pair):
     assert (pair.there == noise(1)).all()
 
 
-def test_cancelling_the_task_ends_the_transfer(pair, spawn):
+@pytest.mark.parametrize("seconds", [0, 0.05])
+def test_cancelling_the_task_ends_the_transfer(pair, spawn, seconds):
     server = spawn(SERVER)
     peer = pair.near.connect(server.hear())
     remote = peer.lookup("kv")
@@ -48,7 +49,7 @@ def test_cancelling_the_task_ends_the_transfer(pair, spawn):
     async def main():
         transfer = peer.read(pair.local, remote)
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(transfer, 0.05)
+            await asyncio.wait_for(transfer, seconds)
         assert transfer.done()
         with pytest.raises(towline.CancelledError):
             await transfer
@@ -65,8 +66,21 @@ def test_a_cancelled_reader_loses_no_notification(pair):
         reader = asyncio.ensure_future(news.get_async())
         await asyncio.sleep(0)
         pair.peer.notify("kept").wait()
+        # Its answer comes after the notification is queued.
+        pair.peer.probe()
         reader.cancel()
+        await asyncio.wait([reader])
         assert (await news.get_async()).payload == b"kept"
+
+    asyncio.run(main())
+
+
+def test_several_tasks_may_wait_for_one_transfer(pair):
+    async def main():
+        receive = pair.listener.accept().recv(pair.far.alloc(3))
+        tasks = [asyncio.create_task(receive) for _ in range(2)]
+        await asyncio.sleep(0)
+        assert await asyncio.gather(*tasks, pair.peer.send(pair.local, 0, 2)) == [2, 2, 2]
 
     asyncio.run(main())
 

@@ -1,12 +1,13 @@
 """Signals, exits and forks, each in an interpreter of its own."""
 
 import signal
+from pathlib import Path
 
 import pytest
 from support import SERVER
 
 CONNECTED = """
-    import asyncio, os, sys, threading, towline
+    import asyncio, mmap, os, sys, threading, towline
     engine = towline.Engine(timeout=100, peer_timeout=100)
     peer = engine.connect(sys.argv[1])
     local, remote = engine.register(bytearray(1 << 20)), peer.lookup("kv")
@@ -57,6 +58,8 @@ def test_the_interpreter_exits_with_transfers_in_flight(spawn, frozen):
         lambda: peer.write(local, remote).wait(),
         lambda: asyncio.run(read()),
         engine.notifications().get,
+        lambda: engine.register(mmap.mmap(-1, 4096)),
+        lambda: towline.Batch().add(local, remote, (n for n in range(99999)), 0, 1),
     ):
         threading.Thread(target=keep_going, args=[step], daemon=True).start()
     kept = [peer.read(engine.register(bytearray(1 << 20)), remote) for _ in range(50)]
@@ -91,3 +94,10 @@ def test_a_forked_child_is_told_and_spoils_nothing(spawn):
         spawn(SERVER).hear(),
     )
     assert client.succeeds().split() == ["True", "True", str(1 << 20), "False"]
+
+
+def test_the_manuals_example_runs(spawn):
+    manual = (Path(__file__).parents[3] / "docs/python.md").read_text()
+    assert (
+        spawn(manual.split("```python")[1].split("```")[0] + "print('done')").succeeds() == "done"
+    )

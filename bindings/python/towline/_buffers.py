@@ -1,5 +1,6 @@
 """The caller's buffers and numbers, checked."""
 
+import itertools
 import operator
 import re
 import sys
@@ -12,6 +13,7 @@ Access: TypeAlias = Literal["read", "write", "read_write"]
 Numbers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 Payload: TypeAlias = bytes | bytearray | memoryview | str
 
+_MOST_BLOCKS = 1 << 24
 _STRIDED = "cannot use {} that is not contiguous in C order, since its bytes are not one range"
 
 
@@ -20,6 +22,20 @@ def count(name: str, value: SupportsIndex) -> int:
     if not 0 <= number < 1 << 64:
         raise InvalidInputError(f"{name} must be from 0 to 2**64 - 1, not {number}")
     return number
+
+
+def numbers(value: Numbers) -> Numbers:
+    """As an int, a list or a NumPy array, which the native code reads without running Python."""
+    if isinstance(value, (list, int)) or _is_a(value, "numpy", "ndarray"):
+        return value
+    if hasattr(value, "tolist"):
+        return numbers(value.tolist())
+    if not isinstance(value, Iterable):
+        return operator.index(value)
+    listed = list(itertools.islice(value, _MOST_BLOCKS + 1))
+    if len(listed) > _MOST_BLOCKS:
+        raise InvalidInputError(f"a transfer holds at most {_MOST_BLOCKS} blocks")
+    return listed
 
 
 def size(value: SupportsIndex | str) -> int:

@@ -2,11 +2,15 @@ from dataclasses import dataclass
 from typing import Self
 
 from . import _native
-from ._buffers import Access, Numbers, Payload, count, payload
+from ._buffers import Access, Numbers, Payload, count, numbers, payload
 from ._memory import Region, native_region
 from ._native import Descriptor
 from ._transfer import Transfer
 from ._waiting import seconds, wait, wait_async
+
+
+def _lengths(lengths: Numbers | None) -> Numbers | None:
+    return None if lengths is None else numbers(lengths)
 
 
 class Batch:
@@ -28,7 +32,8 @@ class Batch:
         Each of the three is a list or array with an item for each block, or one number for all of
         them. Without `lengths`, the one block is the rest of `local`.
         """
-        self._native.add(native_region(local), remote, local_offsets, remote_offsets, lengths)
+        blocks = numbers(local_offsets), numbers(remote_offsets), _lengths(lengths)
+        self._native.add(native_region(local), remote, *blocks)
         return self
 
 
@@ -129,7 +134,8 @@ class Connection:
         timeout: float | None = None,
     ) -> Transfer:
         """Sends blocks as one message. It succeeds once they are in the peer's `recv`."""
-        started = self._native.send(native_region(region), offsets, lengths, seconds(timeout))
+        blocks = numbers(offsets), _lengths(lengths)
+        started = self._native.send(native_region(region), *blocks, seconds(timeout))
         return Transfer(started, self._engine)
 
     def recv(
@@ -141,7 +147,8 @@ class Connection:
         timeout: float | None = None,
     ) -> Transfer:
         """Receives the next message into blocks, and gives its length. It may wait for ever."""
-        started = self._native.recv(native_region(region), offsets, lengths, seconds(timeout))
+        blocks = numbers(offsets), _lengths(lengths)
+        started = self._native.recv(native_region(region), *blocks, seconds(timeout))
         return Transfer(started, self._engine)
 
     def notify(self, message: Payload, *, timeout: float | None = None) -> Transfer:

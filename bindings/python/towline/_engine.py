@@ -51,6 +51,7 @@ class Engine:
 
         A read-only one can be the source of transfers, but not their destination.
         """
+        _native.take_released()
         return self._adopt(self._native.lend(byte_view(buffer)), is_allocated=False)
 
     def alloc(self, nbytes: int | str) -> Region:

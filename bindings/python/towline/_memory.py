@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from . import _native
@@ -101,6 +102,10 @@ class Region:
     async def __aexit__(self, *_: object) -> None:
         await self.deregister_async()
 
+    def __del__(self, take_released: Callable[[], object] = _native.take_released) -> None:
+        del self._native
+        take_released()
+
     def __repr__(self) -> str:
         return f"<towline.Region of {self.nbytes} bytes at {self.address:#x}>"
 
@@ -112,8 +117,9 @@ class Grant:
     """
 
     def __init__(self, region: Region, native: _native.Grant) -> None:
-        self._region = region
+        # In this order they are dropped, so that the region's end can release the buffer.
         self._native = native
+        self._region = region
 
     @property
     def descriptor(self) -> _native.Descriptor:

@@ -1,7 +1,10 @@
-from collections.abc import Generator
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NamedTuple
 
 from . import _native
+from ._errors import Error
 from ._waiting import wait, wait_async
 
 
@@ -10,7 +13,7 @@ class Progress(NamedTuple):
     total: int
 
 
-class Transfer:
+class Transfer(Coroutine[Any, None, int]):
     """A started transfer. Awaiting it, or `wait`, gives the number of bytes once they are in place.
 
     After any exception from either, nothing touches the local blocks any more: a timeout, Ctrl-C
@@ -23,6 +26,7 @@ class Transfer:
     def __init__(self, native: _native.Transfer, engine: object) -> None:
         self._native = native
         self._engine = engine
+        self._steps: dict[object, Generator[Any, None, int]] = {}
 
     def wait(self, timeout: float | None = None) -> int:
         """Blocks until it ends. After `timeout` seconds it is cancelled, with `TimedOutError`."""
@@ -30,6 +34,27 @@ class Transfer:
 
     def __await__(self) -> Generator[Any, None, int]:
         return (yield from wait_async(self._native.outcome()).__await__())
+
+    # As a coroutine it can be a task, and so hears of a cancellation before its first step.
+    def _step(self, advance: Callable[[Generator[Any, None, int]], Any]) -> Any:
+        task = asyncio.current_task()
+        steps = self._steps.pop(task, None) or self.__await__()
+        awaited = advance(steps)
+        self._steps[task] = steps
+        return awaited
+
+    def send(self, value: None, /) -> Any:
+        """For asyncio, as are `throw` and `close`."""
+        return self._step(next)
+
+    def throw(self, error: Any, *rest: Any) -> Any:
+        if asyncio.current_task() not in self._steps and not self.done():
+            with contextlib.suppress(StopIteration, Error):
+                self.send(None)
+        return self._step(lambda steps: steps.throw(error, *rest))
+
+    def close(self) -> None:
+        self.cancel()
 
     def done(self) -> bool:
         """Whether it has ended, well or badly. It never blocks."""

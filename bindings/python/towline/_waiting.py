@@ -12,7 +12,7 @@ import weakref
 from typing import TypeVar
 
 from ._errors import CancelledError, InvalidInputError, error_of
-from ._native import Doorbell, Operation
+from ._native import Doorbell, Operation, take_released
 
 T = TypeVar("T")
 
@@ -32,6 +32,7 @@ def wait(operation: Operation[T], timeout: float | None = None) -> T:
         if not has_ended:
             operation.stop()
             operation.wait(math.inf)
+    take_released()
     try:
         return operation.result()
     except CancelledError:
@@ -90,4 +91,5 @@ async def wait_async(operation: Operation[T]) -> T:
                 await porter.until_ended(operation)
                 break
         raise
+    take_released()
     return operation.result()

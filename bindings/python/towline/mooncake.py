@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
 from . import _mooncake_settings, _native
-from ._buffers import Numbers, Payload, count, payload
+from ._buffers import Numbers, Payload, count, numbers, payload
 from ._errors import Error, InvalidInputError, error_of
 from ._lifetime import open_engines
 from ._waiting import wait
@@ -129,7 +129,7 @@ class TransferEngine:
     def batch_register_memory(
         self, buffer_addresses: Numbers, capacities: Numbers, location: str = "*"
     ) -> int:
-        self._engine.register(buffer_addresses, capacities)
+        self._engine.register(numbers(buffer_addresses), numbers(capacities))
         return 0
 
     def unregister_memory(self, buffer_addr: int) -> int:
@@ -138,6 +138,7 @@ class TransferEngine:
 
     @_fails_with(-1, not_found=-3)
     def batch_unregister_memory(self, buffer_addresses: list[int]) -> int:
+        buffer_addresses = list(buffer_addresses)
         if not self._managed.isdisjoint(buffer_addresses):
             raise error_of("not_found", "a managed buffer is ended by free_managed_buffer")
         self._engine.unregister(buffer_addresses)
@@ -154,7 +155,7 @@ class TransferEngine:
         if buffer_addr not in self._managed:
             raise InvalidInputError(f"no managed buffer starts at {buffer_addr:#x}")
         self._managed.discard(buffer_addr)
-        self._engine.unregister(buffer_addr)
+        self._engine.unregister([buffer_addr])
         return 0
 
     @_fails_with(-1)
@@ -194,7 +195,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """0 means that the bytes are in place, and -1 that the local blocks are quiet."""
-        lists = buffers, peer_buffer_addresses, lengths
+        lists = numbers(buffers), numbers(peer_buffer_addresses), numbers(lengths)
         notice = None if notify is None else _pack(notify)
         wait(self._engine.transfer(target_hostname, _writes(opcode), lists, notice))
         return 0
@@ -274,7 +275,7 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """Gives the batch's id, or 0. An id that is never asked about costs nothing."""
-        lists = buffers, peer_buffer_addresses, lengths
+        lists = numbers(buffers), numbers(peer_buffer_addresses), numbers(lengths)
         return wait(self._engine.submit(target_hostname, _writes(opcode), lists))
 
     def batch_transfer_async_write(
@@ -324,7 +325,7 @@ class TransferEngine:
     @_fails_with(-1)
     def get_batch_transfer_status(self, batch_ids: Numbers) -> int:
         """Blocks until all have ended. 0 means that all succeeded."""
-        wait(self._engine.finish(batch_ids))
+        wait(self._engine.finish(numbers(batch_ids)))
         return 0
 
 

@@ -22,18 +22,47 @@ pub(super) fn set_last_error(text: &str) {
     let _ = LAST_ERROR.try_with(|last| last.replace(text));
 }
 
+fn start_library() {
+    logging::start();
+    // SAFETY: the handler only moves one atomic to another, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(crate::handles::disown_after_fork)) };
+}
+
+/// Lends a call's arguments or result to a thread that the caller waits for.
+struct Lent<T>(T);
+
+// SAFETY: they are numbers and pointers into the caller's memory, which belong to no thread.
+unsafe impl<T> Send for Lent<T> {}
+
+impl<T> Lent<T> {
+    fn take(self) -> T {
+        self.0
+    }
+}
+
+/// Exit handlers and static destructors run after the thread's own thread-locals are gone, and both
+/// waiting and waking need some.
+fn with_thread_locals<T>(body: impl FnOnce() -> T) -> T {
+    if LAST_ERROR.try_with(|_| ()).is_ok() {
+        return body();
+    }
+    let body = Lent(body);
+    let outcome = std::thread::scope(|scope| scope.spawn(|| Lent(body.take()())).join());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).take()
+}
+
 /// Turns an error or a panic into `failed`, a log line and the last error.
 pub(super) fn guard<T>(function: &str, failed: T, body: impl FnOnce() -> Result<T>) -> T {
-    static LOGGING: Once = Once::new();
+    static STARTED: Once = Once::new();
     let outcome = catch_unwind(AssertUnwindSafe(|| {
-        LOGGING.call_once(logging::start);
-        body()
+        STARTED.call_once(start_library);
+        with_thread_locals(body)
     }));
     let panicked = |_| Err(Error::new(ErrorKind::Io, "a fault in Towline; see standard error"));
     outcome.unwrap_or_else(panicked).unwrap_or_else(|error| {
         let text = format!("{function}: {error}");
         set_last_error(&text);
-        let _ = catch_unwind(|| tracing::warn!("{text}"));
+        let _ = catch_unwind(|| with_thread_locals(|| tracing::warn!("{text}")));
         failed
     })
 }

@@ -1,0 +1,30 @@
+//! What keeps a registered buffer alive.
+//!
+//! The engine drops it on any thread. The buffer's own destructor may give up the GIL, which under
+//! Rust's frames is not safe at exit (see `errors`), so it is handed back for Python to drop.
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+
+/// Each registration empties it first, so the live regions bound it.
+static RELEASED: Mutex<Vec<Py<PyMemoryView>>> = Mutex::new(Vec::new());
+
+pub(crate) struct Owner(Option<Py<PyMemoryView>>);
+
+impl Owner {
+    pub(crate) fn new(view: Bound<'_, PyMemoryView>) -> Self {
+        Self(Some(view.unbind()))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        RELEASED.lock().extend(self.0.take());
+    }
+}
+
+#[pyfunction]
+pub(crate) fn take_released() -> Vec<Py<PyMemoryView>> {
+    std::mem::take(&mut RELEASED.lock())
+}
