@@ -137,7 +137,7 @@ async fn the_default_timeout_and_a_deadline_both_end_a_stall(path: Path) {
 
 /// One slice takes longer than the timeout, and so does the wait of the transfer behind it.
 async fn a_slow_link_that_keeps_moving_is_not_dead(path: Path) {
-    let timeout = Duration::from_secs(1);
+    let timeout = patience() / 2;
     let impatient = || {
         path.engine_with(|config| {
             (config.timeout, config.peer_timeout) = (timeout, timeout);

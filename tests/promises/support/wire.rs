@@ -60,16 +60,16 @@ impl Wire {
 
     /// Sends packets through `discipline`, and no longer through any earlier one.
     fn shape(&self, discipline: &str) {
-        self.unshape();
-        for end in self.ends() {
-            // A delay detaches packets from their queue pair, as leaving the host would. Soft-RoCE
-            // cannot destroy one whose packets are still queued, and crashes if it tries for long.
-            tc(&[
+        // A delay detaches packets from their queue pair, as leaving the host would. Soft-RoCE
+        // cannot destroy one whose packets are still queued, and crashes if it tries for long.
+        let shaping = self.ends().map(|end| {
+            [
                 format!("add dev {end} root handle 9: netem delay 1us limit 1000000"),
                 format!("add dev {end} parent 9:1 handle 1: {}", to_band(1)),
                 format!("add dev {end} parent 1:2 {discipline}"),
-            ]);
-        }
+            ]
+        });
+        tc(&[self.unshaping(), shaping.concat()].concat());
     }
 
     pub fn hold(&self) {
@@ -96,43 +96,43 @@ impl Wire {
 
     /// Delivers what is held. Then it is a plain wire again.
     pub fn release(&self) {
-        for end in self.ends() {
-            let shown = run(&format!("tc qdisc show dev {end}"));
-            if shown.contains("plug") {
-                run(&format!("tc qdisc change dev {end} parent 1:2 plug release_indefinite"));
-            } else if shown.contains("tbf") {
-                run(&format!(
-                    "tc qdisc change dev {end} parent 1:2 tbf rate 10gbit burst 1000000 limit 100000000"
-                ));
-            }
-            while self.count(&end, "backlog") > 0 {
-                // Only a packet makes a token bucket look at its queue again.
-                run(&format!("ip neighbour replace 198.18.{}.9 dev {end} use", self.0));
-            }
+        let shown = run(&format!("tc qdisc show dev {}", self.ends()[0]));
+        let open = |how| tc(&self.ends().map(|end| format!("change dev {end} parent 1:2 {how}")));
+        if shown.contains("plug") {
+            open("plug release_indefinite");
+        } else if shown.contains("tbf") {
+            open("tbf rate 10gbit burst 1000000 limit 100000000");
         }
-        self.unshape();
+        while let Some(end) = self.counts("backlog").iter().position(|&bytes| bytes > 0) {
+            // Only a packet makes a token bucket look at its queue again.
+            run(&format!("ip neighbour replace 198.18.{}.9 dev {} use", self.0, self.ends()[end]));
+        }
+        tc(&self.unshaping());
     }
 
-    fn unshape(&self) {
-        for end in self.ends() {
-            // It fails if there is none.
-            Command::new("tc").args(["qdisc", "del", "dev", &end, "root"]).output().unwrap();
-        }
+    /// Deleting fails if there is nothing, so something is put there first.
+    fn unshaping(&self) -> Vec<String> {
+        let each = |end| {
+            [format!("replace dev {end} root handle 8: pfifo"), format!("del dev {end} root")]
+        };
+        self.ends().map(each).concat()
     }
 
-    fn count(&self, end: &str, what: &str) -> u64 {
-        let shown: serde_json::Value =
-            serde_json::from_str(&run(&format!("tc -s -j qdisc show dev {end}"))).unwrap();
-        shown[0][what].as_u64().unwrap()
+    fn counts(&self, what: &str) -> Vec<u64> {
+        let shown: Vec<serde_json::Value> =
+            serde_json::from_str(&run("tc -s -j qdisc show")).unwrap();
+        let root =
+            |end: &String| shown.iter().find(|found| found["dev"] == *end && found["root"] == true);
+        self.ends().iter().map(|end| root(end).unwrap()[what].as_u64().unwrap()).collect()
     }
 
     pub fn dropped(&self) -> u64 {
-        self.ends().iter().map(|end| self.count(end, "drops")).sum()
+        self.counts("drops").iter().sum()
     }
 
     /// Waits until a whole packet of data is held.
     pub async fn holding(&self) {
-        until(|| self.ends().iter().any(|end| self.count(end, "backlog") >= 4096)).await;
+        until(|| self.counts("backlog").iter().any(|&bytes| bytes >= 4096)).await;
     }
 
     /// Takes the far end down, and so both ports.
@@ -145,7 +145,7 @@ impl Wire {
     }
 
     pub fn mend(&self) {
-        self.unshape();
+        tc(&self.unshaping());
         run(&format!("ip link set {} mtu 4200 up", self.ends()[1]));
         while run("rdma link").contains("DOWN") {}
     }
