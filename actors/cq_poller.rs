@@ -12,6 +12,7 @@ use super::{Threads, task};
 use crate::config::Config;
 use crate::error::Result;
 use crate::sync::{Completions, spin_then_sleep};
+use crate::threads::POLLER_THREAD;
 use crate::transport::verbs::{Device, Fabric, Readiness, Station, Sweeper};
 
 /// How long it may go without a look at the device's events, or at whether to stop.
@@ -21,7 +22,7 @@ const LONGEST_TURN: Duration = Duration::from_millis(2);
 pub(super) fn start(fabric: &Fabric, config: &Config, threads: &mut Threads) -> Result<()> {
     for device in fabric.devices() {
         for (index, station) in device.stations().iter().enumerate() {
-            let (runtime, stop) = (task::Detaching::start()?, threads.stop.clone());
+            let (runtime, stop) = (task::runtime()?, threads.stop.clone());
             let name = format!("cq-poller {} {index}", device.name());
             let (device, station) = (Arc::clone(device), Arc::clone(station));
             let (batch, spin) = (config.rdma_poll_batch, config.rdma_spin);
@@ -36,7 +37,7 @@ pub(super) fn start(fabric: &Fabric, config: &Config, threads: &mut Threads) -> 
                     device.give_up(&error);
                 }
             };
-            threads.spawn("towline-cq".into(), move || runtime.run(&name, actor))?;
+            threads.spawn(POLLER_THREAD.into(), move || task::run(runtime, &name, actor))?;
         }
     }
     Ok(())

@@ -126,7 +126,7 @@ impl Actors {
         if let Some(fabric) = &transports.fabric {
             cq_poller::start(fabric, &config, &mut worker_threads)?;
         }
-        let runtime = task::Detaching::start()?;
+        let runtime = task::runtime()?;
         let (inbox, letters) = Inbox::new();
         let (mailbox, requests) = flume::bounded(limits::MAILBOX);
         let (announcer, peer_events) = broadcast::channel(limits::PEER_EVENTS);
@@ -152,7 +152,7 @@ impl Actors {
         let actor = accept::Accept::new(context).run(requests, threads.stop.clone());
         let stop_workers = worker_threads.stop.clone().drop_guard();
         threads.spawn("towline-accept".into(), move || {
-            runtime.run("accept", actor);
+            task::run(runtime, "accept", actor);
             drop(stop_workers);
         })?;
         // From here it is the accept thread that stops the workers, once every connection has ended.

@@ -1,10 +1,11 @@
 //! Starts tasks under a name, which both tracing and tokio-console show.
 
-use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tracing::Instrument;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::threads::Detaching;
 
 fn span(name: &str) -> tracing::Span {
     tracing::info_span!(parent: None, "actor", name)
@@ -30,32 +31,11 @@ pub(super) fn spawn_local(name: &str, task: impl Future<Output = ()> + 'static) 
     tokio::task::spawn_local(task)
 }
 
-/// A runtime that does not wait for its blocking calls when dropped: a name server or a disk may
-/// take any time.
-pub(super) struct Detaching(Option<Runtime>);
-
-impl Detaching {
-    pub(super) fn start() -> Result<Self> {
-        let runtime =
-            Builder::new_current_thread().thread_name("towline-blocking").enable_all().build();
-        Ok(Self(Some(runtime.map_err(|error| Error::io("cannot start a runtime", &error))?)))
-    }
-
-    pub(super) fn handle(&self) -> &Handle {
-        self.0.as_ref().expect("only dropping takes it").handle()
-    }
-
-    pub(super) fn run(self, name: &str, task: impl Future<Output = ()> + Send + 'static) {
-        if let Some(runtime) = &self.0 {
-            let _ = runtime.block_on(spawn(runtime.handle(), name, task));
-        }
-    }
+/// For an actor that has a thread to itself.
+pub(super) fn runtime() -> Result<Detaching> {
+    Detaching::start(|runtime| runtime.thread_name("towline-blocking").enable_all())
 }
 
-impl Drop for Detaching {
-    fn drop(&mut self) {
-        if let Some(runtime) = self.0.take() {
-            runtime.shutdown_background();
-        }
-    }
+pub(super) fn run(runtime: Detaching, name: &str, task: impl Future<Output = ()> + Send + 'static) {
+    let _ = runtime.block_on(spawn(runtime.handle(), name, task));
 }

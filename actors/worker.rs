@@ -12,6 +12,7 @@ use super::{Threads, task};
 use crate::config::{Config, IoDriver};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
+use crate::threads::IO_THREAD;
 use crate::transport::tcp::Driver;
 
 struct Order {
@@ -41,7 +42,7 @@ impl Workers {
             let (mailbox, orders) = flume::bounded(limits::MAILBOX);
             let (report, started) = flume::bounded(1);
             let stop = threads.stop.clone();
-            threads.spawn(format!("towline-io-{index}"), move || {
+            threads.spawn(format!("{IO_THREAD}-{index}"), move || {
                 let ran = Driver::run(kind, async |driver| {
                     let _ = report.send(Ok(()));
                     let _ =

@@ -76,6 +76,7 @@ pub mod model;
 mod protocol;
 mod stripes;
 mod sync;
+mod threads;
 mod transport;
 mod wire;
 

@@ -10,11 +10,13 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+type Class = Py<PyType>;
+
 /// The base class, and the class of each kind that has its own.
-static CLASSES: OnceLock<(Py<PyType>, HashMap<String, Py<PyType>>)> = OnceLock::new();
+static CLASSES: OnceLock<(Class, HashMap<String, Class>)> = OnceLock::new();
 
 #[pyfunction]
-pub(crate) fn set_error_classes(base: Py<PyType>, by_kind: HashMap<String, Py<PyType>>) {
+pub(crate) fn set_error_classes(base: Class, by_kind: HashMap<String, Class>) {
     let _ = CLASSES.set((base, by_kind));
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 
 use super::ffi::MemoryRegion;
-use super::pools::{self, Pools};
+use super::pools::Pools;
 use super::{Device, failed};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
@@ -24,7 +24,7 @@ impl Pins for Registrations {
     /// Unpinning gigabytes takes seconds, and a link may well be a region's last owner.
     fn drop_before(self: Box<Self>, bytes: Box<dyn Any + Send>) {
         let (pool, in_order) = (self.pool.clone(), (self, bytes));
-        if pools::is_on_shared_thread() {
+        if crate::threads::is_on_shared_thread() {
             pool.spawn_blocking(move || drop(in_order));
         }
     }

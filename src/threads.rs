@@ -1,0 +1,43 @@
+//! What the actors and the transports below them both know of the engine's threads.
+
+use tokio::runtime::{Builder, Handle, Runtime};
+
+use crate::error::{Error, Result};
+
+pub(crate) const IO_THREAD: &str = "towline-io";
+pub(crate) const POLLER_THREAD: &str = "towline-cq";
+
+/// Whether other peers wait while this thread does.
+pub(crate) fn is_on_shared_thread() -> bool {
+    let is_shared = |name: &str| name.starts_with(IO_THREAD) || name == POLLER_THREAD;
+    std::thread::current().name().is_some_and(is_shared)
+}
+
+/// A runtime that does not wait for its blocking calls when dropped: a name server, a disk or a device
+/// may take any time. A call that has not begun is dropped, which destroys whatever it owns.
+pub(crate) struct Detaching(Option<Runtime>);
+
+impl Detaching {
+    pub(crate) fn start(configure: impl FnOnce(&mut Builder) -> &mut Builder) -> Result<Self> {
+        let runtime = configure(&mut Builder::new_current_thread()).build();
+        Ok(Self(Some(runtime.map_err(|error| Error::io("cannot start a runtime", &error))?)))
+    }
+
+    fn runtime(&self) -> &Runtime {
+        self.0.as_ref().expect("only dropping takes it")
+    }
+
+    pub(crate) fn handle(&self) -> &Handle {
+        self.runtime().handle()
+    }
+
+    pub(crate) fn block_on<F: Future>(&self, future: F) -> F::Output {
+        self.runtime().block_on(future)
+    }
+}
+
+impl Drop for Detaching {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
