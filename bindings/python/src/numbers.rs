@@ -53,6 +53,20 @@ fn number(object: &Bound<'_, PyAny>) -> PyResult<u64> {
     }
 }
 
+fn items(list: &Bound<'_, PyList>) -> PyResult<Vec<u64>> {
+    // A tuple's items can be borrowed, which under the stable ABI spares three calls for each.
+    let tuple = list.to_tuple();
+    let (mut numbers, mut last) = (Vec::with_capacity(tuple.len()), (std::ptr::null_mut(), 0));
+    for item in tuple.iter_borrowed() {
+        // Lengths are mostly one object, repeated.
+        if item.as_ptr() != last.0 {
+            last = (item.as_ptr(), number(&item)?);
+        }
+        numbers.push(last.1);
+    }
+    Ok(numbers)
+}
+
 fn array_of<T>(py: Python<'_>, buffer: &PyUntypedBuffer) -> Option<PyResult<Vec<u64>>>
 where
     T: Element + TryInto<u64> + std::fmt::Display,
@@ -79,11 +93,7 @@ impl FromPyObject<'_, '_> for Numbers {
         if object.is_instance_of::<PyInt>() || object.is_instance_of::<PyFloat>() {
             return number(&object).map(Self::One);
         } else if let Ok(list) = object.cast::<PyList>() {
-            let mut numbers = Vec::with_capacity(list.len());
-            for item in list.iter() {
-                numbers.push(number(&item)?);
-            }
-            return Ok(Self::Many(numbers));
+            return items(&list).map(Self::Many);
         } else if let Some(numbers) = array(&object) {
             return numbers.map(Self::Many);
         }

@@ -1,3 +1,4 @@
+from types import GenericAlias
 from typing import Generic, TypeAlias, TypeVar, final
 
 from ._buffers import Access, Numbers
@@ -5,6 +6,24 @@ from ._errors import Error
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Lists: TypeAlias = tuple[Numbers, Numbers, Numbers]
+
+__all__ = [
+    "VERSION",
+    "Batch",
+    "Connection",
+    "Descriptor",
+    "Doorbell",
+    "Engine",
+    "Grant",
+    "Listener",
+    "Mooncake",
+    "Operation",
+    "Region",
+    "Transfer",
+    "after_fork",
+    "set_error_classes",
+    "take_released",
+]
 
 VERSION: str
 
@@ -19,6 +38,7 @@ class Doorbell:
 
 @final
 class Operation(Generic[_T_co]):
+    def __class_getitem__(cls, key: object) -> GenericAlias: ...
     def wait(self, seconds: float) -> bool: ...
     def poll(self, doorbell: Doorbell, token: int) -> bool: ...
     def stop(self) -> None: ...
