@@ -11,7 +11,8 @@ use crate::transfer::Transfer;
 /// In the order of `towline.Stats`.
 type Stats = (Option<String>, u64, u64, u64, u64, f64, f64, f64);
 
-#[pyclass(frozen, module = "towline._native")]
+#[pyclass(frozen, eq, hash, module = "towline._native")]
+#[derive(PartialEq, Eq, Hash)]
 pub(crate) struct Connection(OfProcess<towline::Connection>);
 
 impl Connection {

@@ -15,6 +15,7 @@ pub(crate) fn after_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
 }
 
+#[derive(PartialEq, Eq, Hash)]
 pub(crate) struct OfProcess<T> {
     /// `None` only while it is dropped.
     value: Option<T>,

@@ -1,21 +1,34 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use futures::future::{BoxFuture, FutureExt, Shared, poll_fn};
+use futures::FutureExt;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use tokio::sync::Notify;
 
+use crate::errors::OrRaise;
 use crate::fork::OfProcess;
 use crate::operation::Operation;
 
-/// Python drops what it does not name, so a transfer that nobody waits for goes on, and a flush
-/// reports on it. A receive does not: it would swallow a message.
+/// A transfer has one waker, and several threads and tasks may wait for it.
+#[derive(Default)]
+struct Waiters(Notify);
+
+impl Wake for Waiters {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_waiters();
+    }
+}
+
+/// Python drops what it does not name, so a transfer that nobody waits for goes on.
 struct Running {
     /// `None` only while it is dropped.
     transfer: Mutex<Option<towline::Transfer>>,
-    outlives_handle: AtomicBool,
+    /// It is for a flush to report on. A receive never is: left to go on, it would swallow a message.
+    is_unreported: AtomicBool,
+    waiters: Arc<Waiters>,
 }
 
 impl Running {
@@ -24,15 +37,26 @@ impl Running {
     }
 
     fn cancel(&self) {
-        self.outlives_handle.store(false, Ordering::Relaxed);
+        self.is_unreported.store(false, Ordering::Relaxed);
         self.with(|transfer| transfer.cancel());
+    }
+
+    async fn outcome(&self) -> towline::Result<u64> {
+        let waker = Waker::from(Arc::clone(&self.waiters));
+        loop {
+            let woken = self.waiters.0.notified();
+            match self.with(|transfer| transfer.poll_unpin(&mut Context::from_waker(&waker))) {
+                Poll::Ready(outcome) => return outcome,
+                Poll::Pending => woken.await,
+            }
+        }
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
         let Some(transfer) = self.transfer.get_mut().take() else { return };
-        if !*self.outlives_handle.get_mut() || matches!(transfer.result(), Some(Ok(_))) {
+        if !*self.is_unreported.get_mut() || matches!(transfer.result(), Some(Ok(_))) {
             return;
         }
         let mut detached = Box::pin(transfer.detach());
@@ -42,11 +66,8 @@ impl Drop for Running {
     }
 }
 
-/// Several threads and tasks may wait for one transfer.
-type Outcome = Shared<BoxFuture<'static, towline::Result<u64>>>;
-
 #[pyclass(frozen, module = "towline._native")]
-pub(crate) struct Transfer(OfProcess<(Arc<Running>, Outcome)>);
+pub(crate) struct Transfer(OfProcess<Arc<Running>>);
 
 impl Transfer {
     pub(crate) fn new(
@@ -60,17 +81,8 @@ impl Transfer {
             }
             None => transfer,
         };
-        let running = Arc::new(Running {
-            transfer: Mutex::new(Some(transfer)),
-            outlives_handle: outlives_handle.into(),
-        });
-        let polled = Arc::clone(&running);
-        let outcome = poll_fn(move |cx| {
-            let outcome = std::task::ready!(polled.with(|transfer| transfer.poll_unpin(cx)));
-            polled.outlives_handle.store(false, Ordering::Relaxed);
-            Poll::Ready(outcome)
-        });
-        Self(OfProcess::new((running, outcome.boxed().shared())))
+        let (transfer, is_unreported) = (Mutex::new(Some(transfer)), outlives_handle.into());
+        Self(OfProcess::new(Arc::new(Running { transfer, is_unreported, waiters: Arc::default() })))
     }
 }
 
@@ -78,25 +90,43 @@ impl Transfer {
 impl Transfer {
     /// Stopping it cancels the transfer.
     fn outcome(&self) -> PyResult<Operation> {
-        let (running, outcome) = self.0.get()?.clone();
+        let running = Arc::clone(self.0.get()?);
         Ok(Operation::stoppable(async move |stop| {
-            if stop.run_until_cancelled(outcome.clone()).await.is_none() {
+            if stop.run_until_cancelled(running.outcome()).await.is_none() {
                 running.cancel();
             }
-            outcome.await
+            running.is_unreported.store(false, Ordering::Relaxed);
+            running.outcome().await
         }))
     }
 
+    /// Neither cancels it nor counts as seeing its outcome.
+    fn ended(&self) -> PyResult<Operation> {
+        let running = Arc::clone(self.0.get()?);
+        Ok(Operation::new(async move { Ok(running.outcome().await.is_ok()) }))
+    }
+
+    /// Raises, once, a failure that nobody has waited for.
+    fn report(&self) -> PyResult<()> {
+        let running = self.0.get()?;
+        match running.with(|transfer| transfer.result()) {
+            Some(outcome) if running.is_unreported.swap(false, Ordering::Relaxed) => {
+                outcome.map(drop).or_raise()
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn done(&self) -> PyResult<bool> {
-        Ok(self.0.get()?.0.with(|transfer| transfer.result().is_some()))
+        Ok(self.0.get()?.with(|transfer| transfer.result().is_some()))
     }
 
     fn cancel(&self) -> PyResult<()> {
-        self.0.get().map(|(running, _)| running.cancel())
+        self.0.get().map(|running| running.cancel())
     }
 
     fn progress(&self) -> PyResult<(u64, u64)> {
-        let progress = self.0.get()?.0.with(|transfer| transfer.progress());
+        let progress = self.0.get()?.with(|transfer| transfer.progress());
         Ok((progress.done, progress.total))
     }
 }

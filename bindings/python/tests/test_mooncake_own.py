@@ -80,12 +80,14 @@ def test_the_protocol_is_a_preference(host, protocol, variables, tries_rdma, cod
     assert ("libabsent.so" in a.log()) == tries_rdma
 
 
-@pytest.mark.parametrize("hide_mooncake", ["", "sys.modules['mooncake'] = None"])
-def test_install_takes_over_the_import(spawn, hide_mooncake):
+@pytest.mark.parametrize("hides_mooncake", [False, True])
+def test_install_takes_over_the_import(spawn, hides_mooncake):
     program = f"""
         import importlib.util, sys, towline.mooncake
-        {hide_mooncake}
         towline.mooncake.install(), towline.mooncake.install()
+        assert "mooncake" not in sys.modules
+        if {hides_mooncake}:
+            sys.path = [folder for folder in sys.path if "site-packages" not in folder]
         import mooncake.engine
         from mooncake.engine import TransferEngine
         from mooncake import engine
@@ -93,6 +95,13 @@ def test_install_takes_over_the_import(spawn, hide_mooncake):
         print(TransferEngine.__module__)
     """
     assert spawn(program).succeeds() == "towline.mooncake"
+
+
+def test_localhost_is_not_every_interface(host):
+    a = host()
+    assert a.initialize("localhost:1234", "P2PHANDSHAKE", "tcp", "") == 0
+    assert a.send_probe(f"localhost:{a.get_rpc_port()}") == 0
+    assert a.send_probe(f"127.0.0.2:{a.get_rpc_port()}") == -102
 
 
 def test_a_target_exits_cleanly_while_it_is_written(host):

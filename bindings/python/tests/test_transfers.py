@@ -55,7 +55,9 @@ def test_blocks_come_in_any_list_of_integers(pair, listed):
         ((np.array([0, -5]), 0, 1), ValueError, "not -5"),
         (([1 << 64], 0, 1), ValueError, str(1 << 64)),
         ((np.array([0.5]), 0, 1), TypeError, "float"),
-        ((np.zeros((2, 2), int), 0, 1), TypeError, "list"),
+        ((np.zeros((2, 2), int), 0, 1), TypeError, "one dimension"),
+        (({0, 8}, 0, 1), TypeError, "in order"),
+        ((np.array([True]), 0, 1), TypeError, "mask"),
         (("12", 0, 1), TypeError, "str"),
         (([0, SIZE], 0, 1), towline.InvalidInputError, "block 1"),
         ((0, (1 << 64) - 1, 2), towline.InvalidInputError, "block 0"),
@@ -92,7 +94,8 @@ def test_notifications_tell_of_success_failure_and_loss(pair):
     assert isinstance(arrived, towline.Arrived) and (pair.there == noise(1)).all()
     assert (arrived.payload.decode(), arrived.peer_id) == ("réq 1", pair.near.id)
     arrived.connection.notify(b"\0thanks").wait()
-    assert pair.near.notifications().get().payload == b"\0thanks"
+    thanks = pair.near.notifications().get()
+    assert thanks.payload == b"\0thanks" and thanks.connection is pair.peer
 
     pair.grant.revoke()
     with pytest.raises(towline.AccessError) as raised:
@@ -130,6 +133,11 @@ def test_dropped_transfers_go_on_and_flush_reports_them(pair):
         pair.peer.flush()
     with pytest.raises(towline.Error):
         pair.peer.write(pair.local, pair.remote, SIZE, 0, 1).wait()
+    held = pair.peer.write(pair.local, pair.remote, SIZE, 0, 1)
+    assert held.done(timeout=60)
+    with pytest.raises(towline.Error, match="block 0"):
+        pair.near.connect(pair.listener.address).flush()
+    del held
     pair.peer.flush()
 
 
@@ -174,7 +182,13 @@ def test_a_frozen_peer_times_out_and_leaves_the_buffer_quiet(pair, spawn):
         peer.read(pair.local, remote).wait(timeout=0.05)
     with pytest.raises(towline.TimedOutError, match="nothing moved"):
         peer.read(pair.local, remote, timeout=0.05).wait()
+    for timeout, error in (-1, TimeoutError), ("soon", ValueError):
+        late = peer.read(pair.local, remote)
+        with pytest.raises(error):
+            late.wait(timeout)
+        assert late.done()
     cancelled = peer.read(pair.local, remote)
+    assert not cancelled.done(timeout=0.01)
     cancelled.cancel()
     with pytest.raises(towline.CancelledError):
         cancelled.wait()
@@ -187,13 +201,26 @@ def test_a_frozen_peer_times_out_and_leaves_the_buffer_quiet(pair, spawn):
     assert raised.value.retryable
 
 
+def test_an_engine_that_listens_need_not_be_kept(spawn):
+    program = """
+        import gc, towline
+        address = towline.Engine().listen("127.0.0.1").address
+        gc.collect()
+        print(towline.Engine().connect(address).published())
+    """
+    assert spawn(program).succeeds() == "[]"
+
+
 def test_settings_and_endings_are_explained(pair):
     with pytest.raises(ValueError, match="TOWLINE_TCP_LANES"):
         towline.Engine(tcp_lanes=99)
+    for secret in "", b"\xff":
+        with pytest.raises(ValueError, match="secret"):
+            towline.Engine(secret=secret)
     with pytest.raises(ValueError, match="not a setting"):
         towline.Engine(lanes=1)
     with pytest.raises(ValueError, match="timeout"):
-        pair.peer.notify(b"", timeout=-1)
+        pair.peer.notify(b"", timeout="3s")
     with pytest.raises(TypeError, match="register"):
         pair.peer.write(pair.here, pair.remote)
     with (

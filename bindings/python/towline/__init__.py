@@ -5,6 +5,7 @@ through a `Connection`. A call that waits has an `_async` twin, and a `Transfer`
 """
 
 from . import _native
+from ._buffers import Access, Numbers
 from ._connection import Batch, Connection, Stats
 from ._engine import Engine, Listener
 from ._errors import (
@@ -25,6 +26,7 @@ from ._transfer import Progress, Transfer
 __version__: str = _native.VERSION
 
 __all__ = [
+    "Access",
     "AccessError",
     "Arrived",
     "Batch",
@@ -41,6 +43,7 @@ __all__ = [
     "NotFoundError",
     "Notification",
     "Notifications",
+    "Numbers",
     "PeerError",
     "PeerLost",
     "Progress",

@@ -4,7 +4,7 @@ import itertools
 import operator
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
 from ._errors import InvalidInputError, error_of
@@ -24,9 +24,21 @@ def count(name: str, value: SupportsIndex) -> int:
     return number
 
 
+def _is_mask(value: Any) -> bool:
+    if _is_a(value, "torch", "Tensor"):
+        return value.dtype is sys.modules["torch"].bool
+    return _is_a(value, "numpy", "ndarray") and value.dtype.kind == "b"
+
+
 def numbers(value: Numbers) -> Numbers:
     """As an int, a list or a NumPy array, which the native code reads without running Python."""
-    if isinstance(value, (list, int)) or _is_a(value, "numpy", "ndarray"):
+    if isinstance(value, (list, int)):
+        return value
+    if isinstance(value, Set | Mapping | bytes) or _is_mask(value):
+        raise TypeError("offsets and lengths must be integers in order, not a set, map or mask")
+    if getattr(value, "ndim", 1) > 1:
+        raise TypeError("offsets and lengths must have one dimension; use reshape(-1)")
+    if _is_a(value, "numpy", "ndarray"):
         return value
     if hasattr(value, "tolist"):
         return numbers(value.tolist())

@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import dataclass
 from typing import Self
 
@@ -32,6 +33,9 @@ class Batch:
         Each of the three is a list or array with an item for each block, or one number for all of
         them. Without `lengths`, the one block is the rest of `local`.
         """
+        if not isinstance(remote, Descriptor):
+            given = type(remote).__name__
+            raise TypeError(f"expected a Descriptor, not {given}; see lookup and Grant.descriptor")
         blocks = numbers(local_offsets), numbers(remote_offsets), _lengths(lengths)
         self._native.add(native_region(local), remote, *blocks)
         return self
@@ -55,13 +59,14 @@ class Stats:
 class Connection:
     """One peer. Either end can start transfers, which run side by side in no particular order.
 
-    One from `Engine.connect` reconnects when it is next used. A transfer's `timeout` is the seconds
-    that it may go without progress.
+    One from `Engine.connect` is shared by all who dial that address, and reconnects when it is next
+    used. A transfer's `timeout` is the seconds that it may go without progress.
     """
 
     def __init__(self, native: _native.Connection, engine: object) -> None:
         self._native = native
         self._engine = engine
+        self._transfers: weakref.WeakValueDictionary[int, Transfer] = weakref.WeakValueDictionary()
 
     @property
     def peer_id(self) -> str | None:
@@ -75,12 +80,19 @@ class Connection:
     def stats(self) -> Stats:
         return Stats(*self._native.stats())
 
+    def _track(self, native: _native.Transfer) -> Transfer:
+        transfer = Transfer(native, self)
+        self._transfers[id(transfer)] = transfer
+        return transfer
+
     def _start(
         self, writes: bool, batch: Batch, keep: bool, notify: Payload | None, timeout: float | None
     ) -> Transfer:
+        if not isinstance(batch, Batch):
+            raise TypeError(f"expected a Batch, not {type(batch).__name__}")
         notice = None if notify is None else payload(notify)
         started = self._native.start(writes, batch._native, keep, notice, seconds(timeout))
-        return Transfer(started, self._engine)
+        return self._track(started)
 
     def write(
         self,
@@ -118,11 +130,13 @@ class Connection:
     def write_batch(
         self, batch: Batch, *, notify: Payload | None = None, timeout: float | None = None
     ) -> Transfer:
+        """Like `write`, for blocks of several regions or grants."""
         return self._start(True, batch, True, notify, timeout)
 
     def read_batch(
         self, batch: Batch, *, notify: Payload | None = None, timeout: float | None = None
     ) -> Transfer:
+        """Like `read`, for blocks of several regions or grants."""
         return self._start(False, batch, True, notify, timeout)
 
     def send(
@@ -136,7 +150,7 @@ class Connection:
         """Sends blocks as one message. It succeeds once they are in the peer's `recv`."""
         blocks = numbers(offsets), _lengths(lengths)
         started = self._native.send(native_region(region), *blocks, seconds(timeout))
-        return Transfer(started, self._engine)
+        return self._track(started)
 
     def recv(
         self,
@@ -149,18 +163,29 @@ class Connection:
         """Receives the next message into blocks, and gives its length. It may wait for ever."""
         blocks = numbers(offsets), _lengths(lengths)
         started = self._native.recv(native_region(region), *blocks, seconds(timeout))
-        return Transfer(started, self._engine)
+        return self._track(started)
 
     def notify(self, message: Payload, *, timeout: float | None = None) -> Transfer:
         """Sends a notification of up to 64 KiB. It does not wait for unfinished transfers."""
-        return Transfer(self._native.notify(payload(message), seconds(timeout)), self._engine)
+        return self._track(self._native.notify(payload(message), seconds(timeout)))
+
+    def _held(self) -> list[_native.Transfer]:
+        # This list is made in one step, so other threads may go on starting transfers.
+        alive = (reference() for reference in self._transfers.valuerefs())
+        return [transfer._native for transfer in alive if transfer is not None]
 
     def flush(self) -> None:
-        """Waits for all that has been started, and raises if a dropped transfer has failed."""
+        """Waits for all that has been started, and raises a failure that nobody has waited for."""
+        held = self._held()
         wait(self._native.flush())
+        for transfer in held:
+            transfer.report()
 
     async def flush_async(self) -> None:
+        held = self._held()
         await wait_async(self._native.flush())
+        for transfer in held:
+            transfer.report()
 
     def lookup(self, name: str) -> Descriptor:
         """The grant that the peer publishes as `name` right now."""

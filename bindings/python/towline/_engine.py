@@ -7,38 +7,56 @@ from typing import Any, Self
 from . import _native
 from ._buffers import byte_view, size
 from ._connection import Connection
-from ._errors import error_of
+from ._errors import InvalidInputError, error_of
 from ._lifetime import open_engines
 from ._memory import Grant, Region
 from ._notifications import Notifications
 from ._waiting import wait, wait_async
 
+# Peers use these without any help from the program, which need not keep them.
+_listening: set[Engine] = set()
 
-def _as_text(value: object) -> str:
+
+def _as_text(name: str, value: object) -> str:
     if isinstance(value, list | tuple):
-        return ",".join(map(_as_text, value)) or "none"
-    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+        return ",".join(_as_text(name, item) for item in value) or "none"
+    text = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+    # An empty secret or allow-list must not pass for none.
+    if not text.strip():
+        raise InvalidInputError(f"{name} is empty; pass None for the default")
+    if any("\ud800" <= letter <= "\udfff" for letter in text):
+        raise InvalidInputError(f"{name} must be UTF-8 text")
+    return text
 
 
 class Engine:
     """Owns the threads, the grants and the connections. Leaving a `with` block closes it.
+
+    One that has listened lasts until it is closed, whether or not it is kept.
 
     Each keyword is a `TOWLINE_*` variable, in lower case and without the prefix, and overrides it:
     `Engine(transports="tcp", timeout=30, tcp_window="64MiB")`.
     """
 
     def __init__(self, **settings: object) -> None:
-        given = [(name, _as_text(value)) for name, value in settings.items() if value is not None]
+        given = [
+            (name, _as_text(name, value)) for name, value in settings.items() if value is not None
+        ]
         self._native = _native.Engine(given)
         self._is_closed = False
         self._regions: weakref.WeakSet[_native.Region] = weakref.WeakSet()
         self._grants: set[Grant] = set()
+        self._connections: weakref.WeakValueDictionary[_native.Connection, Connection]
+        self._connections = weakref.WeakValueDictionary()
         open_engines.add(self._native)
 
     @property
     def id(self) -> str:
         """What peers know this engine by. It is new at each start."""
         return self._native.id
+
+    def _connection(self, native: _native.Connection) -> Connection:
+        return self._connections.setdefault(native, Connection(native, self))
 
     def _adopt(self, native: _native.Region, is_allocated: bool) -> Region:
         if self._is_closed:
@@ -63,24 +81,26 @@ class Engine:
 
         Without a secret or an allow-list, whoever can reach it can use every published grant.
         """
-        return Listener(wait(self._native.listen(address)), self)
+        return Listener(wait(self._native.listen(str(address))), self)
 
     async def listen_async(self, address: str) -> Listener:
-        return Listener(await wait_async(self._native.listen(address)), self)
+        return Listener(await wait_async(self._native.listen(str(address))), self)
 
     def connect(self, address: str) -> Connection:
         """The connection to "host:port", from the engine's cache or freshly dialled."""
-        return Connection(wait(self._native.session(address)), self)
+        return self._connection(wait(self._native.session(str(address))))
 
     async def connect_async(self, address: str) -> Connection:
-        return Connection(await wait_async(self._native.session(address)), self)
+        return self._connection(await wait_async(self._native.session(str(address))))
 
     def notifications(self) -> Notifications:
-        return Notifications(self._native, self)
+        """What peers send, and news of their failed transfers and of their loss."""
+        return Notifications(self._native, self._connection)
 
     def close(self) -> None:
         """Fails unfinished transfers, and lets go of every buffer. It waits for no peer."""
         self._is_closed = True
+        _listening.discard(self)
         if self._native.close():
             for region in list(self._regions):
                 wait(region.deregister())
@@ -109,6 +129,8 @@ class Listener:
     def __init__(self, native: _native.Listener, engine: Engine) -> None:
         self._native = native
         self._engine = engine
+        if not engine._is_closed:
+            _listening.add(engine)
 
     @property
     def port(self) -> int:
@@ -121,10 +143,10 @@ class Listener:
 
     def accept(self, timeout: float | None = None) -> Connection:
         """The next connection that a peer made. Peers are served whether or not this is called."""
-        return Connection(wait(self._native.accept(), timeout), self._engine)
+        return self._engine._connection(wait(self._native.accept(), timeout))
 
     async def accept_async(self) -> Connection:
-        return Connection(await wait_async(self._native.accept()), self._engine)
+        return self._engine._connection(await wait_async(self._native.accept()))
 
     def stop(self) -> None:
         """Stops listening. Live connections go on."""

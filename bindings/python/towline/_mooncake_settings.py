@@ -55,6 +55,7 @@ def start(local_hostname: str, protocol: str, device_names: str) -> _native.Moon
     own = [item for item in settings.items() if not _variable(f"TOWLINE_{item[0].upper()}")]
 
     host, port = _host_and_port(local_hostname)
+    host = "127.0.0.1" if host.lower() == "localhost" else host
     # Callers may advertise an address that is not this host's, such as one behind NAT.
     bound = host if _is_loopback(host) else None
     fixed_port = port if "MC_LEGACY_RPC_PORT_BINDING" in os.environ else 0

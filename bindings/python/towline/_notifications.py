@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
@@ -43,9 +44,11 @@ class Notifications:
     They queue from the engine's start, and each goes to one reader.
     """
 
-    def __init__(self, native: _native.Engine, engine: object) -> None:
+    def __init__(
+        self, native: _native.Engine, wrap: Callable[[_native.Connection], Connection]
+    ) -> None:
         self._native = native
-        self._engine = engine
+        self._wrap = wrap
 
     def _open(
         self, peer_id: str, native: _native.Connection | None, payload: bytes, error: Error | None
@@ -53,7 +56,7 @@ class Notifications:
         if native is None:
             assert error is not None
             return PeerLost(error, peer_id)
-        connection = Connection(native, self._engine)
+        connection = self._wrap(native)
         if error is None:
             return Arrived(payload, peer_id, connection)
         return Failed(payload, error, peer_id, connection)

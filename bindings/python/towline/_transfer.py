@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NamedTuple
 
 from . import _native
-from ._errors import Error
+from ._errors import Error, TimedOutError
 from ._waiting import wait, wait_async
 
 
@@ -19,13 +19,13 @@ class Transfer(Coroutine[Any, None, int]):
     After any exception from either, nothing touches the local blocks any more: a timeout, Ctrl-C
     and a cancelled task all cancel the transfer.
 
-    One that is dropped unawaited goes on, and if it fails, the next `Connection.flush` raises that.
+    One that nobody waits for goes on, and if it fails, the next `Connection.flush` raises that.
     A dropped receive is cancelled.
     """
 
-    def __init__(self, native: _native.Transfer, engine: object) -> None:
+    def __init__(self, native: _native.Transfer, connection: object) -> None:
         self._native = native
-        self._engine = engine
+        self._connection = connection
         self._steps: dict[object, Generator[Any, None, int]] = {}
 
     def wait(self, timeout: float | None = None) -> int:
@@ -56,8 +56,11 @@ class Transfer(Coroutine[Any, None, int]):
     def close(self) -> None:
         self.cancel()
 
-    def done(self) -> bool:
-        """Whether it has ended, well or badly. It never blocks."""
+    def done(self, timeout: float = 0) -> bool:
+        """Whether it has ended, well or badly, within `timeout` seconds. If not, it goes on."""
+        if timeout:
+            with contextlib.suppress(TimedOutError):
+                wait(self._native.ended(), timeout)
         return self._native.done()
 
     def cancel(self) -> None:

@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import math
 import weakref
-from typing import TypeVar
+from typing import SupportsFloat, TypeVar
 
 from ._errors import CancelledError, InvalidInputError, error_of
 from ._native import Doorbell, Operation, take_released
@@ -18,16 +18,19 @@ T = TypeVar("T")
 
 
 def seconds(timeout: float | None) -> float | None:
-    if timeout is not None and not timeout >= 0:
-        raise InvalidInputError(f"a timeout is None or a number of seconds from 0, not {timeout!r}")
-    return timeout
+    """A time that has passed already counts as 0."""
+    if timeout is None:
+        return None
+    if not isinstance(timeout, SupportsFloat) or math.isnan(timeout):
+        raise InvalidInputError(f"a timeout is None or a number of seconds, not {timeout!r}")
+    return max(float(timeout), 0)
 
 
 def wait(operation: Operation[T], timeout: float | None = None) -> T:
-    limit = math.inf if seconds(timeout) is None else timeout or 0
     has_ended = False
     try:
-        has_ended = operation.wait(limit)
+        limit = seconds(timeout)
+        has_ended = operation.wait(math.inf if limit is None else limit)
     finally:
         if not has_ended:
             operation.stop()

@@ -6,16 +6,13 @@ Calls return Mooncake's codes, and log the cause of a failure to the logger "tow
 
 import enum
 import functools
-import importlib
-import importlib.machinery
 import logging
 import sys
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
-from . import _mooncake_settings, _native
+from . import _mooncake_import, _mooncake_settings, _native
 from ._buffers import Numbers, Payload, count, numbers, payload
 from ._errors import Error, InvalidInputError, error_of
 from ._lifetime import open_engines
@@ -338,11 +335,4 @@ def install() -> None:
 
     If Mooncake is installed, the rest of it stays as it is.
     """
-    this = sys.modules["mooncake.engine"] = sys.modules[__name__]
-    try:
-        package = importlib.import_module("mooncake")
-    except ImportError:
-        package = sys.modules["mooncake"] = types.ModuleType("mooncake")
-        package.__path__ = []
-        package.__spec__ = importlib.machinery.ModuleSpec("mooncake", None, is_package=True)
-    vars(package)["engine"] = this
+    _mooncake_import.take_over(sys.modules[__name__])
