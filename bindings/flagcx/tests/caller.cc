@@ -82,7 +82,7 @@ static void asTheNixlPluginCalls() {
   twoProcesses([](Line line) {
     Memory memory(BLOCK * BLOCKS);
     Engine engine;
-    Card card;
+    Card card = {};
     char *metadata;
     CHECK(flagcxP2pEngineGetMetadata(engine, &metadata) == 0);
     strcpy(card.text, metadata), delete[] metadata;
