@@ -30,7 +30,6 @@ use towline::{IoDriver, Transport};
 use support::Path;
 
 const ROLE: &str = "PROMISES_ROLE";
-const WATCHDOG: Duration = Duration::from_secs(180);
 
 pub struct Scenario {
     name: &'static str,
@@ -158,7 +157,8 @@ fn run_here(name: &str) {
         std::process::exit(1);
     }));
     std::thread::spawn(|| {
-        std::thread::sleep(WATCHDOG);
+        // `scripts/test-rdma` takes a longer silence for a guest that has stopped.
+        std::thread::sleep(Duration::from_secs(if support::in_guest() { 80 } else { 180 }));
         panic!("the test hangs");
     });
     let runtime = || {

@@ -477,6 +477,6 @@ int main(int, char **arguments) {
       NAMED(connectWaitsForThePeer), NAMED(interfaces), NAMED(ipv6), NAMED(settings),
       NAMED(endingFromAnExitHandler), NAMED(handlesDoNotCrossAFork),
       NAMED(choosingDevices), NAMED(aGidThatIsNotThere)};
-  alarm(150);
+  alarm(80);
   scenarios.at(arguments[1])();
 }

@@ -14,6 +14,7 @@ OneSideStagingDeregister Get Put BatchPut PutSignal Signal WaitSignal ReadCounte
 MemAlloc MemFree CommWindowRegister CommWindowDeregister DevCommCreate DevCommDestroy DevMemCreate
 DevMemDestroy DevCommGetDevicePtr DevCommFreeDevicePtr DevMemGetDevicePtr DevMemFreeDevicePtr
 """
+PR_SET_PDEATHSIG = 1
 SIZE = 1 << 16
 
 library = ctypes.CDLL(sys.argv[1])
@@ -30,6 +31,7 @@ def start_engine():
 
 
 def serve():
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     engine, memory = start_engine()
     assert library.flagcxP2pRpcStartServer(engine) == 0
     print(library.flagcxP2pRpcGetPort(engine), ctypes.addressof(memory), flush=True)
@@ -66,7 +68,7 @@ def check_what_the_wrapper_needs():
 
 
 def main():
-    signal.alarm(150)
+    signal.alarm(80)
     check_what_the_wrapper_needs()
     os.environ["TOWLINE_TIMEOUT"] = "6s" if "RDMA_GUEST" in os.environ else "2s"
     engine, memory = start_engine()

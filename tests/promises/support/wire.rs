@@ -147,7 +147,8 @@ impl Wire {
     pub fn mend(&self) {
         tc(&self.unshaping());
         run(&format!("ip link set {} mtu 4200 up", self.ends()[1]));
-        while run("rdma link").contains("DOWN") {}
+        // The harness calls this too, and has no watchdog.
+        assert!((0..100).any(|_| !run("rdma link").contains("DOWN")), "a port stays down");
     }
 }
 
