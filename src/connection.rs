@@ -65,8 +65,8 @@ impl Connection {
 
     /// Sends a notification of up to 64 KiB on its own, after those sent this way before it.
     ///
-    /// It succeeds once the peer has queued it. It does not wait for unfinished transfers: for that,
-    /// attach it with [`Batch::notify`].
+    /// It succeeds once the peer has it, which may be an instant before its stream does. It does not
+    /// wait for unfinished transfers: for that, attach it with [`Batch::notify`].
     pub fn notify(&self, payload: impl AsRef<[u8]>) -> Transfer {
         self.start(Work::Notify, Plan::default(), Some(payload.as_ref().to_vec()))
     }

@@ -36,7 +36,10 @@ def test_a_failed_transfer_delivers_no_notification(host):
     assert a.ask(write % "first") == b.unregister_memory(b.base) == 0
     assert a.ask(write % "refused") == -1
     assert b.register_memory(b.base, 1) == a.ask(write % "last") == 0
-    assert b.ask("[n.msg for n in engine.get_notifies()]") == ["first", "last"]
+    got = []
+    while "last" not in got:
+        got += b.ask("[n.msg for n in engine.get_notifies()]")
+    assert got == ["first", "last"]
 
 
 def test_a_restarted_peer_works_at_the_first_try(host):

@@ -17,6 +17,11 @@ from ._waiting import wait, wait_async
 _listening: set[Engine] = set()
 
 
+def _members(regions: weakref.WeakValueDictionary[int, Region]) -> list[Region]:
+    """The references are listed in one step, so other threads may go on registering."""
+    return [region for reference in regions.valuerefs() if (region := reference()) is not None]
+
+
 def _as_text(name: str, value: object) -> str:
     if isinstance(value, list | tuple):
         return ",".join(_as_text(name, item) for item in value) or "none"
@@ -44,7 +49,9 @@ class Engine:
         ]
         self._native = _native.Engine(given)
         self._is_closed = False
-        self._regions: weakref.WeakSet[_native.Region] = weakref.WeakSet()
+        # Not the native ones: a weak reference's callback would run under Rust's frames,
+        # which is not safe in a daemon thread at exit.
+        self._regions: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
         self._grants: set[Grant] = set()
         self._connections: weakref.WeakValueDictionary[_native.Connection, Connection]
         self._connections = weakref.WeakValueDictionary()
@@ -61,8 +68,9 @@ class Engine:
     def _adopt(self, native: _native.Region, is_allocated: bool) -> Region:
         if self._is_closed:
             raise error_of("closed", "the engine has stopped")
-        self._regions.add(native)
-        return Region(self, native, is_allocated)
+        region = Region(self, native, is_allocated)
+        self._regions[id(region)] = region
+        return region
 
     def register(self, buffer: Any) -> Region:
         """Registers a contiguous NumPy array, torch tensor or other buffer, without copying it.
@@ -102,8 +110,8 @@ class Engine:
         self._is_closed = True
         _listening.discard(self)
         if self._native.close():
-            for region in list(self._regions):
-                wait(region.deregister())
+            for region in _members(self._regions):
+                region.deregister()
         for grant in list(self._grants):
             grant._forget()
 
