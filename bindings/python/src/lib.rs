@@ -2,7 +2,7 @@
 //!
 //! No engine thread ever runs Python code or waits for the GIL: wakers ring a doorbell or unpark a
 //! thread, and buffers that such a thread lets go of are released later. That is why the interpreter
-//! can exit at any moment.
+//! can exit with transfers in flight.
 
 mod batch;
 mod connection;
