@@ -26,7 +26,7 @@ use super::{Command, Context, Handle, task};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::protocol::{Event, Ledger, Protocol, Rhythm};
-use crate::transport::tcp::Driver;
+use crate::transport::lane::Driver;
 use crate::wire::control::Control;
 use crate::wire::fault::Fault;
 use crate::{ConnectionState, PeerEvent};

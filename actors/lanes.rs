@@ -1,4 +1,4 @@
-//! A link's TCP lanes, and the replacement of those that are lost.
+//! A link's lanes, and the replacement of those that are lost.
 //!
 //! ```text
 //! up ──▶ stopping ──▶ down ──▶ up, as the next generation
@@ -7,7 +7,6 @@
 //! The dialler dials a successor only once its own end has stopped, and the listener confirms one
 //! only once its own has. So a slice that goes again is never overtaken by its first attempt.
 
-use std::net::TcpStream;
 use std::sync::Arc;
 use std::task::{self, Poll};
 use std::time::{Duration, Instant};
@@ -21,7 +20,7 @@ use super::handshake::{Joining, Renewal};
 use super::{Context, task as named};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Ledger, Slice};
-use crate::transport::{Shard, tcp};
+use crate::transport::lane::{self, Shard, Stream};
 use crate::wire::control::Control;
 
 /// A slice under which this many lanes are lost will never get through.
@@ -44,8 +43,8 @@ pub(super) struct Lanes {
 
 enum News {
     Stopped(usize, Vec<Slice>),
-    Dialled(usize, Result<TcpStream>),
-    Offered(Joining),
+    Dialled(usize, Result<Stream>),
+    Offered(Box<Joining>),
 }
 
 struct Slot {
@@ -61,7 +60,7 @@ struct Slot {
 }
 
 enum State {
-    Up(Box<dyn Shard>),
+    Up(Shard),
     Stopping,
     Down,
 }
@@ -72,7 +71,7 @@ impl Lanes {
         ledger: &Arc<Ledger>,
         worker: usize,
         renewal: Renewal,
-        streams: Vec<TcpStream>,
+        streams: Vec<Stream>,
     ) -> Self {
         let (context, ledger, now) = (Arc::clone(context), Arc::clone(ledger), Instant::now());
         let down = |_| {
@@ -89,11 +88,11 @@ impl Lanes {
         lanes
     }
 
-    fn start(&mut self, lane: usize, generation: u32, stream: TcpStream, now: Instant) {
+    fn start(&mut self, lane: usize, generation: u32, stream: Stream, now: Instant) {
         let (context, worker) = (Arc::clone(&self.context), self.worker + lane);
         let (grants, blocking) = (Arc::clone(&context.grants), context.accept_runtime.clone());
         let (shard, task) =
-            tcp::open_lane(stream, (lane, generation), grants, Arc::clone(&self.ledger), blocking);
+            lane::open(stream, (lane, generation), grants, Arc::clone(&self.ledger), blocking);
         let name = format!("lane {lane} {}", self.ledger.peer);
         let started =
             async move { context.workers.spawn(worker, name, |driver| task.run(driver)).await };
@@ -160,7 +159,7 @@ impl Lanes {
         while let Renewal::Accepted { joins, .. } = &mut self.renewal
             && let Poll::Ready(Some(joining)) = joins.poll_recv(cx)
         {
-            self.news.push(News::Offered(joining));
+            self.news.push(News::Offered(Box::new(joining)));
         }
         if self.news.is_empty() { Poll::Pending } else { Poll::Ready(()) }
     }
@@ -203,7 +202,7 @@ impl Lanes {
                         slot.offer.as_ref().map_or(slot.generation, |offer| offer.generation)
                     };
                     if self.slots.get(lane).is_some_and(|slot| joining.generation > newest(slot)) {
-                        self.slots[lane].offer = Some(joining);
+                        self.slots[lane].offer = Some(*joining);
                         self.replace(lane, None, now);
                         self.renew(lane, control, now);
                     }

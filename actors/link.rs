@@ -20,6 +20,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::limits;
 use crate::protocol::{Ledger, Outbox, Protocol, Shape, Slice};
+use crate::transport::lane::Stream;
 use crate::transport::verbs;
 use crate::wire::codec;
 use crate::wire::control::Control;
@@ -35,6 +36,8 @@ pub(super) struct Link {
     lanes: Lanes,
     verbs: Option<verbs::Link>,
     shape: Shape,
+    /// What the lanes run over.
+    under_lanes: Transport,
     /// The lanes' activity, when it was last looked at.
     heard: u64,
     control: TcpStream,
@@ -59,6 +62,7 @@ impl Link {
             established;
         registration.check_current()?;
         let control = TcpStream::from_std(control).map_err(broken)?;
+        let within_process = lanes.iter().any(Stream::is_within_process);
         let lanes = Lanes::new(context, ledger, worker, renewal, lanes);
         let fabric = context.transports.fabric.as_ref().filter(|_| transport == Transport::Verbs);
         let mut verbs = fabric.map(|fabric| {
@@ -72,6 +76,7 @@ impl Link {
             width: lanes.len() - 1,
             slice_bytes: context.config.tcp_slice_size,
             window: context.config.tcp_window,
+            within_process,
         });
         let (heard, incoming, outgoing, written, mute) = Default::default();
         let mut link = Self {
@@ -79,6 +84,7 @@ impl Link {
             lanes,
             verbs,
             shape,
+            under_lanes: if transport == Transport::Local { transport } else { Transport::Tcp },
             heard,
             control,
             incoming,
@@ -117,7 +123,7 @@ impl Link {
     pub(super) fn transport(&self) -> Transport {
         match &self.verbs {
             Some(verbs) if self.lanes.is_empty() || verbs.is_in_use() => Transport::Verbs,
-            _ => Transport::Tcp,
+            _ => self.under_lanes,
         }
     }
 

@@ -13,7 +13,7 @@ use crate::config::{Config, IoDriver};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::threads::IO_THREAD;
-use crate::transport::tcp::Driver;
+use crate::transport::lane::Driver;
 
 struct Order {
     name: String,

@@ -1,6 +1,6 @@
 //! `towline bench` as a share of what bare system calls reach (`limit.c`), in alternating rounds.
 //!
-//! `cargo bench --bench kernel [-- ROUNDS]`. Both use the system's congestion control.
+//! `cargo bench --bench kernel [-- ROUNDS] [tcp | local]`. Both use the system's congestion control.
 
 use std::error::Error;
 use std::process::Command;
@@ -18,26 +18,26 @@ fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// The best of its `tcp` and `staged` figures, on one connection or two, in GB/s.
-fn limit(workload: &str) -> Result<f64> {
-    let table = output(Command::new(LIMIT).args([workload, "tcp,staged"]))?;
+/// Each has a transport, a kind of memory, and the methods of `limit.c` that it is held against, for
+/// `token` and for the rest.
+const CASES: [[&str; 4]; 3] = [
+    ["tcp", "allocated", "tcp,staged", "tcp,staged"],
+    ["local", "lent", "staged", "cma"],
+    ["local", "allocated", "staged", "memcpy"],
+];
+
+/// The best figure of these methods, on one thread or two, in GB/s.
+fn limit(workload: &str, methods: &str) -> Result<f64> {
+    let table = output(Command::new(LIMIT).args([workload, methods]))?;
     let figures = table.split([' ', '/', '\n']).filter_map(|word| word.parse().ok());
     Ok(figures.reduce(f64::max).ok_or("limit printed no figure")?)
 }
 
 /// WRITE and READ, in GB/s.
-fn towline(workload: &str) -> Result<[f64; 2]> {
+fn towline(workload: &str, transport: &str, memory: &str) -> Result<[f64; 2]> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_towline"));
-    command.args([
-        "bench",
-        "--json",
-        "--transport",
-        "tcp",
-        "--seconds",
-        "0.7",
-        "--workload",
-        workload,
-    ]);
+    command.args(["bench", "--json", "--seconds", "0.7", "--workload", workload]);
+    command.args(["--transport", transport, "--memory", memory]);
     let report: serde_json::Value =
         serde_json::from_str(&output(command.env_remove("TOWLINE_TCP_CONGESTION"))?)?;
     let rate =
@@ -64,12 +64,23 @@ fn main() -> Result<()> {
         "{} congestion control; medians of {rounds} rounds, in GB/s and of each round's ratio",
         congestion.trim()
     );
-    println!("{:10}{:>8}{:>16}{:>16}", "workload", "limit", "write", "read");
-    for workload in WORKLOADS {
+    println!(
+        "{:17}{:10}{:12}{:>6}{:>16}{:>16}",
+        "path", "workload", "against", "limit", "write", "read"
+    );
+    let named = |case: &[&str; 4]| std::env::args().any(|argument| argument == case[0]);
+    let cases = CASES.iter().filter(|case| named(case) || !CASES.iter().any(named));
+    for (&[transport, memory, for_token, for_rest], workload) in
+        cases.flat_map(|case| WORKLOADS.map(|workload| (case, workload)))
+    {
+        let methods = if workload == "token" { for_token } else { for_rest };
         let samples: Vec<_> = (0..rounds)
-            .map(|_| Ok((limit(workload)?, towline(workload)?)))
+            .map(|_| Ok((limit(workload, methods)?, towline(workload, transport, memory)?)))
             .collect::<Result<_>>()?;
-        print!("{workload:10}{:8.2}", median(samples.iter().map(|sample| sample.0)));
+        print!(
+            "{transport:6}{memory:11}{workload:10}{methods:12}{:6.2}",
+            median(samples.iter().map(|sample| sample.0))
+        );
         for op in 0..2 {
             let rate = median(samples.iter().map(|(_, ours)| ours[op]));
             print!(

@@ -10,7 +10,7 @@ use crate::protocol::Work;
 use crate::wire::control::{Page, Query};
 use crate::{
     Access, Batch, Blocks, ConnectionState, Descriptor, EngineId, Error, ErrorKind, Published,
-    Result, Stats, Transfer, limits,
+    Result, Stats, Transfer, Transport, limits,
 };
 
 /// A cheap, cloneable handle to one peer. Either end can start transfers.
@@ -169,6 +169,12 @@ impl Connection {
         self.0.ledger.tally.lock().link.map(|(peer, _)| peer)
     }
 
+    /// Whether it is connected, and a trial has shown that the peer is on this host. There is one only
+    /// if both ends allow [`Transport::Local`].
+    pub fn is_local(&self) -> bool {
+        self.0.ledger.tally.lock().link.is_some_and(|(_, transport)| transport == Transport::Local)
+    }
+
     /// The address that was dialled, or that the peer came from.
     pub fn peer_address(&self) -> &str {
         &self.0.ledger.peer
@@ -218,9 +224,8 @@ impl Connection {
     /// What has happened on this connection so far.
     pub fn stats(&self) -> Stats {
         let ledger = &self.0.ledger;
-        let [sent, received] =
-            [&ledger.bytes_sent, &ledger.bytes_received].map(|n| n.load(Ordering::Relaxed));
-        ledger.tally.lock().snapshot(sent, received)
+        let counts = [&ledger.bytes_sent, &ledger.bytes_received, &ledger.bytes_pulled];
+        ledger.tally.lock().snapshot(counts.map(|count| count.load(Ordering::Relaxed)))
     }
 
     /// Ends the connection for good, for all clones, once all that either end has started has ended.

@@ -8,8 +8,8 @@ use crate::id::{self, EngineId};
 use crate::memory::{GrantedFile, Grants, Memory, Target};
 use crate::transport::Transports;
 use crate::{
-    Access, Allow, Config, ConnectOptions, Connection, Grant, IoDriver, Listener, Notifications,
-    PeerEvents, Region, Result, transport,
+    Access, Allow, Config, ConnectOptions, Connection, Error, Grant, IoDriver, Listener,
+    Notifications, PeerEvents, Region, Result, transport,
 };
 
 /// Owns the threads, the grants and the session cache. Clones share them.
@@ -53,9 +53,26 @@ impl Engine {
     /// An engine with RDMA devices pins the pages at once, which blocks for as long as touching them
     /// all. If they cannot be pinned, the region moves over TCP; where that is not allowed, this fails.
     ///
+    /// A peer on this host can copy from it faster than from lent memory. For that it may be a shared
+    /// mapping, of which a forked child gets no copy of its own.
+    ///
     /// To register memory of your own, see [`lend`](Self::lend).
     pub fn alloc(&self, len: u64) -> Result<Region> {
-        Memory::allocate(&self.grants, len).and_then(|memory| Region::new(self, memory))
+        let shared = self.transports.local.as_ref().and_then(|local| local.allocate(len));
+        Region::new(self, shared.map_or_else(|| Memory::allocate(&self.grants, len), Ok)?)
+    }
+
+    /// Allocates `len` zeroed bytes as a region on the [GPU](crate::Gpu) with this index.
+    ///
+    /// Without a driver, the error says what is missing.
+    pub fn alloc_on_gpu(&self, gpu: u32, len: u64) -> Result<Region> {
+        let accelerator = self.transports.accelerators.open(gpu)?;
+        let mut held = Arc::clone(&accelerator.device).allocate(len.max(1)).map_err(|error| {
+            let message = format!("cannot allocate {len} bytes on GPU {gpu}: {}", error.message());
+            Error::new(error.kind(), message)
+        })?;
+        held.range.end = held.range.start + len;
+        Region::new(self, Memory::held(&self.grants, held, Some(accelerator)))
     }
 
     /// Grants the right to read a regular file, which may be larger than memory.

@@ -29,6 +29,9 @@ pub(crate) const SLICES_PER_SHARD: usize = 128;
 pub(crate) const CONTROL_BYTES: usize = 128 * KIB;
 pub(crate) const OPEN_QUERIES: usize = 64;
 pub(crate) const OPEN_OFFERS: usize = 1024;
+/// The regions that one lane has announced, and its loans that are open.
+pub(crate) const ORIGINS: usize = 4096;
+pub(crate) const OPEN_LOANS: usize = 256;
 pub(crate) const NICS: usize = 16;
 /// One end's queue pairs on a link, with those that are being opened or closed.
 pub(crate) const LINK_QUEUE_PAIRS: usize = 32;
@@ -43,6 +46,10 @@ pub(crate) const NOTICE_OVERHEAD: u64 = 256;
 pub(crate) const MAILBOX: usize = 1024;
 pub(crate) const SPARE_LIST_BYTES: usize = 32 * MIB;
 pub(crate) const SPARE_STAGING_BYTES: u64 = 64 * MIB as u64;
+/// For each GPU, of `SLICE_BYTES` each.
+pub(crate) const PINNED_BUFFERS: usize = 32;
+/// The allocated regions that a peer can map. Each keeps a descriptor open.
+pub(crate) const SHARED_REGIONS: usize = 128;
 pub(crate) const OPEN_RESOLVES: usize = 128;
 pub(crate) const APPLICANTS: usize = 1024;
 pub(crate) const PEER_EVENTS: usize = 4096;

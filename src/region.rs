@@ -1,9 +1,11 @@
+use std::any::Any;
 use std::fmt;
 use std::ops::{Bound, Deref, DerefMut, RangeBounds};
 use std::sync::Arc;
 
-use crate::memory::{Grants, Memory, Target};
-use crate::{Access, Engine, Error, ErrorKind, Grant, Result};
+use crate::memory::device::Accelerators;
+use crate::memory::{Grants, Memory, Pages, Target};
+use crate::{Access, Engine, Error, ErrorKind, Grant, IpcHandle, Result};
 
 /// Registered memory, private until [granted](Self::grant). Clones share it.
 ///
@@ -17,15 +19,18 @@ pub struct Region {
 
 #[allow(unsafe_code)]
 impl Engine {
-    /// Registers `len` bytes of the caller's memory, without copying them.
+    /// Registers `len` bytes of the caller's memory, on the host or on a GPU, without copying them.
     ///
     /// The engine keeps `owner` until it can no longer touch the memory, and then drops it, on any
     /// thread. Ranges may overlap other regions. For RDMA it is pinned as in [`alloc`](Self::alloc).
     ///
+    /// A range that is not mapped is an error. So is one that is mapped read-only, with
+    /// [`AccessDenied`](ErrorKind::AccessDenied).
+    ///
     /// # Safety
     ///
-    /// - The bytes must be initialised, and valid for reads and writes until `owner` is dropped.
-    ///   Moving `owner` must not move them.
+    /// - The bytes must be initialised, and stay valid until `owner` is dropped. Moving `owner`
+    ///   must not move them.
     /// - No Rust reference to any of them may be live while a transfer, a grant or
     ///   [`Region::copy_in`] can write them, and no `&mut` while one can read them.
     pub unsafe fn lend(
@@ -34,28 +39,77 @@ impl Engine {
         len: usize,
         owner: impl Send + 'static,
     ) -> Result<Region> {
-        // SAFETY: the caller promises what `lent` requires.
-        let memory =
-            unsafe { Memory::lent(&self.grants, start, len as u64, true, Box::new(owner)) };
-        memory.and_then(|memory| Region::new(self, memory))
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.lend_as(Some(&self.transports.accelerators), start, len, true, Box::new(owner))
+        }
     }
 
     /// Like [`lend`](Self::lend), for memory that the engine must never write.
     ///
     /// # Safety
     ///
-    /// As for `lend`, except that the bytes need not be valid for writes.
+    /// As for `lend`.
     pub unsafe fn lend_read_only(
         &self,
         start: *const u8,
         len: usize,
         owner: impl Send + 'static,
     ) -> Result<Region> {
-        // SAFETY: the caller promises what `lent` requires of memory that is not writable.
-        let memory = unsafe {
-            Memory::lent(&self.grants, start.cast_mut(), len as u64, false, Box::new(owner))
-        };
-        memory.and_then(|memory| Region::new(self, memory))
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.lend_as(
+                Some(&self.transports.accelerators),
+                start.cast_mut(),
+                len,
+                false,
+                Box::new(owner),
+            )
+        }
+    }
+
+    /// Like [`lend`](Self::lend), for host memory only: no GPU driver is asked about the address.
+    ///
+    /// # Safety
+    ///
+    /// As for `lend`.
+    pub unsafe fn lend_host(
+        &self,
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.lend_as(None, start, len, true, Box::new(owner)) }
+    }
+
+    /// Like [`lend_host`](Self::lend_host), for memory that the engine must never write.
+    ///
+    /// # Safety
+    ///
+    /// As for [`lend`](Self::lend).
+    pub unsafe fn lend_host_read_only(
+        &self,
+        start: *const u8,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.lend_as(None, start.cast_mut(), len, false, Box::new(owner)) }
+    }
+
+    unsafe fn lend_as(
+        &self,
+        probed: Option<&Accelerators>,
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+        owner: Box<dyn Any + Send>,
+    ) -> Result<Region> {
+        // SAFETY: the callers above promise what `lent` requires.
+        let memory =
+            unsafe { Memory::lent(&self.grants, probed, (start, len as u64), writable, owner) };
+        Region::new(self, memory?)
     }
 }
 
@@ -75,10 +129,21 @@ impl Region {
         self.len() == 0
     }
 
-    /// Its first byte. The pointer is valid while this handle lives: for lent memory until the region
-    /// is deregistered, and for allocated memory until [`into_allocation`](Self::into_allocation).
+    /// Its first byte. The pointer is valid while this handle lives: for lent and GPU memory until the
+    /// region is deregistered, and for allocated host memory until [`into_allocation`](Self::into_allocation).
     pub fn as_ptr(&self) -> *mut u8 {
         self.memory.base()
+    }
+
+    /// The index of the GPU that it is on, or `None` for host memory.
+    pub fn gpu(&self) -> Option<u32> {
+        self.memory.accelerator().map(|accelerator| accelerator.gpu.index)
+    }
+
+    /// The handle of the GPU allocation that holds it. It fails for host memory, and for memory
+    /// that CUDA cannot export in this way.
+    pub fn ipc_handle(&self) -> Result<IpcHandle> {
+        self.memory.export()
     }
 
     /// Copies `bytes` to `offset`. If a peer writes there at the same time, each byte is either's.
@@ -133,15 +198,15 @@ impl Region {
 
     /// [Deregisters](Self::deregister) an allocated region and hands over its bytes, without a copy.
     ///
-    /// It fails for lent memory, or if a clone has taken the bytes already.
+    /// It fails for lent and GPU memory, or if a clone has taken the bytes already.
     ///
     /// Cancel-safe if a clone is kept.
     pub async fn into_allocation(self) -> Result<Allocation> {
         self.deregister().await;
         let mapping = self.memory.take_mapping();
-        mapping
-            .map(Allocation)
-            .ok_or_else(|| Error::invalid("the region's bytes were lent, or are taken already"))
+        mapping.map(Allocation).ok_or_else(|| {
+            Error::invalid("the region's bytes are lent, on a GPU, or taken already")
+        })
     }
 }
 
@@ -153,18 +218,18 @@ impl fmt::Debug for Region {
 
 /// The bytes of a deregistered [`Region`], now an ordinary slice that no peer can reach.
 #[derive(Debug)]
-pub struct Allocation(memmap2::MmapMut);
+pub struct Allocation(Pages);
 
 impl Deref for Allocation {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        self.0.bytes()
     }
 }
 
 impl DerefMut for Allocation {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
+        self.0.bytes_mut()
     }
 }

@@ -20,6 +20,8 @@ pub struct Stats {
     pub bytes_sent: u64,
     /// Payload bytes that have landed on this side, whichever side started the transfer.
     pub bytes_received: u64,
+    /// Those of `bytes_received` that this side copied straight from the memory of a peer on this host.
+    pub bytes_pulled: u64,
     /// Writes, reads, sends, receives and notifications started here that succeeded.
     pub transfers: u64,
     /// Those that failed or were cancelled.
@@ -84,12 +86,13 @@ impl Tally {
         let _ = self.nanoseconds.record(latency.as_nanos() as u64);
     }
 
-    pub(crate) fn snapshot(&self, bytes_sent: u64, bytes_received: u64) -> Stats {
+    pub(crate) fn snapshot(&self, [bytes_sent, bytes_received, bytes_pulled]: [u64; 3]) -> Stats {
         let at = |quantile| Duration::from_nanos(self.nanoseconds.value_at_quantile(quantile));
         Stats {
             transport: self.link.map(|(_, transport)| transport),
             bytes_sent,
             bytes_received,
+            bytes_pulled,
             transfers: self.transfers,
             errors: self.errors,
             latency: Latency { p50: at(0.5), p99: at(0.99), max: at(1.0) },

@@ -9,8 +9,8 @@ use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::{
-    Context, Established, Introduction, Joining, Renewal, cut_short, encoded, interfaces, read,
-    write,
+    Context, Duplex, Established, Introduction, Joining, Renewal, cut_short, encoded, hatch,
+    interfaces, read, write,
 };
 use crate::actors::registry::Record;
 use crate::actors::{Handle, Listening};
@@ -18,9 +18,10 @@ use crate::address::unmapped;
 use crate::connect::check_lengths;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{self, EngineId};
+use crate::transport::lane::Stream;
 use crate::wire::fault::Fault;
-use crate::wire::handshake::{Answer, Doorway, Greeting, Hello, Join, Share};
-use crate::{limits, stripes};
+use crate::wire::handshake::{Answer, Doorway, Greeting, Hello, Share, Trial};
+use crate::{Transport, limits, stripes};
 
 /// After this long, a socket that has not greeted gives way to one that waits for its place.
 const GRACE: Duration = Duration::from_secs(1);
@@ -55,7 +56,7 @@ pub(in crate::actors) fn turn_away(stream: TcpStream, error: &Error) {
 
 /// Gives `None` for a lane, and for a peer that shares a link which we dialled.
 pub(in crate::actors) async fn answer(
-    context: &Context,
+    context: &Arc<Context>,
     listener: &Listening,
     (mut stream, from): (TcpStream, SocketAddr),
     half_open: OwnedSemaphorePermit,
@@ -76,7 +77,14 @@ pub(in crate::actors) async fn answer(
     let hello = match greeting {
         Greeting::Hello(hello) => hello,
         Greeting::Join(join) => {
-            return hand_over(context, stream, challenge, join).await.map(|()| None);
+            match Joining::admit(context, challenge, join) {
+                Ok(hand_over) => hand_over(Stream {
+                    socket: stream.into_std().map_err(cut_short)?.into(),
+                    ring: None,
+                }),
+                Err(error) => refuse(&mut stream, error).await?,
+            }
+            return Ok(None);
         }
     };
     let mut caller = Caller { context, listener, stream, from, challenge };
@@ -87,39 +95,13 @@ pub(in crate::actors) async fn answer(
     }
 }
 
-async fn refuse<T>(stream: &mut TcpStream, error: Error) -> Result<T> {
+pub(super) async fn refuse<T>(stream: &mut impl Duplex, error: Error) -> Result<T> {
     write(stream, false, &Answer::Refused { fault: Fault::new(&error) }).await?;
     Err(error)
 }
 
-async fn hand_over(
-    context: &Context,
-    mut stream: TcpStream,
-    challenge: u128,
-    join: Join,
-) -> Result<()> {
-    let ([theirs, ours], secret) =
-        (join.claims(context.grants.engine(), challenge), context.secret.as_ref());
-    let no_link = || Error::new(ErrorKind::ConnectionLost, "the lane's link has ended");
-    let room = theirs.check(secret, join.proof.as_ref()).and_then(|()| {
-        context
-            .registry
-            .joins(join.token)
-            .and_then(|joins| joins.try_reserve_owned().ok())
-            .ok_or_else(no_link)
-    });
-    let room = match room {
-        Ok(room) => room,
-        Err(error) => return refuse(&mut stream, error).await,
-    };
-    let (stream, answer) =
-        (stream.into_std().map_err(cut_short)?, Answer::Joined { proof: ours.prove(secret) });
-    room.send(Joining { lane: join.lane.into(), generation: join.generation, stream, answer });
-    Ok(())
-}
-
 struct Caller<'a> {
-    context: &'a Context,
+    context: &'a Arc<Context>,
     listener: &'a Listening,
     stream: TcpStream,
     from: SocketAddr,
@@ -138,7 +120,8 @@ impl Caller<'_> {
         theirs.check(secret, hello.proof.as_ref())?;
         check_lengths(&hello.tag, &hello.data)?;
         context.allow_list.check(self.from.ip(), &hello.tag)?;
-        let (transport, count) = context.card().agree(&hello.card)?;
+        let card = context.card();
+        card.agree(&hello.card, true)?;
 
         let (peer, token) = (hello.card.engine, id::random()?);
         let (sender, mut joins) = mpsc::channel(2 * limits::LANES);
@@ -167,13 +150,16 @@ impl Caller<'_> {
         let (data, reply) = self.screen(&hello).await?;
 
         let doorways = self.doorways().await;
-        write(
-            &mut self.stream,
-            false,
-            &Answer::Welcome { card: context.card(), token, proof, data, doorways },
-        )
-        .await?;
-        let mut lanes: Vec<Option<std::net::TcpStream>> = (0..count).map(|_| None).collect();
+        let opened =
+            card.shares(&hello.card, Transport::Local).then(|| hatch::open(context, self.from));
+        let (hatch, keeper) = opened.flatten().unzip();
+        let welcome = Answer::Welcome { card: card.clone(), token, proof, data, doorways, hatch };
+        write(&mut self.stream, false, &welcome).await?;
+        let same_host = hatch.is_some()
+            && read::<Trial>(&mut self.stream, false).await? == Trial::Tried { reached: true };
+        let ((transport, count), _hatch) =
+            (card.agree(&hello.card, same_host)?, keeper.filter(|_| same_host));
+        let mut lanes: Vec<Option<Stream>> = (0..count).map(|_| None).collect();
         for _ in 0..count {
             let joining =
                 self.unless_gone(joins.recv()).await?.ok_or_else(Error::engine_stopped)?;
@@ -184,7 +170,7 @@ impl Caller<'_> {
                 Some(joining.confirm()?);
         }
         let (lanes, renewal) =
-            (lanes.into_iter().flatten().collect(), Renewal::Accepted { joins, _pass });
+            (lanes.into_iter().flatten().collect(), Renewal::Accepted { joins, _pass, _hatch });
         let (card, introduction) = (hello.card, Introduction { tag: hello.tag, data: hello.data });
         Ok(Some(move |control| {
             let link = Established {

@@ -9,7 +9,8 @@ use tokio::net::TcpStream;
 use tokio::time::Instant;
 
 use super::{
-    Context, Established, Introduction, Joiner, Renewal, cut_short, interfaces, read, write,
+    Context, Duplex, Established, Introduction, Joiner, Renewal, cut_short, hatch, interfaces,
+    read, write,
 };
 use crate::actors::Handle;
 use crate::actors::registry::Record;
@@ -19,7 +20,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::{self, EngineId};
 use crate::stripes::{self, Stripe};
 use crate::transport::tcp;
-use crate::wire::handshake::{Answer, Greeting, Hello, Share};
+use crate::wire::handshake::{Answer, Greeting, Hello, Share, Trial};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -115,11 +116,11 @@ async fn attempt(
     let hello = Hello { proof: ours.prove(context.secret.as_ref()), ..hello };
     write(&mut control, true, &Greeting::Hello(hello)).await?;
 
-    let (card, token, data, doorways) = match read_answer(&mut control, false).await? {
-        Answer::Welcome { card, token, proof, data, doorways } if card.engine == peer => {
+    let (card, token, data, doorways, offered) = match read_answer(&mut control, false).await? {
+        Answer::Welcome { card, token, proof, data, doorways, hatch } if card.engine == peer => {
             theirs.check(context.secret.as_ref(), proof.as_ref())?;
             check_lengths("", &data).map_err(Error::protocol)?;
-            (card, token, data, doorways)
+            (card, token, data, doorways, hatch)
         }
         Answer::Shared { link, proof } if shares => {
             return theirs
@@ -128,12 +129,24 @@ async fn attempt(
         }
         _ => return Err(Error::protocol("Hello was not answered by Welcome")),
     };
-    let (transport, count) = context.card().agree(&card)?;
+    let mut hatch = None;
+    if let Some(name) = offered {
+        hatch = hatch::try_out(context, name, peer).await.then_some(name);
+        write(&mut control, false, &Trial::Tried { reached: hatch.is_some() }).await?;
+    }
+    let (transport, count) = context.card().agree(&card, hatch.is_some())?;
+    let hatch = hatch.filter(|_| transport == crate::Transport::Local);
     let ends = (unmapped(control.local_addr().map_err(cut_short)?).ip(), reached);
     let all = if doorways.is_empty() { Vec::new() } else { interfaces().await };
     let stripes = stripes::stripes(all, &context.config, ends, &doorways);
-    let joiner =
-        Arc::new(Joiner { context: Arc::clone(context), peer, token, control: reached, stripes });
+    let joiner = Arc::new(Joiner {
+        context: Arc::clone(context),
+        peer,
+        token,
+        control: reached,
+        stripes,
+        hatch,
+    });
     let lanes = futures::future::try_join_all((0..count).map(|lane| joiner.join(lane, 0))).await?;
     let Answer::Ready {} = read_answer(&mut control, false).await? else {
         return Err(Error::protocol("Welcome was not followed by Ready"));
@@ -149,7 +162,7 @@ async fn attempt(
     })))
 }
 
-pub(super) async fn read_answer(stream: &mut TcpStream, first: bool) -> Result<Answer> {
+pub(super) async fn read_answer(stream: &mut impl Duplex, first: bool) -> Result<Answer> {
     match read(stream, first).await? {
         Answer::Refused { fault } => Err(fault.into_error("the peer refused the connection")),
         answer => Ok(answer),
@@ -157,7 +170,7 @@ pub(super) async fn read_answer(stream: &mut TcpStream, first: bool) -> Result<A
 }
 
 /// The listener's engine, and its nonce, and whether it screens.
-pub(super) async fn read_challenge(stream: &mut TcpStream) -> Result<(EngineId, u128, bool)> {
+pub(super) async fn read_challenge(stream: &mut impl Duplex) -> Result<(EngineId, u128, bool)> {
     match read_answer(stream, true).await? {
         Answer::Challenge { engine, nonce, screened } => Ok((engine, nonce, screened)),
         _ => Err(Error::protocol("the listener began without a Challenge")),

@@ -5,6 +5,7 @@
 //!            ◀── control ──    Challenge, or Refused
 //!   Hello    ── control ──▶
 //!            ◀── control ──    Welcome, Shared, or Refused
+//!   Tried    ── control ──▶                               if the Welcome named a hatch
 //!            ◀─ each lane ─    Challenge
 //!   Join     ── each lane ─▶
 //!            ◀─ each lane ─    Joined
@@ -13,6 +14,7 @@
 
 mod answer;
 mod dial;
+mod hatch;
 mod join;
 
 use std::io;
@@ -22,9 +24,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_util::task::AbortOnDropHandle;
 
 pub(super) use answer::{Admitted, answer, turn_away};
 pub(crate) use answer::{Applicant, Verdict};
@@ -37,6 +39,7 @@ use crate::allow::Pass;
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::interface::Interface;
+use crate::transport::lane::Stream;
 use crate::wire::codec::{self, PREAMBLE};
 use crate::wire::handshake::Card;
 
@@ -45,7 +48,7 @@ pub(super) struct Established {
     pub(super) card: Card,
     pub(super) transport: Transport,
     pub(super) control: StdStream,
-    pub(super) lanes: Vec<StdStream>,
+    pub(super) lanes: Vec<Stream>,
     pub(super) renewal: Renewal,
     pub(super) introduction: Introduction,
     pub(super) registration: Registration,
@@ -54,7 +57,7 @@ pub(super) struct Established {
 /// Where the successors of lost lanes come from.
 pub(super) enum Renewal {
     Dialled(Arc<Joiner>),
-    Accepted { joins: mpsc::Receiver<Joining>, _pass: Pass },
+    Accepted { joins: mpsc::Receiver<Joining>, _pass: Pass, _hatch: Option<AbortOnDropHandle<()>> },
 }
 
 /// What the two ends told each other's programs.
@@ -75,6 +78,11 @@ impl Established {
         matches!(self.renewal, Renewal::Dialled(_))
     }
 }
+
+/// A TCP socket, or a Unix one.
+trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
 
 fn cut_short(error: io::Error) -> Error {
     Error::io("the handshake was cut short", &error)
@@ -123,18 +131,18 @@ fn encoded(first: bool, message: &impl Serialize) -> Vec<u8> {
 }
 
 /// Each side's `first` message on a socket follows its preamble.
-async fn write(stream: &mut TcpStream, first: bool, message: &impl Serialize) -> Result<()> {
+async fn write(stream: &mut impl Duplex, first: bool, message: &impl Serialize) -> Result<()> {
     stream.write_all(&encoded(first, message)).await.map_err(cut_short)
 }
 
-async fn read_array<const N: usize>(stream: &mut TcpStream) -> Result<[u8; N]> {
+async fn read_array<const N: usize>(stream: &mut impl Duplex) -> Result<[u8; N]> {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).await.map_err(cut_short)?;
     Ok(bytes)
 }
 
 /// Reads no further than the message, and allocates little more than what has arrived.
-async fn read<T: DeserializeOwned>(stream: &mut TcpStream, first: bool) -> Result<T> {
+async fn read<T: DeserializeOwned>(stream: &mut impl Duplex, first: bool) -> Result<T> {
     if first {
         codec::check_preamble(read_array(stream).await?)?;
     }

@@ -16,6 +16,9 @@ mod models;
 #[path = "../../src/sync/pipeline.rs"]
 mod pipeline;
 mod poller;
+mod processes;
+#[path = "../../src/sync/shared.rs"]
+mod shared;
 
 mod shim {
     pub use loom::sync::atomic::{AtomicU64, AtomicUsize};

@@ -25,7 +25,7 @@ use crate::{Allow, Secret};
 pub enum Transport {
     /// RDMA verbs, on InfiniBand or RoCE.
     Verbs,
-    /// Same-host copies. Not implemented in this release.
+    /// Shared memory and direct copies, between processes on one host.
     Local,
     /// TCP.
     Tcp,
@@ -78,7 +78,7 @@ macro_rules! named {
     };
 }
 
-named!(Transport, Verbs = "verbs" | "rdma", Local = "local", Tcp = "tcp");
+named!(Transport, Local = "local", Verbs = "verbs" | "rdma", Tcp = "tcp");
 named!(AddressFamily, Ipv4 = "ipv4" | "inet", Ipv6 = "ipv6" | "inet6");
 named!(IoDriver, Uring = "uring" | "io_uring" | "io-uring", Epoll = "epoll");
 
@@ -102,6 +102,8 @@ pub struct Config {
     pub tcp_window: u64,
     /// `TOWLINE_TCP_CONGESTION`
     pub tcp_congestion: Option<String>,
+    /// `TOWLINE_LOCAL_PULL`
+    pub local_pull: bool,
     /// `TOWLINE_TIMEOUT`
     pub timeout: Duration,
     /// `TOWLINE_PEER_TIMEOUT`
@@ -209,6 +211,7 @@ impl Default for Config {
             tcp_slice_size: 4 << 20,
             tcp_window: 16 << 20,
             tcp_congestion: None,
+            local_pull: true,
             timeout: Duration::from_secs(10),
             peer_timeout: Duration::from_secs(20),
             connect_timeout: Duration::from_secs(10),

@@ -54,7 +54,7 @@ const A_DURATION: &str = "a duration from 10ms to 24h, such as 500ms or 30s";
 #[rustfmt::skip]
 pub(super) const SETTINGS: &[Setting] = &[
     setting!("TOWLINE_TRANSPORTS", transports, |text| parse::list(text, Transport::ALL), |list: &Vec<_>| !list.is_empty(),
-        "a list of verbs, local and tcp"),
+        "a list of local, verbs and tcp"),
     setting!("TOWLINE_IO", io, parse::or_auto, |_| true,
         "uring, epoll or auto"),
     setting!("TOWLINE_WORKERS", workers, parse::count, within(1..=256),
@@ -67,6 +67,8 @@ pub(super) const SETTINGS: &[Setting] = &[
         "a size from 4KiB to 512MiB"),
     setting!("TOWLINE_TCP_CONGESTION", tcp_congestion, parse::or_auto, is_algorithm,
         "auto, or a name from /proc/sys/net/ipv4/tcp_available_congestion_control"),
+    setting!("TOWLINE_LOCAL_PULL", local_pull, parse::switch, |_| true,
+        "on or off"),
     setting!("TOWLINE_TIMEOUT", timeout, parse::duration, within(DURATIONS), A_DURATION),
     setting!("TOWLINE_PEER_TIMEOUT", peer_timeout, parse::duration, within(DURATIONS), A_DURATION),
     setting!("TOWLINE_CONNECT_TIMEOUT", connect_timeout, parse::duration, within(DURATIONS), A_DURATION),

@@ -6,14 +6,19 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::sync::Arc;
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, OnceLock};
 
-use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::copy::racy_copy;
+use super::device::{Accelerator, Accelerators, Held, Moves};
+use super::pages::{Pages, Promotion, sealed_file};
 use super::places::SpareLists;
-use super::{Grants, fits};
+use super::{Grants, fits, rights};
+use crate::IpcHandle;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::sync::{Gate, Lease};
@@ -31,6 +36,12 @@ pub(crate) trait Pins: Send {
     fn drop_before(self: Box<Self>, bytes: Box<dyn Any + Send>);
 }
 
+struct SharedFile {
+    file: File,
+    huge: Promotion,
+    _permit: OwnedSemaphorePermit,
+}
+
 pub(crate) struct Memory {
     engine: EngineId,
     spare_lists: Arc<SpareLists>,
@@ -40,8 +51,11 @@ pub(crate) struct Memory {
     gate: Arc<Gate>,
     keys: Option<Result<Keys>>,
     pins: Mutex<Option<Box<dyn Pins>>>,
-    mapping: Mutex<Option<MmapMut>>,
+    mapping: Mutex<Option<Pages>>,
     lender: Mutex<Option<Box<dyn Any + Send>>>,
+    file: Option<SharedFile>,
+    accelerator: Option<Arc<Accelerator>>,
+    export: OnceLock<Box<Result<IpcHandle>>>,
 }
 
 // SAFETY: `base` belongs to no thread, and is used only for racy copies under a lease.
@@ -52,7 +66,7 @@ unsafe impl Sync for Memory {}
 impl Memory {
     fn new(engine: &Grants, base: *mut u8, len: u64, writable: bool) -> Self {
         let (engine, spare_lists) = (engine.engine(), Arc::clone(&engine.spare_lists));
-        let (keys, pins, mapping, lender) = Default::default();
+        let (keys, pins, mapping, lender, file, accelerator, export) = Default::default();
         Self {
             engine,
             spare_lists,
@@ -64,36 +78,119 @@ impl Memory {
             pins,
             mapping,
             lender,
+            file,
+            accelerator,
+            export,
         }
+    }
+
+    fn of_pages(engine: &Grants, mut pages: Pages, len: u64, writable: bool) -> Self {
+        let memory = Self::new(engine, pages.start(), len, writable);
+        *memory.mapping.lock() = Some(pages);
+        memory
     }
 
     pub(crate) fn allocate(engine: &Grants, len: u64) -> Result<Self> {
-        let mut mapping = MmapMut::map_anon(len as usize)
+        let pages = Pages::private(len as usize)
             .map_err(|error| Error::io(format_args!("cannot allocate {len} bytes"), &error))?;
-        // Scattered blocks miss the TLB otherwise. It is only a hint, so a refusal is no error.
-        let _ = mapping.advise(Advice::HugePage);
-        let memory = Self::new(engine, mapping.as_mut_ptr(), len, true);
-        *memory.mapping.lock() = Some(mapping);
+        Ok(Self::of_pages(engine, pages, len, true))
+    }
+
+    /// In a memory file, which a peer can map. It keeps `permit` for as long as that is open.
+    pub(crate) fn allocate_shared(
+        engine: &Grants,
+        len: u64,
+        permit: OwnedSemaphorePermit,
+    ) -> io::Result<Self> {
+        let file = sealed_file("towline-region", len)?;
+        let mut memory =
+            Self::of_pages(engine, Pages::of_file(&file, len as usize, true)?, len, true);
+        memory.file =
+            Some(SharedFile { file, huge: Promotion::new(len as usize), _permit: permit });
         Ok(memory)
     }
 
+    /// A peer's `SharedFile`, for reading.
+    pub(crate) fn map(engine: &Grants, file: &File, len: u64) -> io::Result<Self> {
+        Ok(Self::of_pages(engine, Pages::of_file(file, len as usize, false)?, len, false))
+    }
+
+    /// What a driver has given, on the host or on `accelerator`.
+    pub(crate) fn held(engine: &Grants, held: Held, accelerator: Option<Arc<Accelerator>>) -> Self {
+        let base = std::ptr::with_exposed_provenance_mut(held.range.start as usize);
+        let mut memory = Self::new(engine, base, held.range.end - held.range.start, true);
+        (memory.accelerator, *memory.lender.get_mut()) = (accelerator, Some(held.owner));
+        memory
+    }
+
+    /// With `accelerators` it finds out whether the bytes are on one. It checks that host memory is mapped.
+    ///
     /// # Safety
     ///
-    /// The `len` bytes at `base` must stay valid for reads, and for writes if `writable`, until
-    /// `lender` is dropped.
+    /// The `len` bytes at `base` must stay as they are mapped now until `lender` is dropped.
     pub(crate) unsafe fn lent(
         engine: &Grants,
-        base: *mut u8,
-        len: u64,
+        accelerators: Option<&Accelerators>,
+        (base, len): (*mut u8, u64),
         writable: bool,
         lender: Box<dyn Any + Send>,
     ) -> Result<Self> {
-        if base.is_null() || !fits(base as u64, len, u64::MAX) || len > isize::MAX as u64 {
+        let start = base.expose_provenance() as u64;
+        if start == 0 || !fits(start, len, u64::MAX) || len > isize::MAX as u64 {
             return Err(Error::invalid(format!("cannot lend {len} bytes at address {base:p}")));
         }
-        let memory = Self::new(engine, base, len, writable);
-        *memory.lender.lock() = Some(lender);
+        let found = accelerators.map(|accelerators| accelerators.holding(start..start + len));
+        let accelerator = found.transpose()?.flatten();
+        if accelerator.is_none() {
+            rights::check(start, len, writable)?;
+        }
+        let mut memory = Self::new(engine, base, len, writable);
+        (memory.accelerator, *memory.lender.get_mut()) = (accelerator, Some(lender));
         Ok(memory)
+    }
+
+    /// All of this process's addresses, for reading: on the host, or on `accelerator`.
+    ///
+    /// # Safety
+    ///
+    /// Whatever range of it is read must be there, and valid for that long.
+    pub(crate) unsafe fn anywhere(engine: &Grants, accelerator: Option<Arc<Accelerator>>) -> Self {
+        let zero = std::ptr::with_exposed_provenance_mut(0);
+        let mut memory = Self::new(engine, zero, isize::MAX as u64, false);
+        memory.accelerator = accelerator;
+        memory
+    }
+
+    /// `None` for host memory.
+    #[inline]
+    pub(crate) fn accelerator(&self) -> Option<&Arc<Accelerator>> {
+        self.accelerator.as_ref()
+    }
+
+    pub(crate) fn shared_file(&self) -> Option<&File> {
+        self.file.as_ref().map(|shared| &shared.file)
+    }
+
+    /// The handle of the one GPU allocation that holds it.
+    pub(crate) fn export(&self) -> Result<IpcHandle> {
+        let on_host = || Error::invalid("only GPU memory has an IPC handle");
+        let device = &self.accelerator.as_ref().ok_or_else(on_host)?.device;
+        let (_lease, start) = (self.gate.enter().ok_or_else(Self::deregistered)?, self.base as u64);
+        let export = || match device.export(start)? {
+            handle if fits(start - handle.base, self.len, handle.len) => Ok(handle),
+            _ => Err(Error::new(ErrorKind::Unsupported, "the region spans several allocations")),
+        };
+        self.export.get_or_init(|| Box::new(export())).as_ref().clone()
+    }
+
+    /// Call it, under a lease, before the engine touches `spans`.
+    pub(super) fn promote(&self, spans: &[libc::iovec]) {
+        self.file.iter().for_each(|file| file.huge.cover(self.base, spans));
+    }
+
+    /// Pinned pages cannot be promoted. Call it before the memory is shared.
+    pub(crate) fn promote_all(&self) {
+        self.promote(&[libc::iovec { iov_base: self.base.cast(), iov_len: self.len as usize }]);
     }
 
     #[inline]
@@ -156,14 +253,30 @@ impl Memory {
         let (at, _lease) = self.enter(offset, bytes.len())?;
         // SAFETY: the range is in bounds, writable and leased. `bytes` is a reference, and none
         // may point into a region.
-        unsafe { racy_copy(bytes.as_ptr(), at, bytes.len()) };
-        Ok(())
+        unsafe { self.copy(bytes.as_ptr(), at, bytes.len()) }
     }
 
     pub(crate) fn copy_out(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         let (at, _lease) = self.enter(offset, bytes.len())?;
         // SAFETY: as in `copy_in`.
-        unsafe { racy_copy(at, bytes.as_mut_ptr(), bytes.len()) };
+        unsafe { self.copy(at, bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    /// # Safety
+    ///
+    /// One range must be leased in this memory, and the other valid on the host.
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
+        match &self.accelerator {
+            // SAFETY: the caller's promise is the same.
+            None => unsafe { racy_copy(from, to, len) },
+            Some(_) if len == 0 => {}
+            Some(accelerator) => {
+                let mut moves = Moves::default();
+                moves.push(from, to, len);
+                // SAFETY: as above.
+                unsafe { accelerator.device.copy(&moves) }?;
+            }
+        }
         Ok(())
     }
 
@@ -174,7 +287,9 @@ impl Memory {
             return Err(Error::new(ErrorKind::OutOfBounds, message));
         }
         let lease = self.gate.enter().ok_or_else(Self::deregistered)?;
-        Ok((self.base.wrapping_add(offset as usize), lease))
+        let start = self.base.wrapping_add(offset as usize);
+        self.promote(&[libc::iovec { iov_base: start.cast(), iov_len: len }]);
+        Ok((start, lease))
     }
 
     /// False, and does nothing, until the gate is quiet. The lock is held while the pins go, so
@@ -195,13 +310,15 @@ impl Memory {
     }
 
     /// Gives away allocated memory, once. Gives nothing until the gate is quiet.
-    pub(crate) fn take_mapping(&self) -> Option<MmapMut> {
+    pub(crate) fn take_mapping(&self) -> Option<Pages> {
         self.unpin().then(|| self.mapping.lock().take())?
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        // It tells peers to unmap it.
+        self.gate.close();
         if let Some(pins) = self.pins.get_mut().take() {
             pins.drop_before(Box::new((
                 self.mapping.get_mut().take(),

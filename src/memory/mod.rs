@@ -2,16 +2,21 @@
 
 mod backing;
 mod copy;
+pub(crate) mod device;
 mod file;
 mod grants;
+mod pages;
 mod places;
 mod plan;
 mod request;
+mod rights;
 mod scatter;
 
 pub(crate) use backing::{Keys, Memory, Pins};
+pub(crate) use copy::racy_copy;
 pub(crate) use file::GrantedFile;
 pub(crate) use grants::{Entry, Grants, Issued, Target};
+pub(crate) use pages::{HUGE_PAGE, Pages, sealed_file};
 pub(crate) use plan::Plan;
 pub(crate) use request::Request;
 pub(crate) use scatter::Scatter;

@@ -153,6 +153,26 @@ impl Plan {
         Ok(())
     }
 
+    /// Whether a local block would overlap a remote one, if the peer were this process.
+    pub(crate) fn overlaps_itself(&self) -> bool {
+        let (regions, grants) = (self.regions.values(), self.grants.values());
+        let near = regions.iter().map(|memory| (memory.base() as u64, memory.len()));
+        // A file has the address 0, and no place in memory.
+        let in_memory = |&(address, _): &(u64, u64)| address != 0;
+        let far = grants.iter().map(|grant| (grant.address, grant.len)).filter(in_memory);
+        if self.bytes == 0 || !any_overlap(near.collect(), far.collect()) {
+            return false;
+        }
+        let (mut near, mut far) = (Vec::new(), Vec::new());
+        for group in self.list().cut(0, 0, self.bytes).groups(self.list()) {
+            let (here, there) =
+                (regions[group.region as usize].base(), grants[group.grant as usize].address);
+            near.extend(group.local().map(|(offset, len)| (here as u64 + offset, len)));
+            far.extend(group.remote().map(|(offset, len)| (there.wrapping_add(offset), len)));
+        }
+        any_overlap(near, far)
+    }
+
     /// The stretch of a message that starts at `offset`. The message must hold it.
     pub(crate) fn stretch(&self, offset: u64, len: u64) -> Cut {
         let block = self.places.partition_point(|place| place.remote <= offset) - 1;
@@ -165,4 +185,21 @@ impl Plan {
         cut.groups(self.list())
             .for_each(|group| scatter.extend(&regions[group.region as usize], group.local()));
     }
+}
+
+/// Whether a range of one list overlaps a range of the other. Each is an address and a length.
+fn any_overlap(mut ours: Vec<(u64, u64)>, mut theirs: Vec<(u64, u64)>) -> bool {
+    ours.sort_unstable();
+    theirs.sort_unstable();
+    let (mut ours, mut theirs) = (ours.as_slice(), theirs.as_slice());
+    while let (Some(&(here, our_len)), Some(&(there, their_len))) = (ours.first(), theirs.first()) {
+        if here.saturating_add(our_len) <= there {
+            ours = &ours[1..];
+        } else if there.saturating_add(their_len) <= here {
+            theirs = &theirs[1..];
+        } else {
+            return true;
+        }
+    }
+    false
 }

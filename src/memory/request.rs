@@ -100,7 +100,7 @@ impl<'a> Request<'a> {
                 if !scatter.enter() {
                     return Err(ErrorKind::Revoked);
                 }
-                scatter.copy_out(out, len);
+                scatter.copy_out_blocking(out).map_err(|error| error.kind())?;
                 scatter.clear();
             }
         }

@@ -41,7 +41,13 @@ impl End {
     }
 
     pub(super) fn link_up(&mut self, peer: EngineId, now: Instant) {
-        let shape = Shape { shards: LANES, width: LANES - 1, slice_bytes: 16, window: 32 };
+        let shape = Shape {
+            shards: LANES,
+            width: LANES - 1,
+            slice_bytes: 16,
+            window: 32,
+            within_process: false,
+        };
         self.protocol.link_up(
             peer,
             shape,

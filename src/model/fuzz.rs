@@ -70,7 +70,7 @@ fn handshake(input: &[u8]) {
     static CONFIG: LazyLock<Config> = LazyLock::new(Config::default);
     let (secret, ours) =
         (Secret::new("unknown to the fuzzer"), SocketAddr::from(([10, 0, 0, 1], 7)));
-    let agree = |theirs: &Card| match card().agree(theirs) {
+    let agree = |theirs: &Card| match card().agree(theirs, false) {
         Ok((_, lanes)) => assert!(lanes <= 3),
         Err(error) => assert_printable(&error),
     };
@@ -140,6 +140,7 @@ fn handshake_seeds() -> Vec<Vec<u8>> {
         })),
         encoded(&Answer::Challenge { engine: PEER, nonce: 1, screened: false }),
         encoded(&Answer::Welcome {
+            hatch: Some(1),
             card: card(),
             token: 1,
             proof: proof(),

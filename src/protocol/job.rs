@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::detour::Leg;
 use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{EngineId, GrantId};
@@ -28,6 +29,7 @@ pub(crate) struct Ledger {
     pub(crate) tally: Mutex<Tally>,
     pub(crate) bytes_sent: AtomicU64,
     pub(crate) bytes_received: AtomicU64,
+    pub(crate) bytes_pulled: AtomicU64,
     /// Why the connection has ended for good.
     pub(crate) end: OnceLock<Error>,
     /// Unbounded, so that it bypasses a full mailbox. Jobs and slices bound what is in it.
@@ -54,12 +56,13 @@ pub(crate) enum Event {
 
 impl Ledger {
     pub(crate) fn new(peer: Arc<str>, events: flume::Sender<Event>) -> Arc<Self> {
-        let (bytes_sent, bytes_received, end) = Default::default();
+        let (bytes_sent, bytes_received, bytes_pulled, end) = Default::default();
         Arc::new(Self {
             peer,
             tally: Mutex::new(Tally::new()),
             bytes_sent,
             bytes_received,
+            bytes_pulled,
             end,
             events,
         })
@@ -231,6 +234,9 @@ pub(crate) struct Slice {
     pub(crate) message: Option<GrantId>,
     /// How many lanes have been lost under it.
     pub(crate) attempts: u8,
+    /// A loan of it could not be pulled, so its bytes must travel.
+    pub(crate) declined: bool,
+    pub(crate) leg: Option<Leg>,
 }
 
 impl Slice {
@@ -246,13 +252,26 @@ impl Slice {
     /// The local side.
     pub(crate) fn place(&self, scatter: &mut Scatter) {
         scatter.require(self.job.gate());
-        self.job.plan.place(self.cut, scatter);
+        match &self.leg {
+            Some(leg) => leg.place(self.cut.bytes(), scatter),
+            None => self.job.plan.place(self.cut, scatter),
+        }
+    }
+
+    /// The source and the destination, if it is a copy that needs no peer.
+    pub(crate) fn near_copy(&self) -> Option<(Scatter, Scatter)> {
+        let leg = self.leg.as_ref().filter(|leg| leg.is_near)?;
+        let (mut buffer, mut blocks) = Default::default();
+        self.place(&mut buffer);
+        self.job.plan.place(self.cut, &mut blocks);
+        blocks.require(self.job.gate());
+        Some(if leg.is_last { (buffer, blocks) } else { (blocks, buffer) })
     }
 
     /// The last slice of a transfer wakes its future from here, without a hop through the actor.
     pub(crate) fn finish(self, result: Result<()>) {
         let (job, bytes) = (&self.job, self.cut.bytes());
-        if result.is_ok() {
+        if result.is_ok() && self.leg.as_ref().is_none_or(|leg| leg.is_last) {
             job.moved.fetch_add(bytes, Ordering::Relaxed);
             job.counter.advance(bytes, |outcome| job.account(outcome));
         }

@@ -7,6 +7,7 @@
 //! from the peer is in `Link`, and goes with it.
 
 mod deadlines;
+mod detour;
 mod job;
 mod leaving;
 mod line;
@@ -26,6 +27,7 @@ pub(crate) use notices::{Delivery, notice_cost};
 pub(crate) use scheduler::Shape;
 
 use self::deadlines::Liveness;
+use self::detour::Leg;
 use self::leaving::Farewell;
 use self::line::Line;
 use self::messages::Messages;
@@ -98,6 +100,7 @@ enum Stage {
     /// Its slices are with the scheduler. A receive remembers the offer that it is taking.
     Moving {
         offer: Option<u64>,
+        next_leg: Option<Leg>,
     },
     Notifying,
     /// A send, with the grant of its blocks once it is offered.
@@ -261,10 +264,18 @@ impl Protocol {
 
     fn start_moving(&mut self, job: Arc<Job>, offer: Option<messages::Offer>, now: Instant) {
         let (id, bytes) = (job.id, offer.map_or(job.plan.bytes(), |offer| offer.bytes));
-        self.enter(id, Stage::Moving { offer: offer.map(|offer| offer.id) }, now);
+        let may_overlap =
+            self.link.as_ref().is_some_and(|link| link.scheduler.shape.within_process);
+        let leg = match (may_overlap && offer.is_none()).then(|| Leg::first(&job, &self.grants)) {
+            Some(Err(error)) => return self.settle(id, Err(error)),
+            Some(Ok(leg)) => leg,
+            None => None,
+        };
+        let next_leg = leg.as_ref().map(Leg::second);
+        self.enter(id, Stage::Moving { offer: offer.map(|offer| offer.id), next_leg }, now);
         match &mut self.link {
             Some(link) if bytes > 0 => {
-                link.scheduler.add(job, bytes, offer.map(|offer| offer.grant))
+                link.scheduler.add(job, bytes, offer.map(|offer| offer.grant), leg)
             }
             _ => self.data_in_place(id, now),
         }
@@ -297,7 +308,7 @@ impl Protocol {
             (Stage::Linking, _) => drop(self.unlinked.remove(&id)),
             (Stage::Flushing, _) => drop(self.flushes.waiting.remove(&id)),
             (_, None) => {}
-            (Stage::Moving { offer }, Some(link)) => {
+            (Stage::Moving { offer, .. }, Some(link)) => {
                 link.scheduler.abandon(id);
                 self.out.control.extend(offer.map(|offer| messages::taken(offer, &outcome)));
             }
@@ -344,7 +355,14 @@ impl Protocol {
         let was_last = link.scheduler.answered(id, shard, bytes, now);
         match result {
             Err(error) => self.settle(id, Err(self.explain(id, error))),
-            Ok(()) if was_last => self.data_in_place(id, now),
+            Ok(()) if was_last => match self.records.get_mut(&id) {
+                Some(Record {
+                    ticket,
+                    stage: Stage::Moving { next_leg: leg @ Some(_), .. },
+                    ..
+                }) => link.scheduler.add(Arc::clone(ticket), ticket.plan.bytes(), None, leg.take()),
+                _ => self.data_in_place(id, now),
+            },
             Ok(()) => {}
         }
     }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::detour::Leg;
 use super::job::{Job, JobId, Slice, Work};
 use crate::id::GrantId;
 use crate::limits;
@@ -21,6 +22,8 @@ pub(crate) struct Shape {
     pub(crate) slice_bytes: u64,
     /// A shard with this many bytes unanswered gets no more.
     pub(crate) window: u64,
+    /// The peer is in this process, so its blocks may overlap ours.
+    pub(crate) within_process: bool,
 }
 
 const SHORT_TRANSFER: u64 = 128 << 10;
@@ -37,7 +40,7 @@ impl Shape {
 }
 
 pub(super) struct Scheduler {
-    shape: Shape,
+    pub(super) shape: Shape,
     shards: Vec<Load>,
     flows: foldhash::HashMap<JobId, Flow>,
     /// The flows that have more to send, in the order of their turns: short ones, and long ones.
@@ -63,6 +66,7 @@ struct Load {
 struct Flow {
     job: Arc<Job>,
     message: Option<GrantId>,
+    leg: Option<Leg>,
     rest: Cut,
     long: bool,
     turn: u64,
@@ -98,7 +102,13 @@ impl Scheduler {
     }
 
     /// Queues the first `bytes` of the job's plan, which must be more than none.
-    pub(super) fn add(&mut self, job: Arc<Job>, bytes: u64, message: Option<GrantId>) {
+    pub(super) fn add(
+        &mut self,
+        job: Arc<Job>,
+        bytes: u64,
+        message: Option<GrantId>,
+        leg: Option<Leg>,
+    ) {
         let (id, rest) = (job.id, job.plan.list().cut(0, 0, bytes));
         let (long, turn) = (bytes > SHORT_TRANSFER, self.next_turn);
         self.flows.insert(
@@ -106,6 +116,7 @@ impl Scheduler {
             Flow {
                 job,
                 message,
+                leg,
                 rest,
                 long,
                 turn,
@@ -162,7 +173,9 @@ impl Scheduler {
             flow.moved_at = Some(now);
         }
         flow.unanswered[shard] += 1;
-        Some(Slice { job: Arc::clone(&flow.job), cut, shard, message: flow.message, attempts: 0 })
+        let (job, message) = (Arc::clone(&flow.job), flow.message);
+        let leg = flow.leg.as_mut().map(|leg| leg.split_front(cut.bytes()));
+        Some(Slice { job, cut, shard, message, attempts: 0, declined: false, leg })
     }
 
     /// Returns a slice's credit. True if it was the last of a transfer that is still wanted.

@@ -1,33 +1,22 @@
-//! The seam between a connection and whatever moves its bytes.
+//! Whatever moves a connection's bytes.
 //!
-//! A transport is a set of shards that take slices and answer them. Ordering, credit, deadlines,
-//! notifications and messages are in `protocol`, and the same for all. Verbs stands in front of the
-//! shards, and passes on only the slices that it cannot move.
+//! Ordering, credit, deadlines, notifications and messages are in `protocol`, and the same for all.
+//! It deals slices to lanes, which run over `tcp` or `local`. Verbs stands in front of the lanes, and
+//! passes on only the slices that it cannot move.
 
+pub(crate) mod lane;
+pub(crate) mod local;
 pub(crate) mod tcp;
 pub(crate) mod verbs;
 
 use std::sync::Arc;
 
-use futures::future::LocalBoxFuture;
-
+use self::local::Local;
 use self::verbs::Fabric;
 use crate::config::{Config, Transport};
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::device::Accelerators;
 use crate::memory::{Grants, Memory};
-use crate::protocol::Slice;
-
-pub(crate) trait Shard {
-    /// Never waits: the scheduler keeps to the shard's credit.
-    fn post(&self, slice: Slice);
-
-    /// A count that grows whenever the peer shows progress.
-    fn activity(&self) -> u64;
-
-    /// Stops at once. When the future ends, the shard touches no memory and sends no event. It
-    /// gives the slices that it has not answered.
-    fn stop(self: Box<Self>) -> LocalBoxFuture<'static, Vec<Slice>>;
-}
 
 impl Transport {
     /// Tries this transport on this machine, with default settings. The error says why it does not work.
@@ -41,9 +30,7 @@ impl Transport {
         match self {
             Transport::Tcp => tcp::probe(),
             Transport::Verbs => verbs::probe(config),
-            Transport::Local => {
-                Err(Error::new(ErrorKind::Unsupported, "not implemented in this release"))
-            }
+            Transport::Local => local::probe(),
         }
     }
 }
@@ -53,11 +40,14 @@ pub(crate) struct Transports {
     /// Those that are allowed and work here, best first.
     pub(crate) usable: Vec<Transport>,
     pub(crate) fabric: Option<Arc<Fabric>>,
+    pub(crate) local: Option<Arc<Local>>,
+    pub(crate) accelerators: Arc<Accelerators>,
 }
 
 impl Transports {
     pub(crate) fn open(config: &Config, grants: &Arc<Grants>) -> Result<Self> {
         let (mut usable, mut fabric, mut reasons) = (Vec::new(), None, Vec::new());
+        let (mut local, accelerators) = (None, Arc::default());
         for &transport in
             Transport::ALL.iter().filter(|transport| config.transports.contains(transport))
         {
@@ -65,7 +55,10 @@ impl Transports {
                 Transport::Verbs => {
                     Fabric::open(config, grants).map(|opened| fabric = Some(opened))
                 }
-                _ => transport.probe(),
+                Transport::Local => {
+                    Local::open(config, grants, &accelerators).map(|opened| local = Some(opened))
+                }
+                Transport::Tcp => tcp::probe(),
             };
             match tried {
                 Ok(()) => usable.push(transport),
@@ -87,14 +80,14 @@ impl Transports {
             let message = format!("no allowed transport works here ({})", reasons.join("; "));
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Ok(Self { usable, fabric })
+        Ok(Self { usable, fabric, local, accelerators })
     }
 
     /// Readies new memory for every transport. It fails only if none could then move its bytes.
     pub(crate) fn register(&self, memory: &mut Memory) -> Result<()> {
         match self.fabric.as_ref().map_or(Ok(()), |fabric| fabric.pin(memory)) {
-            Err(reason) if self.usable.contains(&Transport::Tcp) => {
-                tracing::warn!(%reason, "a region will move over TCP");
+            Err(reason) if self.usable != [Transport::Verbs] => {
+                tracing::warn!(%reason, "a region will not move by RDMA");
                 Ok(())
             }
             pinned => pinned,

@@ -51,6 +51,7 @@ pub(crate) fn refused(kind: ErrorKind) -> Error {
         ErrorKind::Revoked => "the grant is stale: it was revoked, or never existed",
         ErrorKind::OutOfBounds => "a block reaches outside its grant",
         ErrorKind::AccessDenied => "the grant does not allow this direction",
+        ErrorKind::Deregistered => "the local region is deregistered",
         ErrorKind::FileChanged => {
             "the file has changed, in size or content, since the peer opened it"
         }

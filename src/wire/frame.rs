@@ -12,6 +12,18 @@ pub(crate) const ALIGNMENT: usize = 64;
 pub(crate) const HEADER: usize = ALIGNMENT;
 const EXTENT: usize = 14;
 const KEY: usize = 16;
+const FLAGS: usize = 12;
+const LONGEST_ORIGIN: u32 = 1024;
+
+/// The flag of a `Write` or `Data` whose payload is a `Loan`.
+pub(crate) const LENT: u8 = 1;
+/// The flag of a `Done` that declines a loan, and of a `Read` that is repeated after declining one.
+pub(crate) const DECLINED: u8 = 2;
+
+/// Sets the flags of a frame that is encoded already.
+pub(crate) fn set_flags(frame: &mut [u8], flags: u8) {
+    frame[FLAGS] = flags;
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -24,6 +36,12 @@ pub(crate) enum Kind {
     Done = 4,
     /// A frame is arriving slowly, but it is arriving.
     Moving = 5,
+    /// On this host, in place of a payload: a table that says where its bytes are.
+    Loan = 6,
+    /// A payload that describes the region which loans know by this tag.
+    Origin = 7,
+    /// That region has gone.
+    Forget = 8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +49,7 @@ pub(crate) struct Header {
     pub(crate) kind: Kind,
     /// 0, or the code of a refusal.
     pub(crate) status: u8,
+    pub(crate) flags: u8,
     keys: u16,
     extents: u32,
     /// The sum of the extents, or the length of the payload.
@@ -41,7 +60,7 @@ pub(crate) struct Header {
 
 impl Header {
     pub(crate) const MOVING: Self =
-        Self { kind: Kind::Moving, status: 0, keys: 0, extents: 0, bytes: 0, tag: 0 };
+        Self { kind: Kind::Moving, status: 0, flags: 0, keys: 0, extents: 0, bytes: 0, tag: 0 };
 
     pub(crate) fn done(tag: u64, status: u8) -> Self {
         Self { kind: Kind::Done, status, tag, ..Self::MOVING }
@@ -49,6 +68,18 @@ impl Header {
 
     pub(crate) fn data(tag: u64, bytes: u32) -> Self {
         Self { kind: Kind::Data, bytes, tag, ..Self::MOVING }
+    }
+
+    pub(crate) fn origin(number: u64, bytes: u32) -> Self {
+        Self { kind: Kind::Origin, bytes, tag: number, ..Self::MOVING }
+    }
+
+    pub(crate) fn forget(number: u64) -> Self {
+        Self { kind: Kind::Forget, tag: number, ..Self::MOVING }
+    }
+
+    pub(crate) fn with_flags(self, flags: u8) -> Self {
+        Self { flags, ..self }
     }
 
     pub(crate) fn table_len(&self) -> usize {
@@ -62,6 +93,7 @@ impl Header {
         bytes[2..4].copy_from_slice(&self.keys.to_le_bytes());
         bytes[4..8].copy_from_slice(&self.extents.to_le_bytes());
         bytes[8..12].copy_from_slice(&self.bytes.to_le_bytes());
+        bytes[FLAGS] = self.flags;
         bytes[16..24].copy_from_slice(&self.tag.to_le_bytes());
         bytes
     }
@@ -74,11 +106,15 @@ impl Header {
             3 => Kind::Data,
             4 => Kind::Done,
             5 => Kind::Moving,
+            6 => Kind::Loan,
+            7 => Kind::Origin,
+            8 => Kind::Forget,
             other => return Err(Error::protocol(format_args!("unknown frame kind {other}"))),
         };
         let header = Self {
             kind,
             status: bytes[1],
+            flags: bytes[FLAGS],
             keys: u16::from_le_bytes(field(bytes, 2)),
             extents: u32::from_le_bytes(field(bytes, 4)),
             bytes: u32::from_le_bytes(field(bytes, 8)),
@@ -87,11 +123,14 @@ impl Header {
         let (keys, extents) = (usize::from(header.keys), header.extents as usize);
         let sized = (1..=limits::SLICE_BYTES).contains(&(header.bytes as usize));
         let valid = match kind {
-            Kind::Write | Kind::Read => {
+            Kind::Write | Kind::Read | Kind::Loan => {
                 sized && extents <= limits::SLICE_BLOCKS && (1..=extents).contains(&keys)
             }
             Kind::Data => sized && header.table_len() == 0,
-            Kind::Done | Kind::Moving => header.bytes == 0 && header.table_len() == 0,
+            Kind::Origin => header.bytes <= LONGEST_ORIGIN && header.table_len() == 0,
+            Kind::Done | Kind::Moving | Kind::Forget => {
+                header.bytes == 0 && header.table_len() == 0
+            }
         };
         if !valid || (header.status != 0 && kind != Kind::Done) {
             return Err(Error::protocol(format_args!("an impossible frame: {header:?}")));
@@ -142,6 +181,7 @@ pub(crate) fn encode_request(
     let header = Header {
         kind,
         status: 0,
+        flags: 0,
         keys: keys.values().len() as u16,
         extents: extents as u32,
         bytes,

@@ -27,24 +27,43 @@ pub(crate) struct Card {
 }
 
 impl Card {
-    /// The best transport and the number of lanes. Both sides work out the same from the two cards.
-    pub(crate) fn agree(&self, peer: &Card) -> Result<(Transport, u16)> {
+    pub(crate) fn shares(&self, peer: &Card, transport: Transport) -> bool {
+        [self, peer].iter().all(|card| card.transports.contains(&transport.to_string()))
+    }
+
+    /// The best transport and the number of lanes. Both sides work out the same from the two cards,
+    /// and from whether the dialler has reached the listener's hatch.
+    pub(crate) fn agree(&self, peer: &Card, same_host: bool) -> Result<(Transport, u16)> {
         if peer.lanes == 0 || peer.nics.len() > limits::NICS {
             return Err(Error::protocol("a card without lanes, or with too many NICs"));
         }
-        let both_have = |transport: &Transport| {
-            [self, peer].iter().all(|card| card.transports.contains(&transport.to_string()))
+        let works = |transport| {
+            self.shares(peer, transport) && (same_host || transport != Transport::Local)
         };
-        let transport = Transport::ALL.iter().copied().find(both_have).ok_or_else(|| {
-            let (ours, theirs) =
-                (self.transports.join(", "), printable(&peer.transports.join(", ")));
-            Error::new(
-                ErrorKind::Unsupported,
-                format!("no transport in common between {ours} and {theirs}"),
-            )
-        })?;
-        Ok((transport, if both_have(&Transport::Tcp) { peer.lanes.min(self.lanes) } else { 0 }))
+        let transport = Transport::ALL
+            .iter()
+            .copied()
+            .find(|&transport| works(transport))
+            .ok_or_else(|| {
+                let (ours, theirs) =
+                    (self.transports.join(", "), printable(&peer.transports.join(", ")));
+                let apart = if self.shares(peer, Transport::Local) {
+                    ": the two are on different hosts, or in different network namespaces"
+                } else {
+                    ""
+                };
+                let message = format!("no transport in common between {ours} and {theirs}{apart}");
+                Error::new(ErrorKind::Unsupported, message)
+            })?;
+        let has_lanes = transport == Transport::Local || works(Transport::Tcp);
+        Ok((transport, if has_lanes { peer.lanes.min(self.lanes) } else { 0 }))
     }
+}
+
+/// The dialler's answer to a `Welcome` that has a hatch.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Trial {
+    Tried { reached: bool },
 }
 
 /// The dialler's answer to a challenge.
@@ -157,6 +176,9 @@ pub(crate) enum Answer {
         data: Vec<u8>,
         #[serde(default)]
         doorways: Vec<Doorway>,
+        /// The name of a Unix socket for the lanes, if both cards name `local`.
+        #[serde(default)]
+        hatch: Option<u128>,
     },
     /// Use this link, which the listener has dialled.
     Shared {

@@ -7,6 +7,7 @@ pub(crate) mod fault;
 pub(crate) mod frame;
 pub(crate) mod handshake;
 pub(crate) mod keys;
+pub(crate) mod origin;
 pub(crate) mod rdma;
 pub(crate) mod slicing;
 #[cfg(test)]

@@ -21,9 +21,9 @@ crate::scenarios![
     batches_of_peers_have_a_result_each,
     peers_that_dial_each_other_share_one_connection,
     a_shared_connection_comes_back_from_either_end,
-    a_shared_session_is_accepted_and_drains_undisturbed on Tcp,
-    a_closed_shared_links_bytes_cannot_land_late on Tcp,
-    many_peers_connect_at_once on Tcp,
+    a_shared_session_is_accepted_and_drains_undisturbed on Lanes,
+    a_closed_shared_links_bytes_cannot_land_late on Lanes,
+    many_peers_connect_at_once on Lanes,
     listeners_take_ports_from_the_range_and_stop_alone,
 ];
 
@@ -263,7 +263,8 @@ async fn peers_that_dial_each_other_share_one_connection(path: Path) {
         let cached = engines[far].session(listeners[near].local_addr()).await.unwrap();
         assert_eq!(cached.stats().transfers, 2);
     }
-    let (links, each) = (count * (count + 1) / 2, if path.is_rdma() { 2 } else { 6 });
+    let hatches = usize::from(path.transport == Transport::Local);
+    let (links, each) = (count * (count + 1) / 2, hatches + if path.is_rdma() { 2 } else { 6 });
     until(|| sockets() == before + links * each).await;
 }
 

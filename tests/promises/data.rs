@@ -15,16 +15,17 @@ crate::scenarios![
     both_ends_write_and_read_at_once,
     one_batch_mixes_regions_and_grants,
     many_threads_share_a_connection,
+    overlapping_blocks_move_as_if_all_were_read_first on OneProcess,
     a_bad_block_moves_nothing,
     rights_and_ownership_are_checked,
     memory_is_found_by_name_address_or_descriptor,
     a_large_table_is_listed_whole,
-    allocated_bytes_are_taken_back_without_a_copy,
+    allocated_bytes_are_taken_back_without_a_copy on Host,
     a_file_is_read_until_it_changes,
     flush_awaits_detached_transfers_and_reports_their_failure,
     statistics_count_what_happened,
-    smaller_transfers_pass_a_million_blocks on Tcp,
-    sizes_past_32_bits_are_exact if lacks_memory,
+    smaller_transfers_pass_a_million_blocks on Lanes,
+    sizes_past_32_bits_are_exact on Host if lacks_memory,
 ];
 
 async fn blocks_of_every_size_arrive(path: Path) {
@@ -115,6 +116,40 @@ async fn many_threads_share_a_connection(path: Path) {
         }
     });
     assert_holds(&pair.remote, &noise(1, pair.local.len()));
+}
+
+async fn overlapping_blocks_move_as_if_all_were_read_first(path: Path) {
+    let (engine, len) = (path.engine(), 24 * MIB);
+    let own =
+        engine.session(engine.listen("127.0.0.1:0").await.unwrap().local_addr()).await.unwrap();
+    let mut expected = noise(1, len);
+    let region = filled(&engine, &expected);
+    let grant = region.grant(.., Access::ReadWrite).unwrap();
+    let swap = |len| vec![(0, len, len), (len, 0, len)];
+    let shift = (0..1000).map(|block| (block * 4096, (block + 1) * 4096, 4096)).collect();
+    let cases = [
+        vec![(0, 1, len - 1)],
+        vec![(64, 0, len - 64)],
+        vec![(5, 7, 10)],
+        swap(len / 2),
+        shift,
+        vec![(0, len / 2, len / 2)],
+    ];
+    for (blocks, writes) in cases.iter().flat_map(|blocks| [(blocks, true), (blocks, false)]) {
+        region.copy_in(0, &noise(blocks.len() as u64 + u64::from(writes), len)).unwrap();
+        let (before, mut batch) = (contents(&region), Batch::new());
+        expected.clone_from(&before);
+        for &(from, to, len) in blocks {
+            let (local, remote) = if writes { (from, to) } else { (to, from) };
+            batch.push(&region, local, &grant.descriptor(), remote, len);
+            expected[to as usize..][..len as usize]
+                .copy_from_slice(&before[from as usize..][..len as usize]);
+        }
+        let transfer = if writes { own.write(batch) } else { own.read(batch.notify("moved")) };
+        assert_eq!(transfer.await.unwrap(), blocks.iter().map(|block| block.2).sum::<u64>());
+        assert_holds(&region, &expected);
+    }
+    assert_eq!(own.stats().bytes_pulled > 0, path.pull != Pull::Never);
 }
 
 async fn a_bad_block_moves_nothing(path: Path) {

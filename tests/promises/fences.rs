@@ -11,7 +11,7 @@ use crate::support::*;
 
 crate::scenarios![
     a_write_held_in_the_network_cannot_land_after_revoke if lacks_proxy,
-    revoke_in_the_middle_of_a_frame_spares_other_grants if lacks_proxy,
+    revoke_in_the_middle_of_a_frame_spares_other_grants on Host if lacks_proxy,
     a_frozen_reader_never_sees_later_contents,
     revoke_finishes_a_stuck_answer_with_the_earlier_bytes on Tcp,
     revoke_races_writers,

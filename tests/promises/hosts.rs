@@ -1,6 +1,6 @@
 //! Promise 10: the engine starts anywhere, and is a good guest.
+#![allow(unsafe_code)]
 
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use towline::*;
 
 use crate::support::*;
@@ -11,6 +11,8 @@ crate::scenarios![
     many_engines_start_at_once,
     refused_io_uring_falls_back_to_epoll,
     unusable_settings_are_named,
+    without_a_driver_gpu_memory_says_what_is_missing on Tcp if has_a_driver,
+    memory_that_cannot_be_touched_is_refused on Tcp,
     an_idle_connection_wakes_no_thread,
     transfers_need_no_tokio_runtime,
 ];
@@ -72,15 +74,7 @@ async fn refused_io_uring_falls_back_to_epoll(path: Path) {
     let log = Log::capture(tracing::Level::INFO);
     for (round, (call, errno)) in refusals.into_iter().enumerate() {
         let confined = std::thread::spawn(move || {
-            let (refuse, architecture) =
-                (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into().unwrap());
-            let filter = SeccompFilter::new(
-                [(call, vec![])].into(),
-                SeccompAction::Allow,
-                refuse,
-                architecture,
-            );
-            seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+            seccompiler::apply_filter(&refusing(call, errno)).unwrap();
             let mut forced = path.config();
             forced.io = Some(IoDriver::Uring);
             assert!(
@@ -114,6 +108,46 @@ async fn unusable_settings_are_named(path: Path) {
         (config.transports, config.rdma_library) = (vec![Transport::Verbs], "libabsent.so".into());
     };
     assert!(start(without_verbs).contains("libibverbs (from rdma-core) cannot be loaded"));
+}
+
+fn has_a_driver(_: Path) -> Option<String> {
+    // SAFETY: the driver is safe to load.
+    unsafe { libloading::Library::new("libcuda.so.1") }
+        .ok()
+        .map(|_| "needs a host without CUDA".into())
+}
+
+async fn without_a_driver_gpu_memory_says_what_is_missing(path: Path) {
+    for result in [path.engine().alloc_on_gpu(0, KIB).map(drop), Gpu::list().map(drop)] {
+        let error = fails(result, ErrorKind::Unsupported).to_string();
+        assert!(error.contains("NVIDIA's driver") && error.contains("libcuda.so.1"), "{error}");
+    }
+    assert_eq!(Gpu::current(), None);
+}
+
+async fn memory_that_cannot_be_touched_is_refused(path: Path) {
+    let (engine, page, file) =
+        (path.engine(), rustix::param::page_size(), tempfile::tempfile().unwrap());
+    file.set_len(3 * page as u64).unwrap();
+    let map = memmap2::MmapOptions::new().len(4 * page).map_raw(&file).unwrap();
+    let at = |index: usize| map.as_mut_ptr().wrapping_add(index * page);
+    // SAFETY: the pages are ours, and no region is kept.
+    unsafe {
+        let complaint = |start, len| engine.lend(start, len, ()).unwrap_err().to_string();
+        engine.lend(at(0), 3 * page, ()).unwrap();
+        assert!(complaint(at(0), 3 * page + 1).contains("past the end of its file"));
+        assert_eq!(libc::mprotect(at(2).cast(), page, libc::PROT_NONE), 0);
+        assert!(
+            complaint(at(0), 2 * page + 1).contains(&format!("cannot read address {:p}", at(2)))
+        );
+        assert_eq!(libc::mprotect(at(1).cast(), page, libc::PROT_READ), 0);
+        fails(engine.lend_host(at(0), 2 * page, ()), ErrorKind::AccessDenied);
+        engine.lend_read_only(at(0), 2 * page, ()).unwrap();
+        engine.lend_host_read_only(at(0), 2 * page, ()).unwrap();
+        for wild in [8, 1 << 62] {
+            assert!(complaint(std::ptr::without_provenance_mut(wild), 1).contains("not mapped"));
+        }
+    }
 }
 
 /// A thread that polled or spun would keep being scheduled, and this would never end.

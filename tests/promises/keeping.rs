@@ -12,11 +12,11 @@ crate::scenarios![
     a_probe_tells_a_frozen_peer_from_a_live_one,
     events_tell_of_connections_losses_and_restarts,
     every_socket_gets_the_options on Tcp,
-    lanes_cut_in_the_middle_of_transfers_are_replaced on Tcp,
-    a_stuck_lane_is_replaced_and_cannot_land_late on Tcp,
-    a_lane_that_only_the_listener_misses_is_replaced on Tcp,
+    lanes_cut_in_the_middle_of_transfers_are_replaced on Lanes,
+    a_stuck_lane_is_replaced_and_cannot_land_late on Lanes,
+    a_lane_that_only_the_listener_misses_is_replaced on Lanes,
     a_lane_that_cannot_be_replaced_ends_the_link on Tcp,
-    a_slice_that_kills_every_lane_ends on Tcp,
+    a_slice_that_kills_every_lane_ends on Lanes,
 ];
 
 async fn a_probe_tells_a_frozen_peer_from_a_live_one(path: Path) {

@@ -1,4 +1,4 @@
-//! The promises, tested on every path that bytes can take. A new transport is a row in `paths`.
+//! The promises, tested on every path that bytes can take.
 //!
 //! Each test runs in a process of its own, which fails if any thread panics, if the test hangs, or
 //! if descriptors or threads are left over.
@@ -7,8 +7,10 @@ mod admission;
 mod connecting;
 mod data;
 mod fences;
+mod gpu;
 mod hosts;
 mod keeping;
+mod local;
 mod messages;
 mod mock_peer;
 mod network;
@@ -25,9 +27,10 @@ use std::time::{Duration, Instant};
 use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Failed, Trial};
 use rustix::process::{Resource, Rlimit};
-use towline::{IoDriver, Transport};
+use towline::Transport;
 
-use support::Path;
+use support::path::{CURRENT, On, PATHS};
+use support::{Memory, Path, Pull};
 
 const ROLE: &str = "PROMISES_ROLE";
 
@@ -36,58 +39,58 @@ pub struct Scenario {
     run: fn(Path) -> LocalBoxFuture<'static, ()>,
     /// Says what this machine lacks for it, if anything.
     lacks: fn(Path) -> Option<String>,
-    only_on: Option<Transport>,
+    on: On,
 }
 
 /// Lists a module's scenarios. One that needs something is written `name if check`, and one that
-/// is about a single transport `name on Tcp`.
+/// is about only some paths `name on Tcp`.
 #[macro_export]
 macro_rules! scenarios {
     (@lacks) => { |_| None };
     (@lacks $lacks:expr) => { $lacks };
-    ($($name:ident $(on $transport:ident)? $(if $lacks:expr)?),+ $(,)?) => {
+    ($($name:ident $(on $paths:ident)? $(if $lacks:expr)?),+ $(,)?) => {
         pub const ALL: &[$crate::Scenario] = &[$($crate::Scenario {
             name: concat!(module_path!(), "::", stringify!($name)),
             run: |path| Box::pin($name(path)),
             lacks: $crate::scenarios!(@lacks $($lacks)?),
-            only_on: [$(Some(towline::Transport::$transport),)? None][0],
+            on: [$($crate::On::$paths,)? $crate::On::All][0],
         }),+];
     };
 }
 
-pub fn paths() -> [Path; 3] {
-    [
-        Path { name: "tcp_uring", transport: Transport::Tcp, driver: IoDriver::Uring },
-        Path { name: "tcp_epoll", transport: Transport::Tcp, driver: IoDriver::Epoll },
-        Path { name: "verbs", transport: Transport::Verbs, driver: IoDriver::Epoll },
-    ]
-}
-
 fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
-    let modules = [
-        admission::ALL,
-        connecting::ALL,
+    let about_bytes = [
         data::ALL,
         fences::ALL,
-        hosts::ALL,
-        keeping::ALL,
+        gpu::ALL,
         messages::ALL,
-        mock_peer::ALL,
-        network::ALL,
         notifications::ALL,
         oracle::ALL,
         quiet::ALL,
+    ];
+    let about_links = [
+        admission::ALL,
+        connecting::ALL,
+        hosts::ALL,
+        keeping::ALL,
+        local::ALL,
+        local::mock_peer::ALL,
+        mock_peer::ALL,
+        network::ALL,
         rdma::devices::ALL,
         rdma::fences::ALL,
+        rdma::gpu::ALL,
         rdma::mock_peer::ALL,
         rdma::rails::ALL,
         sessions::ALL,
     ];
-    paths().into_iter().flat_map(move |path| {
-        modules
-            .into_iter()
+    PATHS.into_iter().flat_map(move |path| {
+        // The other paths make their links as one of these does.
+        let has_own_links = path.memory == Memory::Host
+            && (path.transport != Transport::Local || path.pull == Pull::AsTwoProcesses);
+        (about_bytes.into_iter().chain(about_links.into_iter().filter(move |_| has_own_links)))
             .flatten()
-            .filter(move |scenario| scenario.only_on.is_none_or(|only| only == path.transport))
+            .filter(move |scenario| scenario.on.covers(path))
             .map(move |scenario| (scenario.name.replacen("promises", path.name, 1), path, scenario))
     })
 }
@@ -97,12 +100,12 @@ fn main() {
         Ok(role) if role == "peer" => support::peer::main(),
         Ok(name) => run_here(&name),
         Err(_) => {
-            let missing = paths().map(|path| (path.name, path.lacks()));
+            let missing = PATHS.map(|path| (path.name, path.lacks()));
             let trials = cases().map(|(name, path, scenario)| {
                 let of_path =
                     missing.iter().find(|(name, _)| *name == path.name).unwrap().1.clone();
                 let lack = of_path.or_else(|| (scenario.lacks)(path));
-                Trial::test(name.clone(), move || run_in_child(&name))
+                Trial::test(name.clone(), move || run_in_child(&name, path))
                     .with_ignored_flag(lack.is_some())
                     .with_kind(lack.unwrap_or_default())
             });
@@ -133,9 +136,14 @@ pub fn on_own_host(role: &str) -> Command {
     command
 }
 
-fn run_in_child(name: &str) -> Result<(), Failed> {
+fn run_in_child(name: &str, path: Path) -> Result<(), Failed> {
     let start = if name.contains("::network::") { on_own_host } else { this_program };
-    let output = start(name).output()?;
+    let mut command = start(name);
+    if path.memory == Memory::SimulatedGpu || name.contains("rdma::gpu::") {
+        let version = if name.contains("an_old_driver") { "OLD" } else { "NEW" };
+        command.env("LD_LIBRARY_PATH", support::library::simulated_cuda(version));
+    }
+    let output = command.output()?;
     if output.status.success() {
         return Ok(());
     }
@@ -158,7 +166,10 @@ fn run_here(name: &str) {
     }));
     std::thread::spawn(|| {
         // `scripts/test-rdma` takes a longer silence for a guest that has stopped.
-        std::thread::sleep(Duration::from_secs(if support::in_guest() { 80 } else { 180 }));
+        std::thread::sleep(Duration::from_secs(
+            std::env::var("WD")
+                .map_or(if support::in_guest() { 80 } else { 180 }, |s| s.parse().unwrap()),
+        ));
         panic!("the test hangs");
     });
     let runtime = || {
@@ -168,7 +179,11 @@ fn run_here(name: &str) {
     drop(runtime());
     let baseline = support::descriptors_and_threads();
     let (_, path, scenario) = cases().find(|case| case.0 == name).unwrap();
-    runtime().block_on((scenario.run)(path));
+    runtime().block_on((scenario.run)(*CURRENT.get_or_init(|| path)));
+    if path.memory == Memory::RealGpu {
+        // The driver keeps threads and descriptors of its own.
+        return;
+    }
     // Threads for blocking calls end a moment after their engine, and nothing announces it.
     let began = Instant::now();
     while support::descriptors_and_threads().iter().zip(baseline).any(|(&now, before)| now > before)

@@ -17,6 +17,7 @@ crate::scenarios![
     a_filtered_stripe_fails_no_transfer on Tcp if needs_root,
     no_route_is_unreachable_and_a_zone_id_works on Tcp if needs_root,
     an_open_listener_warns_once on Tcp if needs_root,
+    a_peer_that_fails_the_trial_is_not_local on Tcp if needs_root,
 ];
 
 fn needs_root(_: Path) -> Option<String> {
@@ -31,7 +32,10 @@ struct Far {
 
 impl Far {
     fn start(path: Path, len: u64, links: usize) -> Self {
-        let peer = Peer::start_on_own_host(path, len);
+        Self::link(Peer::start_on_own_host(path, len, &[]), links)
+    }
+
+    fn link(peer: Peer, links: usize) -> Self {
         let far = Self { port: peer.address.rsplit(':').next().unwrap().parse().unwrap(), peer };
         for link in 0..links {
             run(&format!(
@@ -225,4 +229,16 @@ async fn an_open_listener_warns_once(path: Path) {
     assert_eq!(log.text(), "");
     tokio::try_join!(open.listen("0.0.0.0"), open.listen("[::]")).unwrap();
     assert_eq!(log.text().matches("neither TOWLINE_SECRET nor TOWLINE_ALLOW").count(), 1);
+}
+
+async fn a_peer_that_fails_the_trial_is_not_local(path: Path) {
+    let far =
+        Far::link(Peer::start_on_own_host(path, MIB, &[("TOWLINE_TRANSPORTS", "local,tcp")]), 1);
+    let engine = path.engine_with(|config| config.transports.push(Transport::Local));
+    far.exchange(&engine, 3, MIB).await.unwrap();
+    let connection = engine.session(far.address()).await.unwrap();
+    assert!(!connection.is_local() && connection.stats().transport == Some(Transport::Tcp));
+    let local_only = path.engine_with(|config| config.transports = vec![Transport::Local]);
+    let error = fails(local_only.session(far.address()).await, ErrorKind::Unsupported);
+    assert!(error.to_string().contains("different hosts"), "{error}");
 }

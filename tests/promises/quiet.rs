@@ -11,11 +11,11 @@ use crate::support::*;
 crate::scenarios![
     no_success_while_the_target_is_stopped,
     a_read_that_timed_out_never_touches_its_buffer,
-    a_read_cancelled_in_the_middle_of_a_frame_stops_there if lacks_proxy,
-    later_contents_of_a_failed_writes_source_never_leave on Tcp,
-    deregistering_fails_the_transfers_that_need_the_region,
+    a_read_cancelled_in_the_middle_of_a_frame_stops_there on Host if lacks_proxy,
+    later_contents_of_a_failed_writes_source_never_leave on Lanes,
+    deregistering_fails_the_transfers_that_need_the_region on Host,
     the_default_timeout_and_a_deadline_both_end_a_stall,
-    a_slow_link_that_keeps_moving_is_not_dead on Tcp,
+    a_slow_link_that_keeps_moving_is_not_dead on Lanes,
     a_stopped_peer_delays_no_other,
     the_engine_holds_the_memory_of_a_detached_transfer if lacks_proxy,
     teardown_in_every_order_touches_no_freed_memory,
@@ -91,7 +91,10 @@ async fn later_contents_of_a_failed_writes_source_never_leave(path: Path) {
             frozen(path, engine, len).await;
         let write = connection.write(backwards(&local, &remote, block)).timeout(SHORT);
         fails(write.await, ErrorKind::TimedOut);
-        assert!((1..len).contains(&connection.stats().bytes_sent));
+        // Loans take no room, so they all leave.
+        assert!(
+            (1..len + u64::from(path.pull != Pull::Never)).contains(&connection.stats().bytes_sent)
+        );
         local.copy_in(0, &noise(3, len)).unwrap();
         peer.thaw();
         connection.read(whole(&local, &remote)).await.unwrap();

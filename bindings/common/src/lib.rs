@@ -4,7 +4,6 @@
 mod driver;
 mod host;
 pub mod logging;
-mod mapping;
 mod node;
 mod peer;
 mod ranges;
@@ -14,7 +13,7 @@ mod tickets;
 pub use host::{is_set, join_host_and_port, listen_everywhere, with_brackets};
 pub use node::Node;
 pub use peer::{Direction, Peer, Request};
-pub use registry::{Entry, Overlap, Registry, Table};
+pub use registry::{Entry, Overlap, Place, Registry, Table};
 pub use tickets::{Status, Tickets};
 
 use std::pin::pin;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use towline::{Access, Descriptor, Engine, Error, ErrorKind, Grant, Region, Result};
 
+use crate::invalid;
 use crate::ranges::Ranges;
-use crate::{invalid, mapping};
 
 /// A region, all of which every peer may use.
 pub struct Entry {
@@ -24,6 +24,14 @@ pub enum Overlap {
     Refused,
     /// Ranges may overlap, but each start has one length. The same range gives the same id.
     OneForEachStart,
+}
+
+/// Where memory that is registered may be.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Anywhere,
+    /// No GPU driver is asked about it.
+    Host,
 }
 
 #[derive(Default)]
@@ -79,22 +87,33 @@ impl Registry {
     /// The memory must stay mapped, with the rights that it has now, until it is removed or the node
     /// is closed. No Rust reference may point into it.
     #[allow(unsafe_code)]
-    pub unsafe fn lend(&self, address: u64, len: u64, overlap: Overlap) -> Result<u64> {
-        let end = address.checked_add(len).filter(|_| address != 0 && len != 0);
-        let end =
-            end.ok_or_else(|| invalid(format!("cannot register {len} bytes at {address:#x}")))?;
+    pub unsafe fn lend(
+        &self,
+        address: u64,
+        len: u64,
+        place: Place,
+        overlap: Overlap,
+    ) -> Result<u64> {
+        if address.checked_add(len).is_none() || address == 0 || len == 0 {
+            return Err(invalid(format!("cannot register {len} bytes at {address:#x}")));
+        }
         let mut last_id = self.last_id.lock();
         if let Some(id) = self.earlier(address, len, overlap)? {
             return Ok(id);
         }
-        let access = mapping::rights(address, end)?;
-        let start = std::ptr::with_exposed_provenance_mut(address as usize);
-        // SAFETY: the pages have these rights, and the caller keeps them so until `remove` or
-        // `clear` has deregistered the region.
-        let region = unsafe {
-            match access {
-                Access::Read => self.engine.lend_read_only(start, len as usize, ()),
-                _ => self.engine.lend(start, len as usize, ()),
+        let (start, len) = (std::ptr::with_exposed_provenance_mut(address as usize), len as usize);
+        // SAFETY: the caller keeps the pages as they are until `remove` or `clear` has deregistered
+        // the region.
+        let (region, access) = unsafe {
+            let writable = match place {
+                Place::Anywhere => self.engine.lend(start, len, ()),
+                Place::Host => self.engine.lend_host(start, len, ()),
+            };
+            match writable {
+                Err(error) if error.kind() == ErrorKind::AccessDenied => {
+                    (self.engine.lend_host_read_only(start, len, ()), Access::Read)
+                }
+                writable => (writable, Access::ReadWrite),
             }
         };
         self.add(region?, access, &mut last_id).map(|entry| entry.id)

@@ -2,18 +2,18 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
-use towline::{Batch, Blocks, Connection, Error, ErrorKind, Interface, Region, Result, Transfer};
+use towline::{Batch, Blocks, Connection, Error, ErrorKind, Region, Result, Transfer};
 use towline_bindings::{Direction, Node, Peer, Request, Status, Table, in_block};
 
 use crate::desc::{Desc, offset_in};
 use crate::failures::Failures;
+use crate::ipc::IpcInfo;
 use crate::notifs::{self, Message};
 
 /// A run of `MakeDesc` calls with no transfer between them shares one look at the peer, for this long.
@@ -72,11 +72,15 @@ impl Conn {
         &self.peer.connection
     }
 
-    pub(crate) fn is_local(&self) -> Result<bool> {
-        let own: Vec<(IpAddr, u8)> =
-            Interface::list()?.into_iter().flat_map(|found| found.addresses).collect();
-        let mut theirs = self.connection().peer_address().to_socket_addrs().into_iter().flatten();
-        Ok(theirs.any(|at| at.ip().is_loopback() || own.iter().any(|&(ip, _)| ip == at.ip())))
+    /// The block that IPC info names. The engine opens the handle by itself, under the region's grant,
+    /// which is in `desc` or else is looked up.
+    pub(crate) fn desc_of(&self, info: &IpcInfo, len: u64, desc: Option<&Desc>) -> Result<Desc> {
+        let address = info.address(len)?;
+        let given = desc.and_then(|desc| desc.grant().ok()).filter(|grant| info.is_of(grant));
+        match given.map_or_else(|| self.make_desc(address, len)?.grant(), Ok)? {
+            grant if info.is_of(&grant) => Desc::new(&grant, address, len),
+            _ => Err(Error::new(ErrorKind::Revoked, "the IPC info is stale, or from another peer")),
+        }
     }
 
     pub(crate) fn make_desc(&self, address: u64, len: u64) -> Result<Desc> {

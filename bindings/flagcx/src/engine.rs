@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use futures::executor::block_on;
 use parking_lot::Mutex;
 use towline::{
-    Config, ConnectOptions, Connection, ConnectionState, Error, ErrorKind, Listener, Result,
+    Config, ConnectOptions, Connection, ConnectionState, Error, ErrorKind, Gpu, Listener, Result,
 };
 use towline_bindings::{Node, is_set, join_host_and_port, listen_everywhere, with_brackets};
 
@@ -29,6 +29,8 @@ pub(crate) struct Engine {
     pub(crate) node: Arc<Node>,
     pub(crate) listener: Listener,
     pub(crate) door: Arc<Door>,
+    /// That of the thread which made the engine, or 0.
+    gpu: u16,
     dial_patience: Duration,
     /// Callers of one string take turns at its lock, so that they make one connection.
     sessions: Mutex<HashMap<String, Arc<Mutex<Option<Handle>>>>>,
@@ -51,7 +53,8 @@ impl Engine {
         }?;
         let (door, sessions, accepted): (Arc<Door>, _, _) = Default::default();
         node.spawn(Arc::clone(&door).keep(listener.clone(), SETTINGS.most_peers()));
-        Ok(Self { node, listener, door, dial_patience, sessions, accepted })
+        let gpu = Gpu::current().and_then(|index| index.try_into().ok()).unwrap_or(0);
+        Ok(Self { node, listener, door, gpu, dial_patience, sessions, accepted })
     }
 
     /// Blocks until its registered memory may be freed.
@@ -64,15 +67,19 @@ impl Engine {
 
     pub(crate) fn metadata(&self) -> Result<String> {
         let address = self.listener.advertised_addr()?;
-        // The GPU's index, and then the port for notifications, which is the same one.
-        Ok(format!("{address}?0?{}", address.port()))
+        // The port for notifications is the same one.
+        Ok(format!("{address}?{}?{}", self.gpu, address.port()))
     }
 
     fn dial(&self, address: &str, began: Instant) -> Result<Connection> {
         let may_be_starting =
             |error: &Error| error.is_retryable() && error.kind() != ErrorKind::Unreachable;
         loop {
-            match block_on(self.node.engine.connect(address, ConnectOptions::new())) {
+            match block_on(
+                self.node
+                    .engine
+                    .connect(address, ConnectOptions::new().private_data(self.gpu.to_le_bytes())),
+            ) {
                 Err(error) if may_be_starting(&error) && began.elapsed() < self.dial_patience => {
                     std::thread::sleep(DIAL_PAUSE)
                 }
@@ -107,8 +114,8 @@ impl Engine {
         Ok(cached.unwrap_or_default())
     }
 
-    /// Blocks, and gives the peer's IP address too. `None` once stopped.
-    pub(crate) fn accept(&self) -> Option<(Handle, String)> {
+    /// Blocks, and gives the peer's IP address and GPU too. `None` once stopped.
+    pub(crate) fn accept(&self) -> Option<(Handle, String, u16)> {
         let connection = self.door.accept()?;
         if self.accepted.fetch_add(1, Ordering::Relaxed) % ACCEPTS_PER_SWEEP
             == ACCEPTS_PER_SWEEP - 1
@@ -121,6 +128,7 @@ impl Engine {
         }
         let from = connection.peer_address().parse::<SocketAddr>();
         let ip = from.map(|from| from.ip().to_string()).unwrap_or_default();
-        Some((CONNS.add(Conn::new(&self.node, connection, false)), ip))
+        let gpu = connection.private_data().try_into().map_or(0, u16::from_le_bytes);
+        Some((CONNS.add(Conn::new(&self.node, connection, false)), ip, gpu))
     }
 }

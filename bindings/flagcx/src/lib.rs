@@ -10,6 +10,7 @@ mod door;
 mod engine;
 mod failures;
 mod handles;
+mod ipc;
 mod network;
 mod notifs;
 mod settings;

@@ -99,7 +99,7 @@ static void asTheNixlPluginCalls() {
     CHECK(!flagcxP2pEngineAccept(engine, nullptr, 0, nullptr));
     uint64_t id;
     CHECK(flagcxP2pEngineRead(conn, 0, memory.bytes + 1, 100, part(line.hear<Desc>(), 7, 1), &id) == 0);
-    CHECK(outcome(conn, id) == TOWLINE_XFER_DONE && memory.holds(1, 1, 7, 100) && flagcxP2pEngineConnIsLocal(conn));
+    CHECK(outcome(conn, id) == TOWLINE_XFER_DONE && memory.holds(1, 1, 7, 100) && flagcxP2pEngineConnIsLocal(conn) == onLocal());
     memory.fill(2);
     line.meet(), line.meet();
     flagcxP2pEngineMrDestroy(engine, 1), flagcxP2pEngineConnDestroy(conn);
@@ -109,7 +109,7 @@ static void asTheNixlPluginCalls() {
     int port, gpu, notifPort;
     CHECK(sscanf(line.hear<Card>().text, "127.0.0.1:%d?%d?%d", &port, &gpu, &notifPort) == 3 && gpu == 0);
     FlagcxP2pConn *conn = flagcxP2pEngineConnect(engine, "localhost", gpu, port);
-    CHECK(flagcxP2pEngineConnIsLocal(conn));
+    CHECK(flagcxP2pEngineConnIsLocal(conn) == onLocal());
     Desc remote = line.hear<Desc>();
     std::vector<FlagcxP2pMr> ids(BLOCKS, engine.add(memory));
     std::vector<size_t> sizes(BLOCKS, BLOCK);
@@ -454,6 +454,65 @@ static void settings() {
   CHECK(!flagcxP2pEngineConnect(second, "127.0.0.1", 0, target.port()) && said("NOTIF_MAX_PEERS"));
 }
 
+static void gpuMemory() {
+  static constexpr size_t BLOCK = 32 * KIB;
+  struct Info { char bytes[FLAGCX_P2P_IPC_INFO_SIZE]; };
+  twoProcesses([](Line line) {
+    GpuMemory memory(0, 8 * BLOCK);
+    Engine engine;
+    FlagcxP2pMr id;
+    Info info;
+    Desc desc;
+    bool hasIpc;
+    uint64_t region = memory.start + BLOCK, words[4];
+    CHECK(flagcxP2pRpcRegisterHost(engine, region, 4 * BLOCK, &id) == -1 && memory.count("spy_probes") == 0);
+    CHECK(flagcxP2pEngineReg(engine, region, 4 * BLOCK, id) == 0);
+    CHECK(flagcxP2pEnginePrepareDesc(engine, id, (void *)region, 4 * BLOCK, (char *)&desc) == 0);
+    CHECK(flagcxP2pEngineGetIpcInfo(engine, region + 5, info.bytes, &hasIpc) == 0 && hasIpc);
+    memcpy(words, info.bytes + 64, sizeof words);
+    CHECK(words[0] == memory.start && words[1] == BLOCK && words[2] == 4 * BLOCK && words[3] == (64ul << 32 | 1));
+    line.tell(engine.port()), engine.accept(1), line.tell(info), line.tell(desc), line.meet();
+
+    Memory found(4 * BLOCK);
+    memory.copy(found.at(), region, found.size);
+    for (size_t block = 0; block < 3; block++) CHECK(found.holds((3 - block) * BLOCK, 1, block * BLOCK, BLOCK));
+    CHECK(memory.count("spy_opens") == onLocal());
+    flagcxP2pEngineMrDestroy(engine, id);
+    CHECK(flagcxP2pEngineReg(engine, region, 4 * BLOCK, id) == 0);
+    line.meet(), line.meet();
+  }, [](Line line) {
+    GpuMemory memory(1, 3 * BLOCK);
+    Memory host(3 * BLOCK);
+    Engine engine;
+    char *metadata;
+    CHECK(flagcxP2pEngineGetMetadata(engine, &metadata) == 0 && strstr(metadata, "?1?"));
+    delete[] metadata;
+    FlagcxP2pMr mr;
+    host.fill(1), memory.copy(memory.start, host.at(), host.size);
+    CHECK(flagcxP2pEngineReg(engine, memory.start, host.size, mr) == 0);
+    FlagcxP2pConn *conn = engine.connect(line.hear<int>());
+    Info last = line.hear<Info>(), third = last;
+    Desc whole = line.hear<Desc>();
+    CHECK(flagcxP2pEngineUpdateIpcInfo(last.bytes, whole.addr + 3 * BLOCK, whole.addr, BLOCK) == 0);
+    CHECK(flagcxP2pEngineUpdateIpcInfo(third.bytes, whole.addr + 2 * BLOCK, whole.addr, BLOCK) == 0);
+
+    // IPC info overrules a descriptor, needs none, and may be left out for a block.
+    uint64_t id;
+    char *start = (char *)memory.start;
+    CHECK(flagcxP2pEngineWriteVector(conn, {mr, mr, mr}, {start, start + BLOCK, start + 2 * BLOCK}, {BLOCK, BLOCK, BLOCK},
+                                     {whole, Desc{}, part(whole, BLOCK, BLOCK)}, 3, &id, {last.bytes, third.bytes, nullptr}) == 0);
+    CHECK(outcome(conn, id) == TOWLINE_XFER_DONE);
+    auto read = [&](size_t len) { return flagcxP2pEngineReadVector(conn, {mr}, {start}, {len}, {}, 1, &id, {third.bytes}); };
+    CHECK(read(BLOCK + 1) == -1 && said("do not fit"));
+    CHECK(read(BLOCK) == 0 && outcome(conn, id) == TOWLINE_XFER_DONE);
+    memory.copy(host.at(), memory.start, BLOCK);
+    CHECK(host.holds(0, 1, BLOCK, BLOCK));
+    line.meet(), line.meet();
+    CHECK(read(BLOCK) == -1 && said("stale"));
+    line.meet();
+  });
+}
+
 static void choosingDevices() {
   for (auto names : {"=rxe", "^rxe", "rxe:2", "mlx5"}) {
     setenv("FLAGCX_IB_HCA", names, 1);
@@ -476,7 +535,7 @@ int main(int, char **arguments) {
       NAMED(mrDestroyIsAFence), NAMED(aRegionAbove4Gib), NAMED(unpolledIdsDoNotLeak),
       NAMED(connectWaitsForThePeer), NAMED(interfaces), NAMED(ipv6), NAMED(settings),
       NAMED(endingFromAnExitHandler), NAMED(handlesDoNotCrossAFork),
-      NAMED(choosingDevices), NAMED(aGidThatIsNotThere)};
+      NAMED(gpuMemory), NAMED(choosingDevices), NAMED(aGidThatIsNotThere)};
   alarm(80);
   scenarios.at(arguments[1])();
 }

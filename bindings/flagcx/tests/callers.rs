@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use libtest_mimic::{Arguments, Failed, Trial};
+use tempfile::TempDir;
 use towline::Transport;
 
 const CRATE: &str = env!("CARGO_MANIFEST_DIR");
 
-const ON_BOTH: &[&str] = &[
+const ON_ALL: &[&str] = &[
     "asTheNixlPluginCalls",
     "asVllmCalls",
     "messages",
@@ -33,6 +34,7 @@ const ON_TCP: &[&str] = &[
     "interfaces",
     "ipv6",
 ];
+const ON_LANES: &[&str] = &["gpuMemory"];
 const IN_THE_GUEST: &[&str] = &["choosingDevices", "aGidThatIsNotThere"];
 
 /// What a scenario must have printed, between commas.
@@ -75,6 +77,7 @@ fn compile(in_guest: bool) -> Result<PathBuf, Failed> {
         run(Command::new("c++")
             .args(["-std=c++17", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", "-o"])
             .args([&partial, &Path::new(CRATE).join("tests/caller.cc"), &library()])
+            .arg("-ldl")
             .arg(format!("-Wl,--disable-new-dtags,-rpath,{folder}"))
             .args(headers.flat_map(|folder| ["-I".into(), folder])))?;
         std::fs::rename(partial, &program)?;
@@ -97,6 +100,16 @@ fn exports(caller: &Path) -> Result<(), Failed> {
     Ok(())
 }
 
+fn simulate_cuda(command: &mut Command) -> Result<TempDir, Failed> {
+    let (folder, source) =
+        (TempDir::new()?, Path::new(CRATE).join("../../tests/promises/support/simulated_cuda.c"));
+    let driver = folder.path().join("libcuda.so.1");
+    run(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&driver, &source]))?;
+    std::os::unix::fs::symlink(&driver, driver.with_extension(""))?;
+    command.env("LD_LIBRARY_PATH", folder.path());
+    Ok(folder)
+}
+
 fn scenario(caller: &Path, name: &str, transport: Transport, in_guest: bool) -> Result<(), Failed> {
     let mut command = match name {
         "exports" => return exports(caller),
@@ -114,6 +127,7 @@ fn scenario(caller: &Path, name: &str, transport: Transport, in_guest: bool) -> 
     };
     command.env("TOWLINE_TRANSPORTS", transport.to_string()).env("FLAGCX_SOCKET_IFNAME", "lo");
     command.envs(in_guest.then_some(("FLAGCX_IB_HCA", "rxe0")));
+    let _driver = (name == "gpuMemory").then(|| simulate_cuda(&mut command)).transpose()?;
     let log = run(&mut command)?;
     assert!(!log.contains("panicked"), "{log}");
     match expected_log(name).split(',').find(|words| !log.contains(words)) {
@@ -136,7 +150,11 @@ fn lack(name: &str, transport: Transport, in_guest: bool) -> Option<String> {
 fn main() {
     static CALLER: std::sync::OnceLock<Result<PathBuf, Failed>> = std::sync::OnceLock::new();
     let in_guest = std::env::var_os("RDMA_GUEST").is_some();
-    let cases = [(Transport::Tcp, [ON_BOTH, ON_TCP]), (Transport::Verbs, [ON_BOTH, IN_THE_GUEST])];
+    let cases = [
+        (Transport::Tcp, vec![ON_ALL, ON_LANES, ON_TCP]),
+        (Transport::Local, vec![ON_ALL, ON_LANES]),
+        (Transport::Verbs, vec![ON_ALL, IN_THE_GUEST]),
+    ];
     let trials = cases.into_iter().flat_map(|(transport, names)| {
         names.concat().into_iter().map(move |name| {
             let lack = lack(name, transport, in_guest);

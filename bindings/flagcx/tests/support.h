@@ -1,5 +1,6 @@
 // What the C++ scenarios share.
 
+#include <dlfcn.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -24,6 +25,8 @@ using Desc = FlagcxP2pRdmaDesc;
 constexpr size_t KIB = 1024;
 
 inline bool said(const char *words) { return strstr(towlineLastError(), words); }
+
+inline bool onLocal() { return std::string(getenv("TOWLINE_TRANSPORTS")) == "local"; }
 
 // A line to the other process.
 struct Line {
@@ -78,6 +81,27 @@ struct Memory {
   }
 };
 
+// Memory of the simulated driver, on a GPU that it leaves current.
+struct GpuMemory {
+  void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+  uint64_t start;
+
+  template <typename... T> void call(const char *name, T... arguments) {
+    CHECK(((int (*)(T...))dlsym(driver, name))(arguments...) == 0);
+  }
+  long count(const char *name) { return *(volatile long *)dlsym(driver, name); }
+
+  GpuMemory(int gpu, size_t size) {
+    void *context;
+    call("cuInit", 0), call("cuDevicePrimaryCtxRetain", &context, 100 + gpu), call("cuCtxPushCurrent_v2", context);
+    call("cuMemAlloc_v2", &start, size);
+  }
+  void copy(uint64_t to, uint64_t from, size_t len) {
+    void *stream;
+    call("cuStreamCreate", &stream, 1), call("cuMemcpyAsync", to, from, len, stream), call("cuStreamSynchronize", stream);
+  }
+};
+
 struct Engine {
   FlagcxP2pEngine *handle = flagcxP2pEngineCreate();
 
@@ -107,11 +131,11 @@ struct Engine {
     CHECK(conn);
     return conn;
   }
-  FlagcxP2pConn *accept() {
+  FlagcxP2pConn *accept(int itsGpu = 0) {
     char ip[64];
     int gpu = -1;
     FlagcxP2pConn *conn = flagcxP2pEngineAccept(handle, ip, sizeof ip, &gpu);
-    CHECK(conn && std::string(ip) == "127.0.0.1" && gpu == 0);
+    CHECK(conn && std::string(ip) == "127.0.0.1" && gpu == itsGpu);
     return conn;
   }
 };

@@ -9,7 +9,7 @@ use crate::region::{Region, access};
 use crate::transfer::Transfer;
 
 /// In the order of `towline.Stats`.
-type Stats = (Option<String>, u64, u64, u64, u64, f64, f64, f64);
+type Stats = (Option<String>, u64, u64, u64, u64, u64, f64, f64, f64);
 
 #[pyclass(frozen, eq, hash, module = "towline._native")]
 #[derive(PartialEq, Eq, Hash)]
@@ -33,6 +33,11 @@ impl Connection {
         Ok(self.0.get()?.peer_address())
     }
 
+    #[getter]
+    fn is_local(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_local())
+    }
+
     fn stats(&self) -> PyResult<Stats> {
         let stats = self.0.get()?.stats();
         let [p50, p99, max] = [stats.latency.p50, stats.latency.p99, stats.latency.max]
@@ -42,6 +47,7 @@ impl Connection {
             transport,
             stats.bytes_sent,
             stats.bytes_received,
+            stats.bytes_pulled,
             stats.transfers,
             stats.errors,
             p50,

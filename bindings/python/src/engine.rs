@@ -70,6 +70,16 @@ impl Engine {
         Region::lend(self.0.get()?, buffer)
     }
 
+    fn lend_device(
+        &self,
+        address: usize,
+        len: usize,
+        is_read_only: bool,
+        owner: Bound<'_, PyAny>,
+    ) -> PyResult<Region> {
+        Region::lend_device(self.0.get()?, (address, len, is_read_only), owner)
+    }
+
     fn listen(&self, address: String) -> PyResult<Operation> {
         let engine = self.0.get()?.clone();
         Ok(Operation::new(

@@ -11,7 +11,7 @@ use pyo3::types::PyBytes;
 use tokio_util::sync::CancellationToken;
 use towline::{ConnectionState, Error, ErrorKind, Notification, Result};
 use towline_bindings::{
-    Direction, Node, Overlap, Peer, Request, Status, listen_everywhere, unless_stopped,
+    Direction, Node, Overlap, Peer, Place, Request, Status, listen_everywhere, unless_stopped,
     with_brackets,
 };
 
@@ -125,7 +125,8 @@ impl Mooncake {
             let mut ids = Vec::new();
             let all = addresses.into_iter().zip(lengths).try_for_each(|(address, len)| {
                 // SAFETY: Mooncake's interface makes it the caller's duty to keep the memory.
-                unsafe { registry.lend(address, len, Overlap::Refused) }.map(|id| ids.push(id))
+                unsafe { registry.lend(address, len, Place::Anywhere, Overlap::Refused) }
+                    .map(|id| ids.push(id))
             });
             all.inspect_err(|_| registry.remove(&ids))
         });

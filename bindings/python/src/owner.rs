@@ -5,16 +5,15 @@
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::PyMemoryView;
 
 /// Each registration empties it first, so the live regions bound it.
-static RELEASED: Mutex<Vec<Py<PyMemoryView>>> = Mutex::new(Vec::new());
+static RELEASED: Mutex<Vec<Py<PyAny>>> = Mutex::new(Vec::new());
 
-pub(crate) struct Owner(Option<Py<PyMemoryView>>);
+pub(crate) struct Owner(Option<Py<PyAny>>);
 
 impl Owner {
-    pub(crate) fn new(view: Bound<'_, PyMemoryView>) -> Self {
-        Self(Some(view.unbind()))
+    pub(crate) fn new(object: Bound<'_, PyAny>) -> Self {
+        Self(Some(object.unbind()))
     }
 }
 
@@ -25,6 +24,6 @@ impl Drop for Owner {
 }
 
 #[pyfunction]
-pub(crate) fn take_released() -> Vec<Py<PyMemoryView>> {
+pub(crate) fn take_released() -> Vec<Py<PyAny>> {
     std::mem::take(&mut RELEASED.lock())
 }

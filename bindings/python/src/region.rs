@@ -48,7 +48,7 @@ impl Region {
         let (start, len, is_read_only) =
             (buffer.buf_ptr().expose_provenance(), buffer.len_bytes(), buffer.readonly());
         drop(buffer);
-        let owner = Owner::new(view);
+        let owner = Owner::new(view.into_any());
         // Pinning for RDMA is slow.
         let region = object.py().detach(move || {
             let start = std::ptr::with_exposed_provenance_mut(start);
@@ -56,9 +56,34 @@ impl Region {
             // references only into `bytes` objects, which are read-only.
             unsafe {
                 if is_read_only {
-                    engine.lend_read_only(start, len, owner)
+                    engine.lend_host_read_only(start, len, owner)
                 } else {
-                    engine.lend(start, len, owner)
+                    engine.lend_host(start, len, owner)
+                }
+            }
+        });
+        Ok(Self(OfProcess::new(region.or_raise()?)))
+    }
+
+    #[allow(unsafe_code)]
+    pub(crate) fn lend_device(
+        engine: &towline::Engine,
+        (address, len, is_read_only): (usize, usize, bool),
+        object: Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let (py, owner) = (object.py(), Owner::new(object));
+        let region = py.detach(move || {
+            // Without a driver this says so, where lending could only say that the address is bad.
+            towline::Gpu::list()?;
+            let start = std::ptr::with_exposed_provenance_mut(address);
+            // SAFETY: the object keeps these bytes in place while it lives, and Rust cannot point
+            // into a device.
+            unsafe {
+                match (len, is_read_only) {
+                    // An empty tensor has no address.
+                    (0, _) => engine.alloc(0),
+                    (_, true) => engine.lend_read_only(start, len, owner),
+                    (_, false) => engine.lend(start, len, owner),
                 }
             }
         });
@@ -76,6 +101,11 @@ impl Region {
     #[getter]
     fn address(&self) -> PyResult<usize> {
         Ok(self.0.get()?.as_ptr().expose_provenance())
+    }
+
+    #[getter]
+    fn gpu(&self) -> PyResult<Option<u32>> {
+        Ok(self.0.get()?.gpu())
     }
 
     fn copy_in(&self, py: Python<'_>, offset: u64, data: PyBuffer<u8>) -> PyResult<()> {

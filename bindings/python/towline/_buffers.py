@@ -65,15 +65,42 @@ def payload(value: Payload) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(memoryview(value))
 
 
-def _tensor_bytes(tensor: Any) -> Any:
-    torch = sys.modules["torch"]
-    if tensor.device.type != "cpu":
-        message = f"the tensor is on {tensor.device}, and only host memory is supported"
+def _check_tensor(tensor: Any) -> None:
+    if tensor.device.type not in ("cpu", "cuda"):
+        message = f"the tensor is on {tensor.device}, and only cpu and cuda are supported"
         raise error_of("unsupported", message)
-    if tensor.layout != torch.strided or not tensor.is_contiguous():
+    if tensor.layout != sys.modules["torch"].strided or not tensor.is_contiguous():
         raise InvalidInputError(_STRIDED.format("a tensor"))
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidInputError("cannot use a conjugated or negated view; resolve it first")
+
+
+def device_range(buffer: Any) -> tuple[int, int, bool, object] | None:
+    """For GPU memory: its address and length, whether it is read-only, and what keeps it alive."""
+    if _is_a(buffer, "torch", "Tensor"):
+        # Its `__cuda_array_interface__` refuses bfloat16.
+        _check_tensor(buffer)
+        on_gpu = buffer.device.type == "cuda"
+        return (
+            (buffer.data_ptr(), buffer.nbytes, False, buffer.untyped_storage()) if on_gpu else None
+        )
+    if (interface := getattr(buffer, "__cuda_array_interface__", None)) is None:
+        return None
+    item = re.fullmatch(r"[<>|][biufcmMSV](\d+)(\[.*\])?", interface["typestr"])
+    if item is None or interface.get("mask") is not None:
+        raise InvalidInputError("cannot use a device array that is masked, or not of plain items")
+    length, shape = int(item[1]), interface["shape"]
+    strides = interface.get("strides") or [None] * len(shape)
+    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if extent > 1 and stride not in (None, length) and 0 not in shape:
+            raise InvalidInputError(_STRIDED.format("a device array"))
+        length *= extent
+    address, is_read_only = interface["data"]
+    return count("its address", address), count("its length", length), bool(is_read_only), buffer
+
+
+def _tensor_bytes(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
     # As bytes, since NumPy lacks bfloat16. From here on torch refuses to resize the storage.
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
@@ -93,6 +120,8 @@ def _is_a(value: object, module: str, name: str) -> bool:
 
 def byte_view(buffer: Any) -> memoryview:
     """The very bytes of a tensor, an array or any other buffer."""
+    if device_range(buffer) is not None:
+        raise InvalidInputError("this takes only host memory")
     if _is_a(buffer, "torch", "Tensor"):
         buffer = _tensor_bytes(buffer)
     elif _is_a(buffer, "numpy", "ndarray"):

@@ -48,6 +48,8 @@ class Stats:
     transport: str | None
     bytes_sent: int
     bytes_received: int
+    bytes_pulled: int
+    """Those received that were copied straight from the memory of a peer on this host."""
     transfers: int
     errors: int
     latency_p50: float
@@ -76,6 +78,11 @@ class Connection:
     @property
     def peer_address(self) -> str:
         return self._native.peer_address
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it is connected, and a trial has shown that the peer is on this host."""
+        return self._native.is_local
 
     def stats(self) -> Stats:
         return Stats(*self._native.stats())

@@ -5,7 +5,7 @@ import weakref
 from typing import Any, Self
 
 from . import _native
-from ._buffers import byte_view, size
+from ._buffers import byte_view, device_range, size
 from ._connection import Connection
 from ._errors import InvalidInputError, error_of
 from ._lifetime import open_engines
@@ -76,8 +76,13 @@ class Engine:
         """Registers a contiguous NumPy array, torch tensor or other buffer, without copying it.
 
         A read-only one can be the source of transfers, but not their destination.
+
+        It also takes a CUDA tensor, and whatever has `__cuda_array_interface__`. Transfers wait for
+        no CUDA stream, so let the kernels that use the memory finish first.
         """
         _native.take_released()
+        if (found := device_range(buffer)) is not None:
+            return self._adopt(self._native.lend_device(*found), is_allocated=False)
         return self._adopt(self._native.lend(byte_view(buffer)), is_allocated=False)
 
     def alloc(self, nbytes: int | str) -> Region:

@@ -37,6 +37,11 @@ class Region:
         """The virtual address of its first byte."""
         return self._native.address
 
+    @property
+    def gpu(self) -> int | None:
+        """The index of the GPU that it is on, or None for host memory."""
+        return self._native.gpu
+
     def view(self) -> memoryview:
         """The bytes of an allocated region, for `numpy.frombuffer` or `torch.frombuffer`."""
         if not self._is_allocated:

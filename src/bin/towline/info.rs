@@ -3,7 +3,7 @@
 use anyhow::Result;
 use indicatif::HumanBytes;
 use rustix::process::{Resource, getrlimit};
-use towline::{Config, Engine, Interface, IoDriver, RdmaPort, Transport};
+use towline::{Config, Engine, Gpu, Interface, IoDriver, RdmaPort, Transport};
 
 use crate::terminal::say;
 
@@ -28,6 +28,13 @@ pub fn run() -> Result<()> {
             transport.probe_with(&config),
             if allowed { "works" } else { "works, but TOWLINE_TRANSPORTS leaves it out" },
         )?;
+    }
+    say("\nGPUs")?;
+    match Gpu::list() {
+        Ok(gpus) => gpus.iter().try_for_each(|Gpu { index, name, pci_address, .. }| {
+            say(format_args!("  {index:<7}{name}, PCI {pci_address}"))
+        })?,
+        Err(reason) => say(format_args!("  none: {reason}"))?,
     }
     interfaces(&config)?;
     let ports = RdmaPort::list(&config).unwrap_or_default();

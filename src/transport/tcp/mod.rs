@@ -1,27 +1,21 @@
-//! TCP: each shard is a lane, a socket of its own with a reader and a writer on one worker.
+//! TCP: the socket under a lane.
 //!
 //! **No lease waits for the peer.** The kernel is given registered memory only for calls that
 //! cannot block. So a fence takes one copy's time whatever the peer does, and cuts nobody off.
 
-mod buffer;
-mod driver;
-mod lane;
 mod options;
-mod reader;
 mod socket;
-mod writer;
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Type};
 
-pub(crate) use driver::Driver;
-pub(crate) use lane::open as open_lane;
 pub(crate) use options::socket;
+pub(super) use socket::{Socket, try_ring, watch};
 
 use crate::error::{Error, Result};
 
-fn any_socket() -> Result<Socket> {
-    Socket::new(Domain::IPV4, Type::STREAM, None)
-        .or_else(|_| Socket::new(Domain::IPV6, Type::STREAM, None))
+fn any_socket() -> Result<socket2::Socket> {
+    socket2::Socket::new(Domain::IPV4, Type::STREAM, None)
+        .or_else(|_| socket2::Socket::new(Domain::IPV6, Type::STREAM, None))
         .map_err(|error| Error::io("cannot open a socket", &error))
 }
 

@@ -13,9 +13,9 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio_uring::{OneshotOutputTransform, UnsubmittedOneshot};
 
-use super::buffer::Buffer;
 use crate::config::IoDriver;
 use crate::memory::Scatter;
+use crate::transport::lane::{Buffer, Direction, Moved};
 
 /// The kernel takes 1,024 iovecs, and the buffer needs one.
 const MAX_SPANS: usize = 1023;
@@ -23,22 +23,9 @@ const MAX_SPANS: usize = 1023;
 /// system calls and a turn of the runtime, with caches that the last copy has just flushed.
 const LONG_CALL: usize = 64 << 10;
 
-pub(super) enum Socket {
+pub(in crate::transport) enum Socket {
     Uring(Arc<socket2::Socket>),
     Epoll(AsyncFd<Arc<socket2::Socket>>),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Direction {
-    In,
-    Out,
-}
-
-/// What one call moved.
-pub(super) struct Moved {
-    pub(super) bytes: usize,
-    /// The socket could not fill the call, so the next one should wait first.
-    pub(super) drained: bool,
 }
 
 /// A call's arguments, and everything that they point into.
@@ -50,18 +37,20 @@ struct Call {
 }
 
 impl Socket {
-    pub(super) fn new(socket: Arc<socket2::Socket>, driver: IoDriver) -> io::Result<Self> {
+    pub(in crate::transport) fn new(
+        socket: Arc<socket2::Socket>,
+        driver: IoDriver,
+    ) -> io::Result<Self> {
         // Older kernels will not wait in the ring on a non-blocking socket.
         socket.set_nonblocking(driver == IoDriver::Epoll)?;
         Ok(match driver {
             IoDriver::Uring => Self::Uring(socket),
-            // SAFETY: the `Arc` keeps the descriptor open, and nothing replaces it.
-            IoDriver::Epoll => Self::Epoll(unsafe { AsyncFd::register(socket) }?),
+            IoDriver::Epoll => Self::Epoll(watch(socket, Interest::READABLE | Interest::WRITABLE)?),
         })
     }
 
     /// Waits until a call in this direction is worth making. Await it to the end.
-    pub(super) async fn ready(&self, direction: Direction) -> io::Result<()> {
+    pub(in crate::transport) async fn ready(&self, direction: Direction) -> io::Result<()> {
         match self {
             Self::Uring(socket) => {
                 let events = if direction == Direction::In { libc::POLLIN } else { libc::POLLOUT };
@@ -73,7 +62,7 @@ impl Socket {
     }
 
     /// Sends the buffer's bytes and then the scatter's, as far as it can without waiting.
-    pub(super) async fn send(
+    pub(in crate::transport) async fn send(
         &self,
         buffer: &mut Buffer,
         scatter: &mut Scatter,
@@ -91,7 +80,7 @@ impl Socket {
 
     /// Receives into the scatter, and then up to `room` bytes into the buffer. It may wait for the
     /// peer only if the scatter is empty. The end of the stream is an error.
-    pub(super) async fn receive(
+    pub(in crate::transport) async fn receive(
         &self,
         scatter: &mut Scatter,
         buffer: &mut Buffer,
@@ -155,6 +144,15 @@ impl Socket {
             Err(error) => Err(error),
         }
     }
+}
+
+/// Registers a socket with this thread's epoll.
+pub(in crate::transport) fn watch(
+    socket: Arc<socket2::Socket>,
+    interest: Interest,
+) -> io::Result<AsyncFd<Arc<socket2::Socket>>> {
+    // SAFETY: the `Arc` keeps the descriptor open, and nothing replaces it.
+    Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
 }
 
 fn interest(direction: Direction) -> Interest {
@@ -221,7 +219,7 @@ async fn submit<D: Unpin + 'static>(entry: squeue::Entry, data: D) -> (io::Resul
 }
 
 /// Sends a byte through the ring, since a sandbox may allow rings and refuse their socket calls.
-pub(super) async fn try_ring() -> io::Result<()> {
+pub(in crate::transport) async fn try_ring() -> io::Result<()> {
     let (near, _far) = std::os::unix::net::UnixStream::pair()?;
     let mut buffer = Buffer::default();
     buffer.bytes.push(0);

@@ -197,6 +197,7 @@ impl Flight {
             if tables.replace((group.region, group.grant)) != Some((group.region, group.grant)) {
                 (near, far) = Default::default();
             }
+            let on_device = plan.region(group.region).accelerator().is_some();
             for ((mut here, mut left), (there, _)) in group.local().zip(group.remote()) {
                 let mut there = if loan.is_some() { position + (budget - room) } else { there };
                 while left > 0 {
@@ -225,6 +226,9 @@ impl Flight {
                             break 'chain;
                         }
                         chain.push(writes, local, remote, len as u32);
+                    }
+                    if on_device {
+                        chain.forbid_inline();
                     }
                     (here, there, left, room) = (here + len, there + len, left - len, room - len);
                 }

@@ -39,7 +39,13 @@ impl Link {
     pub(crate) fn shape(&self, lanes: usize) -> Shape {
         let (shards, width) = (if lanes == 0 { 2 } else { lanes }, self.initiator.queue_pairs());
         let window = 2 * WINDOW_BYTES * width as u64 / (shards as u64 - 1).max(1);
-        Shape { shards, width, slice_bytes: limits::SLICE_BYTES as u64, window }
+        Shape {
+            shards,
+            width,
+            slice_bytes: limits::SLICE_BYTES as u64,
+            window,
+            within_process: false,
+        }
     }
 
     /// Opens queue pairs now, and not for the first slice.

@@ -23,6 +23,7 @@ mod holds;
 mod hosted;
 mod initiator;
 mod link;
+mod nearness;
 mod pairs;
 mod pinning;
 mod pipe;

@@ -2,13 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
 use super::ffi::MemoryRegion;
 use super::pools::Pools;
-use super::{Device, failed};
+use super::{Device, failed, nearness};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
@@ -64,6 +65,8 @@ fn register(
     let nics = || devices.iter().flat_map(|device| device.ports.iter().map(move |_| device));
     let (mut local, mut pins) = (KeyMap::new(nics().count()), Vec::new());
     let mut remote = local.clone();
+    memory.promote_all();
+    let dma_buf = dma_buf_of(memory);
     for offset in (0..len).step_by(piece as usize) {
         let (start, part) = (memory.base().wrapping_add(offset as usize), piece.min(len - offset));
         let (mut local_keys, mut remote_keys) = (Vec::new(), Vec::new());
@@ -73,13 +76,22 @@ fn register(
                 let (writable, relaxed) = (memory.is_writable(), config.rdma_relaxed_ordering);
                 // SAFETY: the range lies in `memory`, whose bytes outlive its pins and are never
                 // behind a reference.
-                unsafe { device.context.register(start, part as usize, writable, relaxed) }
+                let by = |dma_buf| unsafe {
+                    device.context.register(start, part as usize, dma_buf, writable, relaxed)
+                };
+                // By address, a GPU's memory needs its driver's peer-memory module.
+                match dma_buf.as_ref().map(|(file, first)| by(Some((file.as_fd(), first + offset))))
+                {
+                    Some(Ok(pin)) => Ok(pin),
+                    _ => by(None),
+                }
             });
             let pin = pin.transpose().map_err(|error| {
                 let (name, locked) = (device.name(), len.saturating_mul(devices.len() as u64));
-                let doing = format!(
-                    "cannot register {len} bytes with {name} ({locked} bytes of locked memory over all devices)"
-                );
+                let doing = match memory.accelerator() {
+                    Some(_) => format!("cannot register {len} bytes of GPU memory with {name}, by dma-buf or nvidia-peermem"),
+                    None => format!("cannot register {len} bytes with {name} ({locked} bytes of locked memory over all devices)"),
+                };
                 failed(doing, &error)
             })?;
             let (local_key, remote_key) =
@@ -91,12 +103,28 @@ fn register(
         local.push(start.addr() as u64, part, &local_keys);
         remote.push(start.addr() as u64, part, &remote_keys);
     }
-    if let Some(node) = node_of(memory) {
-        let far = nics().map(|device| device.numa_node.is_some_and(|its| its != node));
-        local.far = far.enumerate().map(|(nic, far)| u16::from(far) << nic).sum();
-        remote.far = local.far;
-    }
+    let far: Vec<bool> = match memory.accelerator() {
+        Some(accelerator) => {
+            nearness::far_from(&accelerator.gpu, nics().map(|device| &*device.context.sysfs))
+        }
+        None => {
+            let node = node_of(memory);
+            nics()
+                .map(|device| node.zip(device.numa_node).is_some_and(|(ours, its)| its != ours))
+                .collect()
+        }
+    };
+    local.far = far.into_iter().enumerate().map(|(nic, far)| u16::from(far) << nic).sum();
+    remote.far = local.far;
     Ok((Keys { local, remote }, pins))
+}
+
+/// For device memory: a dma-buf of the pages around it, and the offset of its first byte.
+fn dma_buf_of(memory: &Memory) -> Option<(OwnedFd, u64)> {
+    let (start, page) = (memory.base().addr() as u64, rustix::param::page_size() as u64);
+    let pages = start - start % page..(start + memory.len()).next_multiple_of(page);
+    let exposed = memory.accelerator()?.device.expose(pages);
+    Some((exposed.inspect_err(|error| tracing::debug!(%error, "no dma-buf")).ok()?, start % page))
 }
 
 /// The NUMA node of pinned memory, if samples from all over it agree.

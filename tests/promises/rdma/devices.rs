@@ -41,7 +41,7 @@ fn by_rdma(connection: &Connection) -> u64 {
 }
 
 async fn verbs_is_chosen_when_both_ends_have_it(path: Path) {
-    let any = || path.engine_with(|config| config.transports = Transport::ALL.to_vec());
+    let any = || path.engine_with(|config| config.transports.push(Transport::Tcp));
     let without = path.engine_with(|config| {
         (config.transports, config.rdma_library) = (Transport::ALL.to_vec(), "libabsent.so".into());
     });

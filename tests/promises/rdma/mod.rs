@@ -2,5 +2,6 @@
 
 pub mod devices;
 pub mod fences;
+pub mod gpu;
 pub mod mock_peer;
 pub mod rails;

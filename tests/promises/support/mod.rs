@@ -1,7 +1,10 @@
+pub mod library;
 pub mod log;
+pub mod path;
 pub mod peer;
 pub mod proxy;
 pub mod raw;
+pub mod ring;
 pub mod spy;
 pub mod wire;
 
@@ -10,9 +13,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use towline::*;
 
 pub use log::Log;
+pub use path::{Memory, Path, Pull};
 pub use peer::Peer;
 pub use proxy::{Flow, Proxy};
 pub use wire::{Wire, lacks_wires};
@@ -64,15 +69,11 @@ fn rdma_device() -> String {
         .clone()
 }
 
-#[derive(Clone, Copy)]
-pub struct Path {
-    pub name: &'static str,
-    pub transport: Transport,
-    pub driver: IoDriver,
-}
-
 impl Path {
     pub fn lacks(self) -> Option<String> {
+        if self.memory == Memory::RealGpu {
+            return Some("needs a GPU: scripts/test-gpu".into());
+        }
         self.driver.probe().and(self.transport.probe()).err().map(|reason| reason.to_string())
     }
 
@@ -94,6 +95,7 @@ impl Path {
         (config.transports, config.io) = (vec![self.transport], Some(self.driver));
         (config.workers, config.tcp_lanes, config.tcp_slice_size) = (2, LANES - 1, MIB);
         (config.timeout, config.peer_timeout, config.connect_timeout) = (LONG, LONG, LONG);
+        config.local_pull = self.pull != Pull::Never;
         if self.is_rdma() {
             // The device retries for 8.6 s, so that a wire that is held is not a rail that is dead.
             (config.rdma_devices, config.rdma_rail_timeout, config.rdma_ack_timeout) =
@@ -196,7 +198,8 @@ pub fn noise(seed: u64, len: u64) -> Vec<u8> {
 }
 
 pub fn filled(engine: &Engine, bytes: &[u8]) -> Region {
-    let region = engine.alloc(bytes.len() as u64).unwrap();
+    let (len, on_host) = (bytes.len() as u64, path::CURRENT.get().unwrap().memory == Memory::Host);
+    let region = if on_host { engine.alloc(len) } else { engine.alloc_on_gpu(0, len) }.unwrap();
     region.copy_in(0, bytes).unwrap();
     region
 }
@@ -276,4 +279,14 @@ pub fn proc_number(path: &str, name: &str) -> u64 {
     let text = std::fs::read_to_string(path).unwrap();
     let line = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap();
     line.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// A seccomp filter that fails one system call.
+pub fn refusing(call: libc::c_long, errno: i32) -> BpfProgram {
+    let (refuse, architecture) =
+        (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into().unwrap());
+    SeccompFilter::new([(call, vec![])].into(), SeccompAction::Allow, refuse, architecture)
+        .unwrap()
+        .try_into()
+        .unwrap()
 }

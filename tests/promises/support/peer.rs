@@ -7,7 +7,7 @@ use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, kill_process, prlimit,
     set_parent_process_death_signal, waitpid,
 };
-use towline::{Access, Batch, Config, Connection};
+use towline::{Access, Connection};
 
 use super::{Path, filled, noise};
 
@@ -33,8 +33,24 @@ impl Peer {
         Self::spawn(command, path, len, "127.0.0.1:0")
     }
 
-    pub fn start_on_own_host(path: Path, len: u64) -> Self {
-        Self::spawn(crate::on_own_host("peer"), path, len, "[::]:0")
+    pub fn start_on_own_host(path: Path, len: u64, variables: &[(&str, &str)]) -> Self {
+        let mut command = crate::on_own_host("peer");
+        command.envs(variables.iter().copied());
+        Self::spawn(command, path, len, "[::]:0")
+    }
+
+    /// As process 1 of namespaces of its own, with no address randomised.
+    pub fn start_in_container(path: Path, len: u64) -> Self {
+        let mut command = Command::new("unshare");
+        command.args(["--pid", "--mount-proc", "--kill-child", "setarch", "-R"]);
+        command.arg(std::env::current_exe().unwrap()).env(crate::ROLE, "peer");
+        Self::spawn(command, path, len, "127.0.0.1:0")
+    }
+
+    /// Makes it clear its region, READ `noise(seed)` from "kv" at `address`, and say how much it pulled.
+    pub fn fetch(&mut self, address: impl ToString, seed: u64) -> u64 {
+        writeln!(self.child.stdin.as_mut().unwrap(), "{seed} {}", address.to_string()).unwrap();
+        self.hear().parse().unwrap()
     }
 
     pub fn pid(&self) -> u32 {
@@ -85,7 +101,7 @@ impl Peer {
     }
 
     /// Makes it READ all of "kv" at `address`, again and again until a read fails. It then says
-    /// the error's kind, and whether each of its bytes is still from `noise(1)` or `noise(2)`.
+    /// the error's kind, unless it has found a byte that is not from `noise(1)` or `noise(2)`.
     pub fn read_in_a_loop(&mut self, address: impl ToString) {
         writeln!(self.child.stdin.as_mut().unwrap(), "read {}", address.to_string()).unwrap();
     }
@@ -112,12 +128,20 @@ impl Drop for Peer {
 }
 
 pub fn main() {
+    if let Ok(user) = std::env::var("PEER_USER") {
+        let user = rustix::process::Uid::from_raw(user.parse().unwrap());
+        rustix::thread::set_thread_res_uid(user, user, user).unwrap();
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::Dumpable)
+            .unwrap();
+    }
     set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
     let [_, path, len, address] = std::env::args().collect::<Vec<_>>().try_into().unwrap();
-    let engine =
-        crate::paths().into_iter().find(|known| known.name == path).unwrap().engine_with(
-            |config| config.max_handshakes = Config::from_env().unwrap().max_handshakes,
-        );
+    let path = super::path::PATHS.into_iter().find(|known| known.name == path).unwrap();
+    let engine = super::path::CURRENT.get_or_init(|| path).engine_with(|config| {
+        for name in ["TOWLINE_MAX_HANDSHAKES", "TOWLINE_TRANSPORTS"] {
+            config.set(name, &std::env::var(name).unwrap_or_default()).unwrap();
+        }
+    });
     let len = len.parse().unwrap();
     let region = filled(&engine, &noise(2, len));
     let _grant = region.grant(.., Access::ReadWrite).unwrap().publish("kv").unwrap();
@@ -128,14 +152,30 @@ pub fn main() {
             let start = if verb == "read" { Connection::read } else { Connection::write };
             let connection = engine.session(address).await.unwrap();
             let remote = connection.lookup("kv").await.unwrap();
+            if let Ok(seed) = verb.parse() {
+                region.copy_in(0, &vec![0; len as usize]).unwrap();
+                connection.read(super::whole(&region, &remote)).await.unwrap();
+                super::assert_holds(&region, &noise(seed, len));
+                println!("{}", connection.stats().bytes_pulled);
+                continue;
+            }
+            let (ours, theirs, mut sample) = (noise(2, len), noise(1, len), [0]);
             let error = loop {
-                if let Err(error) =
-                    start(&connection, Batch::single(&region, 0, &remote, 0, len)).await
-                {
+                if let Err(error) = start(&connection, super::whole(&region, &remote)).await {
                     break error;
                 }
+                for at in (0..len as usize).step_by(4001) {
+                    region.copy_out(at as u64, &mut sample).unwrap();
+                    assert!(
+                        [ours[at], theirs[at]].contains(&sample[0]),
+                        "a success gave later contents"
+                    );
+                }
             };
-            super::assert_each_byte_from(&region, &noise(2, len), &noise(1, len));
+            // A pull that was frozen half-way may have copied anything, and has failed for that.
+            if path.pull == super::Pull::Never {
+                super::assert_each_byte_from(&region, &ours, &theirs);
+            }
             println!("{:?}", error.kind());
         }
     });

@@ -1,15 +1,16 @@
-//! A TCP proxy that holds bytes back, as a slow network would. With a wire, what is asked of any
-//! lane happens to all RDMA traffic.
+//! A proxy that holds bytes back, as a slow network would. With a wire, what is asked of any lane
+//! happens to all RDMA traffic. Local lanes end at its own rings, so nothing is lent across it.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::net::{TcpListener, TcpStream};
+use rustix::fs::SealFlags;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::{mpsc, watch};
 
+use super::ring::{self, Ring};
 use super::{LANES, Wire};
 
 /// One direction of one socket. Sockets count from 0 in the order in which they connect, so a
@@ -55,22 +56,12 @@ impl Proxy {
             Self { address: listener.local_addr().unwrap(), wire: None, state: Arc::default() };
         let state = Arc::clone(&proxy.state);
         tokio::spawn(async move {
-            for socket in 0.. {
+            loop {
                 let (near, _) = listener.accept().await.unwrap();
-                state.send_modify(|state| state.sockets += 1);
+                let socket = count_socket(&state);
                 let Ok(far) = TcpStream::connect(target).await else { continue };
                 near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
-                let ((near_in, near_out), (far_in, far_out)) =
-                    (near.into_split(), far.into_split());
-                let up = relay(Arc::clone(&state), Flow::Up(socket), near_in, far_out);
-                let down = relay(Arc::clone(&state), Flow::Down(socket), far_in, near_out);
-                let mut state = state.subscribe();
-                tokio::spawn(async move {
-                    tokio::select! {
-                        _ = async { tokio::join!(up, down) } => {}
-                        _ = async { state.wait_for(|state| state.cut.contains(&socket)).await.is_ok() } => {}
-                    }
-                });
+                tokio::spawn(relay_both(Arc::clone(&state), socket, near, far));
             }
         });
         proxy
@@ -156,16 +147,76 @@ impl Proxy {
     }
 }
 
+fn count_socket(state: &watch::Sender<State>) -> usize {
+    let mut socket = 0;
+    state.send_modify(|state| (socket, state.sockets) = (state.sockets, state.sockets + 1));
+    socket
+}
+
+/// Makes a `Welcome` name a hatch of ours.
+fn divert_hatch(state: &Arc<watch::Sender<State>>, bytes: &mut [u8]) {
+    const KEY: &[u8] = b"\xa5hatch\xc4\x10";
+    let Some(at) = bytes.windows(KEY.len()).position(|window| window == KEY) else { return };
+    let name = &mut bytes[at + KEY.len()..][..16];
+    let (real, state) = (ring::hatch_path(name), Arc::clone(state));
+    name[0] ^= 1;
+    let listener = UnixListener::bind(ring::hatch_path(name)).unwrap();
+    tokio::spawn(async move {
+        // The dialler's trial comes first, and is not counted.
+        for is_lane in (0..).map(|knock| knock > 0) {
+            let (near, _) = listener.accept().await.unwrap();
+            let socket = if is_lane { count_socket(&state) } else { 0 };
+            tokio::spawn(relay_lane(Arc::clone(&state), socket, near, real.clone()));
+        }
+    });
+}
+
+async fn relay_lane(
+    state: Arc<watch::Sender<State>>,
+    socket: usize,
+    mut near: UnixStream,
+    real: String,
+) -> std::io::Result<()> {
+    let mut far = UnixStream::connect(real).await?;
+    near.write_all(&ring::read_message(&mut far, true).await?).await?;
+    far.write_all(&ring::read_message(&mut near, true).await?).await?;
+    let theirs = ring::receive_file(&near).await?;
+    let ours = ring::memory_file(ring::FILE_BYTES, SealFlags::SHRINK);
+    ring::send_file(&far, &ours)?;
+    near.write_all(&ring::read_message(&mut far, false).await?).await?;
+    relay_both(state, socket, Ring::start(near, &theirs, 1).1, Ring::start(far, &ours, 0).1).await;
+    Ok(())
+}
+
+async fn relay_both<S: AsyncRead + AsyncWrite>(
+    state: Arc<watch::Sender<State>>,
+    socket: usize,
+    near: S,
+    far: S,
+) {
+    let ((near_in, near_out), (far_in, far_out)) = (tokio::io::split(near), tokio::io::split(far));
+    let up = relay(Arc::clone(&state), Flow::Up(socket), near_in, far_out);
+    let down = relay(Arc::clone(&state), Flow::Down(socket), far_in, near_out);
+    let mut state = state.subscribe();
+    tokio::select! {
+        _ = async { tokio::join!(up, down) } => {}
+        _ = async { state.wait_for(|state| state.cut.contains(&socket)).await.is_ok() } => {}
+    }
+}
+
 async fn relay(
     state: Arc<watch::Sender<State>>,
     flow: Flow,
-    mut from: OwnedReadHalf,
-    mut to: OwnedWriteHalf,
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
 ) {
     let (queue, mut queued) = mpsc::unbounded_channel();
     let take = async {
         let (queue, mut chunk, mut carried) = (queue, vec![0; 64 << 10], 0);
         while let Ok(len @ 1..) = from.read(&mut chunk).await {
+            if carried < 1024 {
+                divert_hatch(&state, &mut chunk[..len]);
+            }
             state.send_modify(|state| {
                 *state.held.entry(flow).or_default() += len as u64;
                 if carried < 1024 {

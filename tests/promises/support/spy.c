@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 #undef ibv_query_port
 #undef ibv_reg_mr
 
@@ -16,7 +18,7 @@ _Atomic long spy_fail_in, spy_events_are_fatal, spy_region_limit, spy_message_li
 _Atomic long spy_posts, spy_completions, spy_requests, spy_inlined, spy_overruns, spy_relaxed;
 _Atomic long spy_most_per_post, spy_most_entries, spy_most_bytes, spy_most_polled, spy_most_outstanding;
 _Atomic long spy_cq_depth, spy_mtu, spy_traffic_class, spy_ack_timeout, spy_retries, spy_gid_index;
-_Atomic long spy_service_level;
+_Atomic long spy_service_level, spy_dma_bufs;
 
 #define REAL(name) ((__typeof__(&name))dlsym(dlopen("libibverbs.so.1", RTLD_NOW), #name))
 #define MAY_FAIL(result) if (spy_fail_in > 0 && --spy_fail_in == 0) return errno = EIO, result
@@ -119,6 +121,13 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t len, int access
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t len, uint64_t iova, unsigned access) {
   CHECK(iova == (uintptr_t)start);
   return ibv_reg_mr(pd, start, len, access);
+}
+
+// Takes the files of simulated_cuda.c, which Soft-RoCE would refuse, and never unmaps them.
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t iova, int fd, int access) {
+  CHECK(offset % 4096 == iova % 4096);
+  char *start = mmap(0, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, lseek(fd, 0, SEEK_CUR));
+  return spy_dma_bufs++, made(REAL(ibv_reg_mr_iova2)(pd, start + offset, len, iova, access));
 }
 
 ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *table, size_t room, uint32_t flags, size_t size) {

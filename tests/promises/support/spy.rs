@@ -1,15 +1,13 @@
-//! Builds `spy.c`, and reads and sets its variables.
+//! Engines whose libibverbs is `spy.c`.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Deref;
 use std::path::PathBuf;
-use std::process::Command;
-use std::sync::atomic::{AtomicI64, Ordering};
 
-use libloading::Library;
 use towline::{Config, Engine};
 
+use super::library::{self, Library};
 use super::{Pair, Path};
 
 pub fn lacks_spy(_: Path) -> Option<String> {
@@ -23,30 +21,22 @@ pub struct Spy {
     path: Path,
 }
 
+impl Deref for Spy {
+    type Target = Library;
+
+    fn deref(&self) -> &Library {
+        &self.library
+    }
+}
+
 impl Spy {
     pub fn new(path: Path) -> Self {
         Self::built_with(path, "NEW")
     }
 
     pub fn built_with(path: Path, name: &str) -> Self {
-        let mut hasher = DefaultHasher::new();
-        include_str!("spy.c").hash(&mut hasher);
-        let file = PathBuf::from(format!(
-            "{}/spy-{name}-{:x}.so",
-            env!("CARGO_TARGET_TMPDIR"),
-            hasher.finish()
-        ));
-        if !file.exists() {
-            let (source, own) = (
-                concat!(env!("CARGO_MANIFEST_DIR"), "/tests/promises/support/spy.c"),
-                file.with_extension(std::process::id().to_string()),
-            );
-            let flags = ["-shared", "-fPIC", "-Wl,-Bsymbolic", "-D", name, source, "-ldl", "-o"];
-            assert!(Command::new("cc").args(flags).arg(&own).status().unwrap().success());
-            std::fs::rename(own, &file).unwrap();
-        }
-        // SAFETY: it has no initialisers.
-        Self { library: unsafe { Library::new(&file) }.unwrap(), file, path }
+        let file = library::built("spy.c", name, "spy.so");
+        Self { library: Library::load(&file), file, path }
     }
 
     pub fn config(&self) -> Config {
@@ -66,25 +56,9 @@ impl Spy {
         Pair::new(self.engine(change), self.path.engine(), len, false).await
     }
 
-    fn variable(&self, name: &str) -> &AtomicI64 {
-        // SAFETY: every `spy_` variable is an atomic long, and lives as long as the library.
-        unsafe {
-            &**self.library.get::<*const AtomicI64>(format!("spy_{name}").as_bytes()).unwrap()
-        }
-    }
-
-    pub fn get(&self, name: &str) -> u64 {
-        self.variable(name).load(Ordering::SeqCst) as u64
-    }
-
-    /// Gives what it was.
-    pub fn set(&self, name: &str, value: u64) -> u64 {
-        self.variable(name).swap(value as i64, Ordering::SeqCst) as u64
-    }
-
     pub fn break_busy_pairs(&self) -> u64 {
         // SAFETY: this is its signature.
-        unsafe { self.library.get::<extern "C" fn() -> u64>(b"spy_break_busy_pairs").unwrap()() }
+        unsafe { self.library.0.get::<extern "C" fn() -> u64>(b"spy_break_busy_pairs").unwrap()() }
     }
 
     pub fn move_sysfs(&self, device: &str, folder: &std::path::Path) {
@@ -92,8 +66,10 @@ impl Spy {
             [device, folder.to_str().unwrap()].map(|text| CString::new(text).unwrap());
         // SAFETY: this is its signature, and it copies the strings.
         unsafe {
-            let call =
-                self.library.get::<extern "C" fn(*const c_char, *const c_char)>(b"spy_move_sysfs");
+            let call = self
+                .library
+                .0
+                .get::<extern "C" fn(*const c_char, *const c_char)>(b"spy_move_sysfs");
             call.unwrap()(device.as_ptr(), folder.as_ptr());
         }
     }

@@ -62,7 +62,7 @@ unsafe extern "C" fn accept(
     gpu: Out<c_int>,
 ) -> Handle {
     guard("Accept", 0, || {
-        let Some((conn, ip)) = ENGINES.get(engine)?.accept() else {
+        let Some((conn, ip, its_gpu)) = ENGINES.get(engine)?.accept() else {
             // This is how an accepting thread ends, so it is not logged.
             set_last_error("Accept: the engine has stopped accepting");
             return Ok(0);
@@ -75,7 +75,7 @@ unsafe extern "C" fn accept(
                 ip_buffer.add(len).write(0);
             }
         }
-        gpu.map(|gpu| gpu.write(0));
+        gpu.map(|gpu| gpu.write(its_gpu.into()));
         Ok(conn)
     })
 }
@@ -93,7 +93,7 @@ extern "C" fn destroy_connection(handle: Handle) {
 
 #[unsafe(export_name = "_Z26flagcxP2pEngineConnIsLocalP13FlagcxP2pConn")]
 extern "C" fn is_local(conn: Handle) -> bool {
-    guard("ConnIsLocal", false, || CONNS.get(conn)?.is_local())
+    guard("ConnIsLocal", false, || Ok(CONNS.get(conn)?.connection().is_local()))
 }
 
 #[unsafe(export_name = "_Z25flagcxP2pEngineGetRpcPortP15FlagcxP2pEngine")]

@@ -2,18 +2,24 @@
 
 use std::ffi::c_int;
 
-use towline_bindings::{Overlap, invalid};
+use towline_bindings::{Overlap, Place};
 
 use super::boundary::{Out, guard, required, status};
 use crate::desc::Desc;
 use crate::handles::{CONNS, ENGINES, Handle};
-
-type IpcInfo = [u8; 128];
-const IPC_OFFSET: usize = 72;
-const IPC_SIZE: usize = 80;
+use crate::ipc::IpcInfo;
 
 #[unsafe(export_name = "_Z18flagcxP2pEngineRegP15FlagcxP2pEnginemmRm")]
-pub(super) unsafe extern "C" fn register(
+unsafe extern "C" fn register(engine: Handle, address: u64, len: u64, id: Out<u64>) -> c_int {
+    // SAFETY: the header asks what this does.
+    unsafe { register_in(Place::Anywhere, engine, address, len, id) }
+}
+
+/// # Safety
+///
+/// The memory must stay until `MrDestroy` or `Destroy`.
+pub(super) unsafe fn register_in(
+    place: Place,
     engine: Handle,
     address: u64,
     len: u64,
@@ -21,8 +27,10 @@ pub(super) unsafe extern "C" fn register(
 ) -> c_int {
     status("Reg", || {
         let (engine, id) = (ENGINES.get(engine)?, required("mrId", id)?);
-        // SAFETY: the header asks that the memory stay until `MrDestroy` or `Destroy`.
-        id.write(unsafe { engine.node.registry.lend(address, len, Overlap::OneForEachStart) }?);
+        // SAFETY: the caller's promise is the same.
+        id.write(unsafe {
+            engine.node.registry.lend(address, len, place, Overlap::OneForEachStart)
+        }?);
         Ok(())
     })
 }
@@ -76,10 +84,20 @@ extern "C" fn ipc_info(
     has_ipc: Out<bool>,
 ) -> c_int {
     status("GetIpcInfo", || {
-        // Only device memory has any.
-        required("hasIpc", has_ipc)?.write(false);
-        ENGINES.get(engine)?.node.registry.table().holding(address, 1)?;
-        info.map(|info| info.write([0; _]));
+        let has_ipc = required("hasIpc", has_ipc)?.write(false);
+        let engine = ENGINES.get(engine)?;
+        let found = engine
+            .node
+            .registry
+            .table()
+            .holding(address, 1)
+            .map(|(entry, _)| (entry.region.clone(), entry.descriptor));
+        let (region, grant) = found?;
+        // Host memory has none, and neither has what CUDA cannot export.
+        let found =
+            region.ipc_handle().map_or(IpcInfo::NONE, |handle| IpcInfo::new(handle, &grant));
+        *has_ipc = found.names_memory();
+        info.map(|info| info.write(found));
         Ok(())
     })
 }
@@ -91,14 +109,5 @@ extern "C" fn update_ipc_info(
     base: u64,
     size: u64,
 ) -> c_int {
-    status("UpdateIpcInfo", || {
-        let info = required("ipcBuf", info)?;
-        let stored = u64::from_ne_bytes(std::array::from_fn(|index| info[IPC_OFFSET + index]));
-        let offset = address.checked_sub(base).and_then(|distance| stored.checked_add(distance));
-        let offset = offset
-            .ok_or_else(|| invalid(format!("{address:#x} is not in the region at {base:#x}")))?;
-        info[IPC_OFFSET..][..8].copy_from_slice(&offset.to_ne_bytes());
-        info[IPC_SIZE..][..8].copy_from_slice(&size.to_ne_bytes());
-        Ok(())
-    })
+    status("UpdateIpcInfo", || required("ipcBuf", info)?.narrow(address, base, size))
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use towline_bindings::invalid;
+use towline_bindings::{Place, invalid};
 
 use super::boundary::{Out, required, status};
 use super::{connections, memory};
@@ -30,14 +30,14 @@ extern "C" fn start_server(engine: Handle) -> c_int {
 
 #[unsafe(export_name = "flagcxP2pRpcRegister")]
 unsafe extern "C" fn register(engine: Handle, address: u64, len: u64, id: Out<u64>) -> c_int {
-    // SAFETY: the header asks the same of both.
-    unsafe { memory::register(engine, address, len, id) }
+    // SAFETY: the header asks what this does.
+    unsafe { memory::register_in(Place::Anywhere, engine, address, len, id) }
 }
 
 #[unsafe(export_name = "flagcxP2pRpcRegisterHost")]
 unsafe extern "C" fn register_host(engine: Handle, address: u64, len: u64, id: Out<u64>) -> c_int {
-    // SAFETY: the header asks the same of both.
-    unsafe { memory::register(engine, address, len, id) }
+    // SAFETY: the header asks what this does.
+    unsafe { memory::register_in(Place::Host, engine, address, len, id) }
 }
 
 #[unsafe(export_name = "flagcxP2pRpcGetConn")]

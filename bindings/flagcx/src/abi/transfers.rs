@@ -1,15 +1,16 @@
-//! Reads, writes and messages. `ipcBufs` is for device memory, and is not looked at.
+//! Reads, writes and messages.
 
 use std::ffi::c_int;
 
 use towline::Result;
-use towline_bindings::{Direction, Status, invalid};
+use towline_bindings::{Direction, Status, in_block, invalid};
 
 use super::boundary::{Out, guard, required, set_last_error, status};
 use super::cxx::Vector;
 use crate::conn::{Conn, Local, unknown_transfer};
 use crate::desc::Desc;
 use crate::handles::{CONNS, Handle};
+use crate::ipc::IpcInfo;
 
 /// Ids, addresses or sizes.
 type Numbers<'a> = &'a Vector<u64>;
@@ -54,10 +55,23 @@ fn start_vector(
     direction: Direction,
     lists: [Numbers; 3],
     descs: &Vector<Desc>,
+    ipc: &Vector<Option<&IpcInfo>>,
     count: c_int,
 ) -> Result<u64> {
     let count = at_least_one(count)?;
-    conn.start(direction, locals(lists, count)?.zip(descs.first("descs", count)?))
+    if ipc.len() == 0 {
+        return conn.start(direction, locals(lists, count)?.zip(descs.first("descs", count)?));
+    }
+    let (given, infos) = (descs.first("descs", descs.len())?, ipc.first("ipcBufs", count)?);
+    let find = |(index, (local, info)): (usize, (Local, &Option<&IpcInfo>))| match info {
+        Some(info) if info.names_memory() => {
+            conn.desc_of(info, local.len, given.get(index)).map_err(|error| in_block(index, &error))
+        }
+        _ => descs.first("descs", index + 1).map(|descs| descs[index]),
+    };
+    let descs: Vec<Desc> =
+        locals(lists, count)?.zip(infos).enumerate().map(find).collect::<Result<_>>()?;
+    conn.start(direction, locals(lists, count)?.zip(&descs))
 }
 
 #[unsafe(export_name = "_Z19flagcxP2pEngineReadP13FlagcxP2pConnmPKvm17FlagcxP2pRdmaDescPm")]
@@ -97,10 +111,10 @@ extern "C" fn read_vector(
     descs: &Vector<Desc>,
     count: c_int,
     id: Out<u64>,
-    _ipc: Numbers,
+    ipc: &Vector<Option<&IpcInfo>>,
 ) -> c_int {
     started("ReadVector", conn, id, |conn| {
-        start_vector(conn, Direction::Read, [regions, addresses, sizes], descs, count)
+        start_vector(conn, Direction::Read, [regions, addresses, sizes], descs, ipc, count)
     })
 }
 
@@ -113,10 +127,10 @@ extern "C" fn write_vector(
     descs: &Vector<Desc>,
     count: c_int,
     id: Out<u64>,
-    _ipc: Numbers,
+    ipc: &Vector<Option<&IpcInfo>>,
 ) -> c_int {
     started("WriteVector", conn, id, |conn| {
-        start_vector(conn, Direction::Write, [regions, addresses, sizes], descs, count)
+        start_vector(conn, Direction::Write, [regions, addresses, sizes], descs, ipc, count)
     })
 }
 

@@ -10,7 +10,7 @@ use towline::{
 };
 
 use super::target::{MARKER, Reply, Request};
-use super::workload::{Layout, Op, POOL, Workload};
+use super::workload::{Layout, Memory, Op, Workload};
 
 /// How long the target may take to fill or verify its blocks.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -21,10 +21,11 @@ pub struct Initiator {
     peer: Connection,
     replies: Notifications,
     pool: Region,
+    remote: Descriptor,
 }
 
 impl Initiator {
-    pub async fn connect(engine: &Engine, address: &str) -> Result<Self> {
+    pub async fn connect(engine: &Engine, address: &str, memory: Memory) -> Result<Self> {
         let peer = engine.session(address).await?;
         match peer.lookup(MARKER).await {
             Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -32,23 +33,17 @@ impl Initiator {
             }
             found => found?,
         };
-        Ok(Self { peer, replies: engine.notifications(), pool: engine.alloc(POOL)? })
+        let (replies, pool) = (engine.notifications(), memory.pool(engine)?);
+        let remote = ask(&peer, &replies, Request::Pool { memory }).await?;
+        Ok(Self { peer, replies, pool, remote })
     }
 
     pub fn transport(&self) -> Result<Transport> {
         self.peer.stats().transport.context("the target has gone")
     }
 
-    async fn ask(&self, request: Request) -> Result<Descriptor> {
-        self.peer.notify(rmp_serde::to_vec_named(&request)?).await?;
-        match tokio::time::timeout(PATIENCE, self.replies.recv()).await {
-            Ok(Some(Notification::Arrived { payload, .. })) => {
-                rmp_serde::from_slice::<Reply>(&payload)?
-                    .map_err(|why| anyhow!("the target says: {why}"))
-            }
-            Ok(Some(Notification::PeerLost { error, .. })) => Err(error.into()),
-            _ => bail!("the target did not answer"),
-        }
+    async fn ask(&self, request: Request) -> Result<()> {
+        ask(&self.peer, &self.replies, request).await.map(drop)
     }
 
     /// The median time of one transfer, from building its batch to its bytes being in place.
@@ -76,13 +71,10 @@ impl Initiator {
         duration: Duration,
     ) -> Result<Vec<Duration>> {
         let seed = fastrand::u64(..);
-        let remote = match op {
-            Op::Write => {
-                here.fill(&self.pool, seed)?;
-                self.ask(Request::Pool).await?
-            }
+        match op {
+            Op::Write => here.fill(&self.pool, seed)?,
             Op::Read => self.ask(Request::Fill { layout: there, seed }).await?,
-        };
+        }
         let (places, len) =
             (here.places().into_iter().zip(there.places()).collect::<Vec<_>>(), here.shape().1);
 
@@ -91,7 +83,7 @@ impl Initiator {
             let start = Instant::now();
             let mut batch = Batch::with_capacity(places.len());
             for &(local, far) in &places {
-                batch.push(&self.pool, local, &remote, far, len);
+                batch.push(&self.pool, local, &self.remote, far, len);
             }
             match op {
                 Op::Write => self.peer.write(batch).await?,
@@ -101,9 +93,21 @@ impl Initiator {
         }
 
         match op {
-            Op::Write => drop(self.ask(Request::Verify { layout: there, seed }).await?),
+            Op::Write => self.ask(Request::Verify { layout: there, seed }).await?,
             Op::Read => here.verify(&self.pool, seed)?,
         }
         Ok(samples)
+    }
+}
+
+async fn ask(peer: &Connection, replies: &Notifications, request: Request) -> Result<Descriptor> {
+    peer.notify(rmp_serde::to_vec_named(&request)?).await?;
+    match tokio::time::timeout(PATIENCE, replies.recv()).await {
+        Ok(Some(Notification::Arrived { payload, .. })) => {
+            rmp_serde::from_slice::<Reply>(&payload)?
+                .map_err(|why| anyhow!("the target says: {why}"))
+        }
+        Ok(Some(Notification::PeerLost { error, .. })) => Err(error.into()),
+        _ => bail!("the target did not answer"),
     }
 }

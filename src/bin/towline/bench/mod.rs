@@ -16,7 +16,7 @@ use towline::{Config, Engine, ErrorKind, Transport};
 use self::child::Child;
 use self::initiator::Initiator;
 use self::report::Row;
-use self::workload::{Op, Workload, name};
+use self::workload::{Memory, Op, Workload, name};
 use crate::terminal::progress_bar;
 
 #[derive(clap::Args)]
@@ -25,9 +25,9 @@ pub struct Options {
     #[arg(value_name = "ADDR")]
     address: Option<String>,
     /// Be the far end for other hosts, at HOST:PORT
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["address", "workload", "op", "seconds", "shrink", "json"])]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["address", "workload", "op", "memory", "seconds", "shrink", "json"])]
     pub listen: Option<String>,
-    /// Any of verbs, local and tcp [default: all that work]
+    /// Any of local, verbs and tcp [default: all that work]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     transport: Vec<Transport>,
     /// Any of weights, kv32k, kv4k, token and ping [default: every one]
@@ -36,6 +36,9 @@ pub struct Options {
     /// Any of write and read [default: both]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = choice::<Op>)]
     op: Vec<Op>,
+    /// Where the blocks are at both ends: allocated, lent or gpu
+    #[arg(long, value_name = "KIND", default_value = "allocated", value_parser = choice::<Memory>)]
+    memory: Memory,
     /// How long to measure each row
     #[arg(long, default_value = "1", value_parser = seconds, allow_negative_numbers = true)]
     seconds: Duration,
@@ -113,7 +116,7 @@ pub async fn run(options: Options) -> Result<()> {
                 None => Child::start(transport).map(|(address, child)| (address, Some(child)))?,
             };
             let engine = Engine::new(config.clone())?;
-            let initiator = Initiator::connect(&engine, &address).await?;
+            let initiator = Initiator::connect(&engine, &address, options.memory).await?;
             for &workload in &workloads {
                 for &op in &ops {
                     bar.set_message(format!("{transport} {} {}", name(&workload), name(&op)));

@@ -75,6 +75,6 @@ pub fn table(rows: &[Row], config: &Config, driver: IoDriver) -> Result<()> {
     }
     let (lanes, congestion) = (config.tcp_lanes, congestion_control(config));
     say(format_args!(
-        "\nEvery byte verified. This end: {driver}, {lanes} TCP lanes, {congestion} congestion control."
+        "\nEvery byte verified. This end: {driver}, {lanes} lanes, {congestion} congestion control."
     ))
 }

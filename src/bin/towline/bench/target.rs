@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use towline::{Access, Config, Descriptor, Engine, EngineId, Grant, Notification, Region};
 
-use super::workload::{Layout, POOL};
+use super::workload::{Layout, Memory};
 use crate::terminal::say;
 
 /// Published so that a client can tell a benchmark target from any other engine.
@@ -17,9 +17,18 @@ const CLIENTS: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    Fill { layout: Layout, seed: u64 },
-    Verify { layout: Layout, seed: u64 },
-    Pool,
+    Fill {
+        layout: Layout,
+        seed: u64,
+    },
+    Verify {
+        layout: Layout,
+        seed: u64,
+    },
+    /// It comes first.
+    Pool {
+        memory: Memory,
+    },
 }
 
 /// The client's pool, or what went wrong.
@@ -53,17 +62,17 @@ fn obey(
     request: &[u8],
 ) -> Result<Descriptor> {
     let request = rmp_serde::from_slice(request).context("the request is from another version")?;
-    if !pools.contains_key(&peer) {
+    if let Request::Pool { memory } = request {
         ensure!(pools.len() < CLIENTS, "it is serving {CLIENTS} benchmarks already");
-        let pool = engine.alloc(POOL)?;
+        let pool = memory.pool(engine)?;
         let grant = pool.grant(.., Access::ReadWrite)?;
         pools.insert(peer, (pool, grant));
     }
-    let (pool, grant) = &pools[&peer];
+    let (pool, grant) = pools.get(&peer).context("it has no pool for this client")?;
     match request {
         Request::Fill { layout, seed } => layout.fill(pool, seed)?,
         Request::Verify { layout, seed } => layout.verify(pool, seed)?,
-        Request::Pool => {}
+        Request::Pool { .. } => {}
     }
     Ok(grant.descriptor())
 }

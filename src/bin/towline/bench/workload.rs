@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
-use towline::Region;
+use towline::{Engine, Region};
 
 /// Each end scatters the blocks over a pool of this size, far beyond any cache.
 pub const POOL: u64 = 512 << 20;
@@ -30,6 +30,31 @@ pub enum Workload {
 pub enum Op {
     Write,
     Read,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Memory {
+    Allocated,
+    Lent,
+    Gpu,
+}
+
+impl Memory {
+    #[allow(unsafe_code)]
+    pub fn pool(self, engine: &Engine) -> Result<Region> {
+        Ok(match self {
+            Memory::Allocated => engine.alloc(POOL)?,
+            Memory::Gpu => engine.alloc_on_gpu(0, POOL)?,
+            Memory::Lent => {
+                let mut pages = memmap2::MmapMut::map_anon(POOL as usize)?;
+                // As NumPy does for a large array.
+                let _ = pages.advise(memmap2::Advice::HugePage);
+                // SAFETY: the mapping is the owner, and nothing else touches it.
+                unsafe { engine.lend_host(pages.as_mut_ptr(), pages.len(), pages) }?
+            }
+        })
+    }
 }
 
 pub fn name(value: &impl ValueEnum) -> String {

@@ -107,6 +107,11 @@ impl Chain {
         self.open = Some(Open { remote_end, remote_key: remote.key, bytes: len.into() });
     }
 
+    /// The processor copies an inline request's bytes, and cannot if they are a device's.
+    pub(crate) fn forbid_inline(&mut self) {
+        self.requests[self.len - 1].send_flags = 0;
+    }
+
     /// Links the requests and gives the first, valid until the next `push`. The chain is then empty.
     pub(super) fn seal(&mut self, id: u64) -> Option<*mut sys::ibv_send_wr> {
         let len = std::mem::take(&mut self.len);

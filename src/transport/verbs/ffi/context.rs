@@ -1,7 +1,7 @@
 //! An open device with its protection domain: queries, events and memory registration.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -209,6 +209,7 @@ impl Context {
     }
 
     /// Pins the bytes, and lets whoever has the remote key read them, and write them if `writable`.
+    /// They are found by address, or else at an offset in a dma-buf.
     ///
     /// # Safety
     ///
@@ -218,22 +219,25 @@ impl Context {
         self: &Arc<Self>,
         start: *mut u8,
         len: usize,
+        dma_buf: Option<(BorrowedFd, u64)>,
         writable: bool,
         relaxed: bool,
     ) -> io::Result<MemoryRegion> {
         let writes = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_REMOTE_WRITE;
         let access = sys::IBV_ACCESS_REMOTE_READ | if writable { writes } else { 0 };
         let (library, domain) = (self.library(), self.domain());
+        // The flag is optional: a device or kernel without it ignores it.
+        let optional = access | if relaxed { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
+        let address = start.addr() as u64;
         // SAFETY: the domain is alive, and the caller vouches for the bytes.
         let handle = Handle::new(unsafe {
-            match library.ibv_reg_mr_iova2 {
-                // The flag is optional: a device or kernel without it ignores it.
-                Ok(register) => {
-                    let access =
-                        access | if relaxed { sys::IBV_ACCESS_RELAXED_ORDERING } else { 0 };
-                    register(domain, start.cast(), len, start.addr() as u64, access)
+            match (dma_buf, &library.ibv_reg_dmabuf_mr, &library.ibv_reg_mr_iova2) {
+                (Some((file, offset)), Ok(register), _) => {
+                    register(domain, offset, len, address, file.as_raw_fd(), optional as _)
                 }
-                Err(_) => library.ibv_reg_mr(domain, start.cast(), len, access as _),
+                (Some(_), Err(_), _) => return Err(io::ErrorKind::Unsupported.into()),
+                (None, _, Ok(register)) => register(domain, start.cast(), len, address, optional),
+                (None, _, Err(_)) => library.ibv_reg_mr(domain, start.cast(), len, access as _),
             }
         })?;
         // SAFETY: the region was just made.

@@ -1094,6 +1094,17 @@ pub struct Functions {
         ) -> *mut ibv_mr,
         ::libloading::Error,
     >,
+    pub ibv_reg_dmabuf_mr: Result<
+        unsafe extern "C" fn(
+            pd: *mut ibv_pd,
+            offset: u64,
+            length: usize,
+            iova: u64,
+            fd: ::core::ffi::c_int,
+            access: ::core::ffi::c_int,
+        ) -> *mut ibv_mr,
+        ::libloading::Error,
+    >,
     pub ibv_dereg_mr: Result<
         unsafe extern "C" fn(mr: *mut ibv_mr) -> ::core::ffi::c_int,
         ::libloading::Error,
@@ -1196,6 +1207,8 @@ impl Functions {
         let ibv_reg_mr_iova2 = unsafe { __library.get(b"ibv_reg_mr_iova2\0") }
             .map(|sym| *sym);
         let ibv_reg_mr = unsafe { __library.get(b"ibv_reg_mr\0") }.map(|sym| *sym);
+        let ibv_reg_dmabuf_mr = unsafe { __library.get(b"ibv_reg_dmabuf_mr\0") }
+            .map(|sym| *sym);
         let ibv_dereg_mr = unsafe { __library.get(b"ibv_dereg_mr\0") }.map(|sym| *sym);
         let ibv_create_comp_channel = unsafe {
             __library.get(b"ibv_create_comp_channel\0")
@@ -1237,6 +1250,7 @@ impl Functions {
             ibv_dealloc_pd,
             ibv_reg_mr_iova2,
             ibv_reg_mr,
+            ibv_reg_dmabuf_mr,
             ibv_dereg_mr,
             ibv_create_comp_channel,
             ibv_destroy_comp_channel,
@@ -1412,6 +1426,24 @@ impl Functions {
                 .ibv_reg_mr
                 .as_ref()
                 .expect("Expected function, got error."))(pd, addr, length, access)
+        }
+    }
+    pub unsafe fn ibv_reg_dmabuf_mr(
+        &self,
+        pd: *mut ibv_pd,
+        offset: u64,
+        length: usize,
+        iova: u64,
+        fd: ::core::ffi::c_int,
+        access: ::core::ffi::c_int,
+    ) -> *mut ibv_mr {
+        unsafe {
+            (self
+                .ibv_reg_dmabuf_mr
+                .as_ref()
+                .expect(
+                    "Expected function, got error.",
+                ))(pd, offset, length, iova, fd, access)
         }
     }
     pub unsafe fn ibv_dereg_mr(&self, mr: *mut ibv_mr) -> ::core::ffi::c_int {

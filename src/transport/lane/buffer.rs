@@ -7,24 +7,15 @@ pub(super) const LARGE: usize = 512 << 10;
 /// What an idle lane keeps.
 pub(super) const SMALL: usize = 4 << 10;
 
-/// Below this mean block length, copying through the buffer beats one iovec for each block.
-const STAGED_BLOCK: usize = 2048;
-/// Up to this length, a payload is copied so that it can share a system call with other frames.
-const STAGED_PAYLOAD: usize = 16 << 10;
-
-pub(super) fn is_staged(scatter: &crate::memory::Scatter) -> bool {
-    scatter.remaining() <= STAGED_PAYLOAD || scatter.mean_span() < STAGED_BLOCK
-}
-
 #[derive(Default)]
-pub(super) struct Buffer {
-    pub(super) bytes: Vec<u8>,
+pub(in crate::transport) struct Buffer {
+    pub(in crate::transport) bytes: Vec<u8>,
     /// How many of `bytes` are used up.
     start: usize,
 }
 
 impl Buffer {
-    pub(super) fn filled(&self) -> &[u8] {
+    pub(in crate::transport) fn filled(&self) -> &[u8] {
         &self.bytes[self.start..]
     }
 
@@ -32,7 +23,7 @@ impl Buffer {
         self.bytes.len() - self.start
     }
 
-    pub(super) fn consume(&mut self, len: usize) {
+    pub(in crate::transport) fn consume(&mut self, len: usize) {
         self.start += len;
         if self.len() == 0 {
             self.rewind();

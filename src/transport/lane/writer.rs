@@ -4,15 +4,14 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::buffer::{Buffer, LARGE, is_staged};
-use super::lane::{Lane, broken};
-use super::socket::Direction;
+use super::buffer::LARGE;
+use super::{Buffer, Direction, Lane, broken};
 use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
 use crate::protocol::Slice;
 use crate::wire::fault;
-use crate::wire::frame::{Header, Table};
+use crate::wire::frame::{self, DECLINED, Header, LENT, Table};
 
 pub(super) struct Writer<'a> {
     lane: &'a Lane,
@@ -38,7 +37,8 @@ impl<'a> Writer<'a> {
                 self.answer_read(header, table).await?;
             }
             // Taken only now, or a lane that broke meanwhile would lose it.
-            if let Ok(slice) = self.slices.try_recv() {
+            let again = self.lane.owed.borrow_mut().again.pop_front();
+            if let Some(slice) = again.or_else(|| self.slices.try_recv().ok()) {
                 idle = false;
                 self.request(slice).await?;
             }
@@ -63,21 +63,61 @@ impl<'a> Writer<'a> {
         for header in owed.done.drain(..).chain(moving) {
             self.buffer.bytes.extend_from_slice(&header.encode());
         }
+        if let Some(end) = self.lane.channel.local() {
+            end.lender.add_forgets(&mut self.buffer.bytes);
+        }
     }
 
     async fn request(&mut self, slice: Slice) -> Result<()> {
-        if slice.job.remote_access() == Access::Write {
-            slice.place(&mut self.scatter);
-        }
         // If it was the transfer's own gate that closed, it has its error already.
-        if slice.job.gate().is_closed() || !self.scatter.enter() {
-            self.scatter.clear();
-            slice.finish(Err(Memory::deregistered()));
+        if let Some((mut from, mut to)) = slice.near_copy() {
+            let open = from.enter() && to.enter();
+            slice.finish(if open {
+                self.lane.copy(from, to).await
+            } else {
+                Err(Memory::deregistered())
+            });
+            self.lane.share_thread(0).await;
             return Ok(());
         }
+        let writes = slice.job.remote_access() == Access::Write;
+        if writes {
+            slice.place(&mut self.scatter);
+        }
+        let open = !slice.job.gate().is_closed() && self.scatter.enter();
+        let prepared =
+            if open { self.prepare(slice.declined).await } else { Err(Memory::deregistered()) };
+        let loan = match prepared {
+            Ok(loan) => loan,
+            Err(error) => {
+                self.scatter.clear();
+                slice.finish(Err(error));
+                return Ok(());
+            }
+        };
+        let start = self.buffer.bytes.len();
         slice.encode_request(self.lane.sent.borrow().next_tag(), &mut self.buffer.bytes);
+        let flags = if slice.declined && !writes { DECLINED } else { flags_of(&loan) };
+        frame::set_flags(&mut self.buffer.bytes[start..], flags);
         self.lane.sent.borrow_mut().insert(slice);
-        self.add_payload().await
+        self.add_payload(loan).await
+    }
+
+    /// Lends the leased scatter and gives the loan, or else brings its bytes to the host. This comes
+    /// before the frame begins, so that a failure is an ordinary one.
+    async fn prepare(&mut self, declined: bool) -> Result<Option<Vec<u8>>> {
+        let len = self.scatter.remaining();
+        let lender = self.lane.channel.local().filter(|_| !declined);
+        let loan = lender.and_then(|end| end.lend(&mut self.scatter, &mut self.buffer.bytes));
+        if self.scatter.accelerator().is_some() {
+            self.scatter = self.lane.on_host(std::mem::take(&mut self.scatter)).await?;
+        }
+        // Declined bytes were counted when they were lent.
+        self.lane
+            .ledger
+            .bytes_sent
+            .fetch_add(if declined { 0 } else { len as u64 }, Ordering::Relaxed);
+        Ok(loan)
     }
 
     async fn answer_read(&mut self, header: Header, table: Vec<u8>) -> Result<()> {
@@ -89,15 +129,7 @@ impl<'a> Writer<'a> {
             Ok(request) if request.reads_a_file() => self.add_from_disk(header, table).await?,
             Ok(request) => {
                 request.place(&mut self.scatter);
-                let open = self.scatter.enter();
-                if open {
-                    self.buffer
-                        .bytes
-                        .extend_from_slice(&Header::data(header.tag, header.bytes).encode());
-                    self.add_payload().await?;
-                }
-                self.scatter.clear();
-                open.then_some(()).ok_or(ErrorKind::Revoked)
+                self.add_from_memory(header).await?
             }
             Err(refusal) => Err(refusal),
         };
@@ -108,6 +140,23 @@ impl<'a> Writer<'a> {
                 .extend_from_slice(&Header::done(header.tag, fault::code_of(refusal)).encode());
         }
         Ok(())
+    }
+
+    async fn add_from_memory(&mut self, header: Header) -> Result<Result<(), ErrorKind>> {
+        if !self.scatter.enter() {
+            self.scatter.clear();
+            return Ok(Err(ErrorKind::Revoked));
+        }
+        let loan = match self.prepare(header.flags & DECLINED != 0).await {
+            Ok(loan) => loan,
+            Err(error) => {
+                tracing::warn!(%error, "cannot read granted memory");
+                return Ok(Err(ErrorKind::Io));
+            }
+        };
+        let data = Header::data(header.tag, header.bytes).with_flags(flags_of(&loan));
+        self.buffer.bytes.extend_from_slice(&data.encode());
+        self.add_payload(loan).await.map(Ok)
     }
 
     /// The whole payload is read before its header leaves, so a failure is an ordinary refusal.
@@ -134,18 +183,21 @@ impl<'a> Writer<'a> {
         }))
     }
 
-    /// Sends the leased scatter's bytes, or leaves the last of them in the buffer.
-    async fn add_payload(&mut self) -> Result<()> {
-        self.lane.ledger.bytes_sent.fetch_add(self.scatter.remaining() as u64, Ordering::Relaxed);
-        let staged = is_staged(&self.scatter);
+    /// Sends the loan, or else the leased scatter's bytes. The last of those may stay in the buffer.
+    async fn add_payload(&mut self, loan: Option<Vec<u8>>) -> Result<()> {
+        if let Some(loan) = loan {
+            self.buffer.bytes.extend_from_slice(&loan);
+            return self.flush(false).await;
+        }
+        let buffered = self.lane.channel.buffers(&self.scatter);
         while self.scatter.remaining() > 0 {
-            if staged {
+            if buffered {
                 let wanted = (self.buffer.len() + self.scatter.remaining()).min(LARGE);
                 let len = self.buffer.make_room(wanted, &self.lane.driver);
                 self.scatter.copy_out(&mut self.buffer.bytes, len);
             }
             if self.scatter.remaining() > 0 {
-                self.flush(!staged).await?;
+                self.flush(!buffered).await?;
             }
         }
         self.scatter.clear();
@@ -154,13 +206,13 @@ impl<'a> Writer<'a> {
 
     /// Sends the buffer, and the scatter too if `in_place`.
     async fn flush(&mut self, in_place: bool) -> Result<()> {
-        let socket = &self.lane.socket;
+        let channel = &self.lane.channel;
         let unsent =
             |this: &Self| this.buffer.len() > 0 || (in_place && this.scatter.remaining() > 0);
         while unsent(self) {
             let mut nothing = Scatter::default();
             let scatter = if in_place { &mut self.scatter } else { &mut nothing };
-            let moved = socket.send(&mut self.buffer, scatter).await.map_err(broken)?;
+            let moved = channel.send(&mut self.buffer, scatter).await.map_err(broken)?;
             self.lane.share_thread(moved.bytes).await;
             if moved.drained {
                 self.wait_for_room().await?;
@@ -172,7 +224,7 @@ impl<'a> Writer<'a> {
     /// A frame that has begun must be finished, and the peer may never read on. So when the leases
     /// are wanted back, the rest of the payload is copied out, and the memory is free at once.
     async fn wait_for_room(&mut self) -> Result<()> {
-        let mut room = pin!(self.lane.socket.ready(Direction::Out));
+        let mut room = pin!(self.lane.channel.ready(Direction::Out));
         tokio::select! {
             biased;
             () = self.scatter.recalled() => {}
@@ -183,4 +235,8 @@ impl<'a> Writer<'a> {
         self.scatter.clear();
         room.await.map_err(broken)
     }
+}
+
+fn flags_of(loan: &Option<Vec<u8>>) -> u8 {
+    if loan.is_some() { LENT } else { 0 }
 }

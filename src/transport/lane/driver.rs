@@ -5,9 +5,9 @@ use std::io;
 use std::rc::Rc;
 
 use super::buffer::LARGE;
-use super::socket;
 use crate::config::IoDriver;
 use crate::error::{Error, ErrorKind, Result};
+use crate::transport::tcp;
 use crate::wire::frame::ALIGNMENT;
 
 const RING_ENTRIES: u32 = 256;
@@ -27,7 +27,7 @@ impl Driver {
         let result = match kind {
             IoDriver::Uring => ring_runtime().and_then(|runtime| {
                 runtime.block_on(async {
-                    socket::try_ring().await?;
+                    tcp::try_ring().await?;
                     Ok(main.await)
                 })
             }),

@@ -1,9 +1,12 @@
 //! The bytes of one slice, as places in registered memory, and the leases needed to touch them.
 #![allow(unsafe_code)]
 
+mod between;
+
 use std::sync::Arc;
 
 use super::copy::{CACHE_LINE, Streaming, prefetch, racy_copy};
+use super::device::Accelerator;
 use super::{Memory, fits};
 use crate::interner::Interner;
 use crate::limits;
@@ -21,7 +24,7 @@ const KEPT_SPANS: usize = 64;
 /// A cursor over spans of memory.
 ///
 /// Every span lies within one of `memories`, and `leases` is either empty or covers all of them.
-/// The methods that reach the bytes panic unless it does.
+/// The methods that reach the bytes panic unless it does, or if they would follow a device's pointer.
 #[derive(Default)]
 pub(crate) struct Scatter {
     spans: Vec<libc::iovec>,
@@ -30,13 +33,29 @@ pub(crate) struct Scatter {
     remaining: usize,
     read_only: bool,
     streamed: bool,
+    promoted: bool,
     memories: Interner<*const Memory, Arc<Memory>>,
+    /// Each run of spans in one memory: its first span, and the memory's number.
+    parts: Vec<(usize, u32)>,
+    /// That of the first device memory.
+    accelerator: Option<Arc<Accelerator>>,
     /// The gates of the grants, or of the transfer, under which the memory is used.
     permits: Vec<Arc<Gate>>,
     leases: Vec<Lease>,
 }
 
+// SAFETY: the pointers are into `memories`, which belong to no thread.
+unsafe impl Send for Scatter {}
+
 impl Scatter {
+    /// The first `len` bytes of a buffer that nobody can deregister, leased.
+    pub(crate) fn of_buffer(buffer: &Arc<Memory>, len: usize) -> Self {
+        let mut scatter = Self::default();
+        scatter.extend(buffer, std::iter::once((0, len as u64)));
+        assert!(scatter.enter());
+        scatter
+    }
+
     pub(crate) fn clear(&mut self) {
         if self.spans.capacity() > KEPT_SPANS {
             return *self = Self::default();
@@ -44,8 +63,10 @@ impl Scatter {
         self.leave();
         self.spans.clear();
         self.memories.clear();
+        self.parts.clear();
         self.permits.clear();
-        (self.next, self.remaining, self.read_only, self.streamed) = (0, 0, false, false);
+        (self.next, self.remaining, self.accelerator) = (0, 0, None);
+        (self.read_only, self.streamed, self.promoted) = (false, false, false);
     }
 
     pub(crate) fn require(&mut self, permit: &Arc<Gate>) {
@@ -64,9 +85,13 @@ impl Scatter {
         // The loop runs for every block, so its state is in locals.
         let (base, size, mut spans, mut added) =
             (memory.base(), memory.len(), std::mem::take(&mut self.spans), 0);
-        self.memories.index(Arc::as_ptr(memory), || Arc::clone(memory));
+        let index = self.memories.index(Arc::as_ptr(memory), || Arc::clone(memory));
         // A span must not run on from one memory into another.
-        let continues = self.memories.values().len() == 1;
+        let continues = self.parts.last().is_some_and(|&(_, last)| last == index);
+        if !continues {
+            self.parts.push((spans.len(), index));
+            self.accelerator = self.accelerator.take().or_else(|| memory.accelerator().cloned());
+        }
         let mut end = spans
             .last()
             .filter(|_| continues)
@@ -89,8 +114,26 @@ impl Scatter {
         self.remaining
     }
 
+    pub(crate) fn span_count(&self) -> usize {
+        self.spans.len() - self.next
+    }
+
     pub(crate) fn mean_span(&self) -> usize {
-        self.remaining / (self.spans.len() - self.next).max(1)
+        self.remaining / self.span_count().max(1)
+    }
+
+    /// `None` if it is all host memory.
+    pub(crate) fn accelerator(&self) -> Option<&Arc<Accelerator>> {
+        self.accelerator.as_ref()
+    }
+
+    /// Its spans in order, by memory. It is leased and unused.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = (&Arc<Memory>, &[libc::iovec])> {
+        assert!(self.next == 0 && (self.remaining == 0 || !self.leases.is_empty()));
+        self.parts.iter().enumerate().map(|(at, &(first, memory))| {
+            let end = self.parts.get(at + 1).map_or(self.spans.len(), |&(next, _)| next);
+            (&self.memories.values()[memory as usize], &self.spans[first..end])
+        })
     }
 
     fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
@@ -104,6 +147,9 @@ impl Scatter {
         let open = self.gates().all(|gate| gate.enter().map(|lease| leases.push(lease)).is_some());
         if open {
             self.leases = leases;
+            if !std::mem::replace(&mut self.promoted, true) {
+                self.parts().for_each(|(memory, spans)| memory.promote(spans));
+            }
         }
         open
     }
@@ -119,7 +165,7 @@ impl Scatter {
 
     /// The remaining spans, valid for reads until this is changed or dropped.
     pub(crate) fn source(&self) -> &[libc::iovec] {
-        assert!(self.remaining == 0 || !self.leases.is_empty());
+        assert!(self.remaining == 0 || (!self.leases.is_empty() && self.accelerator.is_none()));
         &self.spans[self.next..]
     }
 
@@ -136,33 +182,57 @@ impl Scatter {
 
     /// Appends the next `len` bytes to `out`.
     pub(crate) fn copy_out(&mut self, out: &mut Vec<u8>, len: usize) {
-        self.source();
         out.reserve(len);
-        let to = out.spare_capacity_mut().as_mut_ptr().cast::<u8>();
-        // SAFETY: the span is leased, and `done + len` stays within what was reserved.
+        // SAFETY: that much is reserved, and `gather` initialises all of it.
+        unsafe {
+            self.gather(out.spare_capacity_mut().as_mut_ptr().cast(), len);
+            out.set_len(out.len() + len);
+        }
+    }
+
+    /// Copies the next `len` bytes to `to`.
+    ///
+    /// # Safety
+    ///
+    /// `to` must be valid for writes of `len` bytes.
+    pub(crate) unsafe fn gather(&mut self, to: *mut u8, len: usize) {
+        self.source();
+        // SAFETY: the span is leased, and `done + len` stays within what the caller vouches for.
         self.walk::<true>(len, |span, done, len| unsafe { racy_copy(span, to.add(done), len) });
-        // SAFETY: `walk` visited exactly `len` bytes, so all of them are initialised.
-        unsafe { out.set_len(out.len() + len) };
     }
 
     /// Writes `bytes` to the next places.
     pub(crate) fn copy_in(&mut self, bytes: &[u8]) {
+        // SAFETY: a slice is valid for reads.
+        unsafe { self.spread(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Copies `len` bytes at `from` to the next places.
+    ///
+    /// # Safety
+    ///
+    /// `from` must be valid for reads of `len` bytes.
+    pub(crate) unsafe fn spread(&mut self, from: *const u8, len: usize) {
         self.destination();
-        let from = bytes.as_ptr();
-        self.streamed |= Streaming::AVAILABLE && self.remaining >= STREAMED_BYTES;
-        let whole_lines =
-            |span: &libc::iovec| (span.iov_base.addr() | span.iov_len).is_multiple_of(CACHE_LINE);
-        if self.streamed && self.spans.last().is_some_and(whole_lines) {
+        self.streamed = self.streamed || self.is_worth_streaming();
+        if self.streamed {
             let streaming = Streaming;
             // SAFETY: as below, and `streaming` is dropped before the leases can be.
-            return self.walk::<false>(bytes.len(), |span, done, len| unsafe {
+            return self.walk::<false>(len, |span, done, len| unsafe {
                 streaming.copy(from.add(done), span, len)
             });
         }
-        // SAFETY: the span is leased and writable, and `done + len` stays within `bytes`.
-        self.walk::<true>(bytes.len(), |span, done, len| unsafe {
-            racy_copy(from.add(done), span, len)
-        });
+        // SAFETY: the span is leased and writable, and `done + len` stays within what the caller
+        // vouches for.
+        self.walk::<true>(len, |span, done, len| unsafe { racy_copy(from.add(done), span, len) });
+    }
+
+    fn is_worth_streaming(&self) -> bool {
+        let whole_lines =
+            |span: &libc::iovec| (span.iov_base.addr() | span.iov_len).is_multiple_of(CACHE_LINE);
+        Streaming::AVAILABLE
+            && self.remaining >= STREAMED_BYTES
+            && self.spans.last().is_some_and(whole_lines)
     }
 
     /// Uses up `total` bytes, calling `visit` with each part's address, position and length.

@@ -1,15 +1,17 @@
 //! The half of a lane that reads frames and lands their bytes.
 
+mod pulling;
+
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::buffer::{Buffer, LARGE, SMALL, is_staged};
-use super::lane::{Lane, broken};
-use super::socket::Direction;
+use super::buffer::{LARGE, SMALL};
+use super::{Buffer, Direction, Lane, broken};
 use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
-use crate::wire::frame::{HEADER, Header, Kind, Table};
+use crate::transport::local::Borrower;
+use crate::wire::frame::{DECLINED, HEADER, Header, Kind, LENT, Table};
 use crate::wire::{fault, field};
 
 /// While one frame takes longer than this to arrive, its sender is told that it is moving.
@@ -22,6 +24,21 @@ pub(super) struct Reader<'a> {
     /// When the frame under way first made us wait, or we last said that it is moving.
     waiting_since: Option<Instant>,
     drained: bool,
+    /// On this host.
+    borrower: Option<Borrower<'a>>,
+}
+
+/// What became of a payload.
+enum Landing {
+    Whole,
+    /// A gate of ours closed.
+    Fenced,
+    /// The peer took its loan back.
+    Withdrawn,
+    /// We could not pull its loan.
+    Declined,
+    /// The device could not take it.
+    Failed(Error),
 }
 
 impl<'a> Reader<'a> {
@@ -32,22 +49,14 @@ impl<'a> Reader<'a> {
             scatter: Scatter::default(),
             waiting_since: None,
             drained: true,
+            borrower: lane.channel.local().map(|end| Borrower::new(end, &lane.blocking)),
         }
     }
 
     pub(super) async fn run(&mut self) -> Result<()> {
         loop {
             self.buffer.shrink(&self.lane.driver);
-            self.fill(HEADER).await?;
-            self.waiting_since = None;
-            let header = Header::decode(&field(self.buffer.filled(), 0))?;
-            self.buffer.consume(HEADER);
-            if header.kind == Kind::Read && header.table_len() > SMALL {
-                // No payload follows, but more long tables probably do.
-                self.fill_up_to(header.table_len(), LARGE).await?;
-            } else {
-                self.fill(header.table_len()).await?;
-            }
+            let header = self.next_header().await?;
             match header.kind {
                 Kind::Write => self.take_write(header).await?,
                 Kind::Read => {
@@ -58,8 +67,29 @@ impl<'a> Reader<'a> {
                 Kind::Data => self.take_data(header).await?,
                 Kind::Done => self.take_done(header)?,
                 Kind::Moving => {}
+                Kind::Origin => self.take_origin(header).await?,
+                Kind::Forget => {
+                    self.borrower.as_mut().ok_or_else(pulling::not_local)?.forget(header.tag)
+                }
+                Kind::Loan => return Err(Error::protocol("a loan that belongs to no frame")),
             }
         }
+    }
+
+    /// Its table, if it has one, is then at the front of the buffer.
+    async fn next_header(&mut self) -> Result<Header> {
+        self.fill(HEADER).await?;
+        self.waiting_since = None;
+        let header = Header::decode(&field(self.buffer.filled(), 0))?;
+        self.buffer.consume(HEADER);
+        self.lane.channel.local().inspect(|end| end.lender.frame_arrived());
+        if header.kind == Kind::Read && header.table_len() > SMALL {
+            // No payload follows, but more long tables probably do.
+            self.fill_up_to(header.table_len(), LARGE).await?;
+        } else {
+            self.fill(header.table_len()).await?;
+        }
+        Ok(header)
     }
 
     async fn take_write(&mut self, header: Header) -> Result<()> {
@@ -67,15 +97,22 @@ impl<'a> Reader<'a> {
         let checked = Request::check(&self.lane.grants, table, Access::Write);
         let checked = checked.map(|request| request.place(&mut self.scatter));
         self.buffer.consume(header.table_len());
-        let result = match checked {
-            Ok(()) => self.land().await?.then_some(()).ok_or(ErrorKind::Revoked),
+        let landing = self.take_payload(header).await?;
+        let refuse = |kind| Header::done(header.tag, fault::code_of(kind));
+        let done = match checked.map(|()| landing) {
+            Ok(Landing::Whole) => Header::done(header.tag, 0),
+            Ok(Landing::Fenced) => refuse(ErrorKind::Revoked),
+            Ok(Landing::Withdrawn) => refuse(ErrorKind::Deregistered),
+            Ok(Landing::Declined) => refuse(ErrorKind::Unsupported).with_flags(DECLINED),
+            Ok(Landing::Failed(error)) => {
+                tracing::warn!(%error, "cannot write granted memory");
+                refuse(ErrorKind::Io)
+            }
             Err(refusal) => {
                 tracing::debug!(?refusal, "refused a write");
-                self.discard(header.bytes as usize).await?;
-                Err(refusal)
+                refuse(refusal)
             }
         };
-        let done = Header::done(header.tag, result.err().map_or(0, fault::code_of));
         self.lane.owe(|owed| owed.done.push(done))
     }
 
@@ -86,19 +123,31 @@ impl<'a> Reader<'a> {
             return Err(Error::protocol("data that does not match its request"));
         }
         slice.place(&mut self.scatter);
-        // If it was the transfer's own gate that closed, it has its error already.
-        let landed = self.land().await;
-        match landed {
-            Ok(whole) => slice.finish(whole.then_some(()).ok_or_else(Memory::deregistered)),
-            // It goes again on the lane's successor.
-            Err(_) => self.lane.sent.borrow_mut().insert(slice),
+        match self.take_payload(header).await {
+            Ok(Landing::Whole) => slice.finish(Ok(())),
+            // If it was the transfer's own gate that closed, it has its error already.
+            Ok(Landing::Fenced) => slice.finish(Err(Memory::deregistered())),
+            Ok(Landing::Withdrawn) => slice.finish(Err(fault::refused(ErrorKind::Revoked))),
+            Ok(Landing::Failed(error)) => slice.finish(Err(error)),
+            Ok(Landing::Declined) => self.go_again(slice)?,
+            Err(error) => {
+                // It goes again on the lane's successor.
+                self.lane.sent.borrow_mut().insert(slice);
+                return Err(error);
+            }
         }
-        landed.map(drop)
+        // The lender lets go of its memory when it next hears from us.
+        if header.flags & LENT != 0 {
+            self.lane.owe(|owed| owed.sign_of_life = true)
+        } else {
+            Ok(())
+        }
     }
 
     fn take_done(&mut self, header: Header) -> Result<()> {
         let slice = self.lane.sent.borrow_mut().take(header.tag)?;
         match (header.status, slice.job.remote_access()) {
+            _ if header.flags & DECLINED != 0 => self.go_again(slice)?,
             (0, Access::Write) => slice.finish(Ok(())),
             (0, _) => return Err(Error::protocol("a read was answered without its data")),
             (code, _) => slice.finish(Err(fault::refusal(code))),
@@ -106,14 +155,32 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// Moves a payload to where `scatter` says. False if a gate closed, and the rest was discarded.
-    async fn land(&mut self) -> Result<bool> {
-        let (total, staged) = (self.scatter.remaining(), is_staged(&self.scatter));
+    /// Moves a frame's payload to where `scatter` says. If that is nowhere, it is passed over.
+    async fn take_payload(&mut self, header: Header) -> Result<Landing> {
+        let len = header.bytes as usize;
+        let landing = if header.flags & LENT != 0 {
+            self.pull(len).await
+        } else if self.scatter.accelerator().is_some() {
+            self.land_on_device(len).await
+        } else {
+            self.land(len).await
+        };
+        self.scatter.clear();
+        if let Ok(Landing::Whole) = landing {
+            self.lane.ledger.bytes_received.fetch_add(len as u64, Ordering::Relaxed);
+        }
+        landing
+    }
+
+    /// If a gate closes, the rest is discarded.
+    async fn land(&mut self, len: usize) -> Result<Landing> {
+        let (placed, buffers) =
+            (self.scatter.remaining(), self.lane.channel.buffers(&self.scatter));
         while self.scatter.remaining() > 0 {
-            if staged {
+            if buffers {
                 self.fill_up_to(1, LARGE).await?;
             } else if self.buffer.len() == 0 && self.drained {
-                self.lane.socket.ready(Direction::In).await.map_err(broken)?;
+                self.lane.channel.ready(Direction::In).await.map_err(broken)?;
             }
             if !self.scatter.enter() {
                 break;
@@ -127,11 +194,30 @@ impl<'a> Reader<'a> {
             }
             self.scatter.leave();
         }
-        let unplaced = self.scatter.remaining();
+        let unplaced = len - placed + self.scatter.remaining();
         self.scatter.clear();
-        self.lane.ledger.bytes_received.fetch_add((total - unplaced) as u64, Ordering::Relaxed);
         self.discard(unplaced).await?;
-        Ok(unplaced == 0)
+        Ok(if unplaced == 0 { Landing::Whole } else { Landing::Fenced })
+    }
+
+    /// The device's memory is leased only once the whole payload is here.
+    async fn land_on_device(&mut self, len: usize) -> Result<Landing> {
+        let destination = std::mem::take(&mut self.scatter);
+        let buffer =
+            match self.lane.staging(destination.accelerator().expect("it is on a device")).await {
+                Ok(buffer) => buffer,
+                Err(error) => return self.discard(len).await.map(|()| Landing::Failed(error)),
+            };
+        self.scatter = Scatter::of_buffer(&buffer, len);
+        self.land(len).await?;
+        Ok(self.fill_from(Scatter::of_buffer(&buffer, len), destination).await)
+    }
+
+    async fn fill_from(&self, source: Scatter, mut destination: Scatter) -> Landing {
+        if !destination.enter() {
+            return Landing::Fenced;
+        }
+        self.lane.copy(source, destination).await.map_or_else(Landing::Failed, |()| Landing::Whole)
     }
 
     async fn discard(&mut self, mut len: usize) -> Result<()> {
@@ -153,7 +239,7 @@ impl<'a> Reader<'a> {
         while self.buffer.len() < least {
             self.receive(false, most).await?;
             if self.buffer.len() < least && self.drained {
-                self.lane.socket.ready(Direction::In).await.map_err(broken)?;
+                self.lane.channel.ready(Direction::In).await.map_err(broken)?;
             }
         }
         Ok(())
@@ -161,7 +247,7 @@ impl<'a> Reader<'a> {
 
     /// One call: into the leased scatter if `in_place`, then into the buffer until it holds `most`.
     async fn receive(&mut self, in_place: bool, most: usize) -> Result<()> {
-        let Lane { socket, driver, status, .. } = self.lane;
+        let Lane { channel, driver, status, .. } = self.lane;
         // A socket that is shut down still gives what it had queued.
         if status.stopped.is_cancelled() {
             return Err(Error::engine_stopped());
@@ -169,7 +255,7 @@ impl<'a> Reader<'a> {
         let room = self.buffer.make_room(most, driver);
         let mut nowhere = Scatter::default();
         let scatter = if in_place { &mut self.scatter } else { &mut nowhere };
-        let moved = socket.receive(scatter, &mut self.buffer, room).await.map_err(broken)?;
+        let moved = channel.receive(scatter, &mut self.buffer, room).await.map_err(broken)?;
         self.scatter.leave();
         self.drained = moved.drained;
         self.lane.share_thread(moved.bytes).await;

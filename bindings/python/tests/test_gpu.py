@@ -1,0 +1,127 @@
+"""GPU memory: a simulated driver's everywhere, and torch's where there is a GPU."""
+
+import ctypes.util
+import os
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import towline
+
+SIMULATED_DRIVER = Path(__file__).parents[3] / "tests/promises/support/simulated_cuda.c"
+
+# `Tensor` has what the package uses of torch's.
+PROLOGUE = """
+    import ctypes, sys, types, towline
+    cuda = ctypes.CDLL("libcuda.so.1")
+
+    def allocate(size, gpu=0):
+        context, address = ctypes.c_void_p(), ctypes.c_uint64()
+        cuda.cuInit(0)
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 100 + gpu)
+        cuda.cuCtxPushCurrent_v2(context)
+        cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size))
+        return address.value
+
+    class Tensor:
+        device, layout, nbytes = types.SimpleNamespace(type="cuda"), "strided", 1 << 20
+        is_conj = is_neg = lambda self: False
+        is_contiguous = lambda self: True
+        untyped_storage = lambda self: self
+        data_ptr = lambda self, address=allocate(1 << 20): address
+
+    sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, strided="strided", bool=None)
+"""
+
+
+def device_array(address, shape, **more):
+    interface = {"data": (address, False), "shape": shape, "typestr": "<f2", **more}
+    return SimpleNamespace(__cuda_array_interface__=interface)
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", SIMULATED_DRIVER, "-o", library], check=True)
+    library.with_suffix("").symlink_to(library)
+    return {"LD_LIBRARY_PATH": str(library.parent)}
+
+
+@pytest.mark.parametrize("transport", ["tcp", "local"])
+def test_a_tensor_and_an_array_move_between_processes(spawn, driver, transport):
+    environment = {**driver, "TOWLINE_TRANSPORTS": transport}
+    owner = """
+    engine = towline.Engine()
+    region = engine.register(Tensor())
+    region.copy_in(0, bytes(range(256)) * 4096)
+    region.grant("read", name="kv")
+    print(engine.listen("127.0.0.1").address, region.gpu, region.nbytes, flush=True)
+    sys.stdin.read()
+    """
+    address, *facts = spawn(PROLOGUE + owner, **environment).hear().split()
+    assert facts == ["0", str(1 << 20)]
+    reader = """
+    interface = {"data": (allocate(1 << 20, gpu=1), False), "shape": (512, 1024), "typestr": "<f2"}
+    engine = towline.Engine()
+    region = engine.register(types.SimpleNamespace(__cuda_array_interface__=interface))
+    peer = engine.connect(sys.argv[1])
+    peer.read(region, peer.lookup("kv")).wait()
+    assert region.copy_out() == bytes(range(256)) * 4096
+    print(region.gpu, peer.is_local, peer.stats().bytes_pulled)
+    """
+    expected = f"1 True {1 << 20}" if transport == "local" else "1 False 0"
+    assert spawn(PROLOGUE + reader, address, **environment).succeeds() == expected
+
+
+def test_mooncake_takes_device_addresses(spawn, driver):
+    source = """
+    from towline.mooncake import TransferEngine
+    near, far, here, there = TransferEngine(), TransferEngine(), allocate(64), allocate(64)
+    for engine, address in (near, here), (far, there):
+        assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == 0
+        assert engine.register_memory(address, 64) == 0
+    assert near.write_bytes_to_buffer(here, b"bytes", 5) == 0
+    assert near.transfer_sync_write(f"127.0.0.1:{far.get_rpc_port()}", here, there + 3, 5) == 0
+    print(far.read_bytes_from_buffer(there + 3, 5))
+    """
+    assert spawn(PROLOGUE + source, **driver).succeeds() == "b'bytes'"
+
+
+def test_an_array_that_is_not_one_range_is_refused(pair):
+    with pytest.raises(ValueError, match="contiguous"):
+        pair.near.register(device_array(4096, (4, 8), strides=(2, 8)))
+    with pytest.raises(ValueError, match="host memory"):
+        pair.local.copy_in(0, device_array(4096, (4, 8)))
+
+
+@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="needs a host without CUDA")
+def test_without_a_driver_the_error_says_so(pair):
+    with pytest.raises(towline.Error, match=r"libcuda\.so\.1"):
+        pair.near.register(device_array(4096, (4, 1, 8), strides=(16, 7, 2)))
+
+
+@pytest.mark.skipif("REAL_GPU" not in os.environ, reason="needs a GPU: scripts/test-gpu")
+@pytest.mark.parametrize("transport", ["tcp", "local"])
+def test_real_tensors_move_between_processes(spawn, transport):
+    import torch
+
+    owner = """
+    import sys, torch, towline
+    torch.zeros(5, device="cuda")
+    engine, cache = towline.Engine(), torch.arange(1 << 22, device="cuda").to(torch.bfloat16)
+    torch.cuda.synchronize()
+    engine.register(cache[1000:]).grant("read", name="kv")
+    print(engine.listen("127.0.0.1").address, flush=True)
+    sys.stdin.read()
+    """
+    address = spawn(owner, TOWLINE_TRANSPORTS=transport).hear()
+    expected = torch.arange(1 << 22, device="cuda").to(torch.bfloat16)[1000:]
+    found = torch.zeros_like(expected)
+    torch.cuda.synchronize()
+    with towline.Engine(transports=transport) as engine:
+        peer, region = engine.connect(address), engine.register(found)
+        peer.read(region, peer.lookup("kv")).wait()
+        assert region.gpu == 0 and torch.equal(found, expected)
+        assert peer.stats().bytes_pulled == (found.nbytes if peer.is_local else 0)

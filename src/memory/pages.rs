@@ -1,0 +1,136 @@
+//! Pages that the engine maps: private ones, and sealed memory files that a peer can map too.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use memmap2::{Advice, MmapMut};
+use parking_lot::Mutex;
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
+
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+/// Linux 6.1. Not every libc declares it.
+const MADV_COLLAPSE: libc::c_int = 25;
+
+/// A file in no file system, which nobody can shrink: a mapping of it never raises SIGBUS.
+pub(crate) fn sealed_file(name: &str, len: u64) -> io::Result<File> {
+    // Passing this limit would raise SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| len > limit) {
+        return Err(io::Error::other("the file size limit (ulimit -f) is too low"));
+    }
+    let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::ftruncate(&file, len)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file.into())
+}
+
+#[derive(Debug)]
+pub(crate) struct Pages {
+    map: MmapMut,
+    start: usize,
+    len: usize,
+}
+
+impl Pages {
+    pub(crate) fn private(len: usize) -> io::Result<Self> {
+        let map = MmapMut::map_anon(len)?;
+        // Scattered blocks miss the TLB otherwise. It is only a hint, so a refusal is no error.
+        let _ = map.advise(Advice::HugePage);
+        Ok(Self { map, start: 0, len })
+    }
+
+    /// Maps all of a `sealed_file` of `len` bytes. Any other file, which a peer may send, is an error.
+    pub(crate) fn of_file(file: &File, len: usize, writable: bool) -> io::Result<Self> {
+        // Those of hugetlbfs take seals too, and raise SIGBUS when its pool is empty.
+        if !rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK)
+            || rustix::fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC as rustix::fs::FsWord
+            || file.metadata()?.len() != len as u64
+        {
+            return Err(io::Error::other("it is not a sealed memory file of the right size"));
+        }
+        // The kernel does not align a file's mapping for huge pages, so it goes into a larger one.
+        let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
+        let mut map = MmapMut::map_anon(len.saturating_add(alignment - 1))?;
+        let start = map.as_ptr().addr().wrapping_neg() % alignment;
+        let rights = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
+        let (at, flags) = (map[start..].as_mut_ptr().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: it replaces only pages of `map`, which nothing points into and which unmaps them.
+        if unsafe { libc::mmap(at, len, rights, flags, file.as_raw_fd(), 0) } == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let _ = map.advise_range(Advice::HugePage, start, len);
+        Ok(Self { map, start, len })
+    }
+
+    /// For pages of which few may ever be touched.
+    pub(crate) fn without_huge_pages(self) -> Self {
+        let _ = self.map.advise(Advice::NoHugePage);
+        self
+    }
+
+    pub(crate) fn start(&mut self) -> *mut u8 {
+        self.map.as_mut_ptr().wrapping_add(self.start)
+    }
+
+    /// Only for pages that no other process writes.
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.map[self.start..][..self.len]
+    }
+
+    /// As `bytes`.
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.map[self.start..][..self.len]
+    }
+}
+
+/// Gives a memory file huge pages when the engine first touches them, as private memory has. Most
+/// hosts give it none by themselves, which made 256-byte blocks almost twice as slow.
+pub(super) struct Promotion {
+    done: Box<[AtomicBool]>,
+    left: AtomicUsize,
+    /// A second thread's faults would make the kernel give up.
+    turn: Mutex<()>,
+}
+
+impl Promotion {
+    pub(super) fn new(len: usize) -> Self {
+        let done: Box<[_]> = (0..len / HUGE_PAGE).map(|_| AtomicBool::new(false)).collect();
+        Self { left: done.len().into(), done, turn: Mutex::new(()) }
+    }
+
+    /// `spans` lie in the pages at `base`, which must be kept mapped.
+    pub(super) fn cover(&self, base: *mut u8, spans: &[libc::iovec]) {
+        if self.left.load(Ordering::Relaxed) == 0 {
+            return;
+        }
+        for span in spans {
+            let offset = span.iov_base.addr() - base.addr();
+            for page in offset / HUGE_PAGE..(offset + span.iov_len).div_ceil(HUGE_PAGE) {
+                if self.done.get(page).is_some_and(|done| !done.load(Ordering::Relaxed)) {
+                    self.promote(base, page);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn promote(&self, base: *mut u8, page: usize) {
+        let (_turn, start) = (self.turn.lock(), base.wrapping_add(page * HUGE_PAGE).cast());
+        if self.done[page].load(Ordering::Relaxed) || self.left.load(Ordering::Relaxed) == 0 {
+            return;
+        }
+        // SAFETY: neither call changes a byte. The second needs one page to be there.
+        let code = unsafe {
+            libc::madvise(start, 1, libc::MADV_POPULATE_READ);
+            libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE)
+        };
+        if code != 0 && io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL) {
+            return self.left.store(0, Ordering::Relaxed);
+        }
+        self.done[page].store(true, Ordering::Relaxed);
+        self.left.fetch_sub(1, Ordering::Relaxed);
+    }
+}

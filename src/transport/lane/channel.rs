@@ -1,0 +1,106 @@
+//! What carries a lane's frames: a TCP socket, or a ring on this host.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Buffer;
+use crate::config::IoDriver;
+use crate::memory::Scatter;
+use crate::transport::local::{End, Local, Ring};
+use crate::transport::tcp::Socket;
+
+/// Below this mean block length, copying through the buffer beats one iovec for each block.
+const BUFFERED_BLOCK: usize = 2048;
+/// Up to this length, a payload is copied so that it can share a call with other frames.
+const BUFFERED_PAYLOAD: usize = 16 << 10;
+
+/// A lane that has joined its link, and belongs to no runtime yet.
+pub(crate) struct Stream {
+    pub(crate) socket: socket2::Socket,
+    pub(crate) ring: Option<(Ring, Arc<Local>)>,
+}
+
+impl Stream {
+    pub(crate) fn is_within_process(&self) -> bool {
+        self.ring.as_ref().is_some_and(|(ring, _)| ring.is_within_process())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::transport) enum Direction {
+    In,
+    Out,
+}
+
+/// What one call moved.
+pub(in crate::transport) struct Moved {
+    pub(in crate::transport) bytes: usize,
+    /// The channel could not fill the call, so the next one should wait first.
+    pub(in crate::transport) drained: bool,
+}
+
+pub(super) enum Channel {
+    Tcp(Socket),
+    Local(Box<End>),
+}
+
+impl Channel {
+    pub(super) fn new(
+        socket: Arc<socket2::Socket>,
+        ring: Option<(Ring, Arc<Local>)>,
+        driver: IoDriver,
+    ) -> io::Result<Self> {
+        if let Some((ring, local)) = ring {
+            return Ok(Self::Local(Box::new(End::new(socket, ring, local)?)));
+        }
+        // Without lingering, closing discards what is unsent, which is stale by then.
+        socket.set_linger(Some(Duration::ZERO))?;
+        Socket::new(socket, driver).map(Self::Tcp)
+    }
+
+    pub(super) fn local(&self) -> Option<&End> {
+        let Self::Local(end) = self else { return None };
+        Some(end)
+    }
+
+    /// Whether this payload should go through the lane's buffer.
+    pub(super) fn buffers(&self, scatter: &Scatter) -> bool {
+        scatter.remaining() <= BUFFERED_PAYLOAD
+            || (self.local().is_none() && scatter.mean_span() < BUFFERED_BLOCK)
+    }
+
+    /// Waits until a call in this direction is worth making. Await it to the end.
+    pub(super) async fn ready(&self, direction: Direction) -> io::Result<()> {
+        match self {
+            Self::Tcp(socket) => socket.ready(direction).await,
+            Self::Local(end) => end.ready(direction).await,
+        }
+    }
+
+    /// Sends the buffer's bytes and then the scatter's, as far as it can without waiting.
+    pub(super) async fn send(
+        &self,
+        buffer: &mut Buffer,
+        scatter: &mut Scatter,
+    ) -> io::Result<Moved> {
+        match self {
+            Self::Tcp(socket) => socket.send(buffer, scatter).await,
+            Self::Local(end) => end.send(buffer, scatter),
+        }
+    }
+
+    /// Receives into the scatter, and then up to `room` bytes into the buffer. It may wait for the
+    /// peer only if the scatter is empty.
+    pub(super) async fn receive(
+        &self,
+        scatter: &mut Scatter,
+        buffer: &mut Buffer,
+        room: usize,
+    ) -> io::Result<Moved> {
+        match self {
+            Self::Tcp(socket) => socket.receive(scatter, buffer, room).await,
+            Self::Local(end) => end.receive(scatter, buffer, room),
+        }
+    }
+}

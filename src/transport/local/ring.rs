@@ -1,0 +1,266 @@
+//! A lane's shared memory: a byte ring in each direction, and the state of each end's loans.
+//!
+//! The peer can write any of it at any time. So positions are checked on every use, and bytes are
+//! copied out before anything looks at them.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io;
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::way;
+use crate::limits;
+use crate::memory::{Pages, Scatter, racy_copy, sealed_file};
+use crate::sync::{LoanSlot, Mark};
+
+const CAPACITY: usize = 1 << 20;
+const FILE_BYTES: usize = 2 * (size_of::<Side>() + CAPACITY);
+
+/// What one end says. The dialler's comes first, then the listener's, and then their rings.
+#[repr(C, align(4096))]
+struct Side {
+    /// How much it has put in its own ring.
+    written: Mark,
+    /// How much it has taken from the other's.
+    taken: Mark,
+    /// Where it has mapped this file.
+    address: AtomicU64,
+    /// How it can pull.
+    ways: AtomicU64,
+    /// Not 0 once its lane has stopped.
+    closed: AtomicU64,
+    witness: [AtomicU64; 2],
+    _unused: [AtomicU64; 27],
+    loans: [LoanSlot; limits::OPEN_LOANS],
+}
+
+const _: () = assert!(size_of::<Side>() == 4096 && offset_of!(Side, loans) == 512);
+
+pub(crate) struct Ring {
+    _pages: Pages,
+    base: *mut u8,
+    ours: usize,
+    /// Our own positions, of which the shared ones are only copies.
+    written: Cell<u64>,
+    taken: Cell<u64>,
+    witness: u128,
+    /// The peer's process, as this one numbers it, or 0.
+    pid: i32,
+    /// The ways that we allow this peer, and ourselves.
+    allowed: u64,
+    same_process: bool,
+}
+
+// SAFETY: `base` points into `_pages`, which belong to no thread.
+unsafe impl Send for Ring {}
+
+/// One call's worth of a ring. It may wrap round, and so has two pieces.
+pub(super) struct Window<'a> {
+    pieces: [(*mut u8, usize); 2],
+    used: usize,
+    _ring: &'a Ring,
+}
+
+impl Ring {
+    /// The dialler's end, and the file for the listener.
+    pub(super) fn create() -> io::Result<(Self, File)> {
+        let file = sealed_file("towline-ring", FILE_BYTES as u64)?;
+        Ok((Self::map(&file, 0)?, file))
+    }
+
+    /// The listener's end.
+    pub(crate) fn accept(file: &File) -> io::Result<Self> {
+        Self::map(file, 1)
+    }
+
+    fn map(file: &File, ours: usize) -> io::Result<Self> {
+        let mut pages = Pages::of_file(file, FILE_BYTES, true)?.without_huge_pages();
+        let (base, witness) = (pages.start(), crate::id::random().map_err(io::Error::other)?);
+        let (written, taken, pid, allowed, same_process) = Default::default();
+        let ring =
+            Self { _pages: pages, base, ours, written, taken, witness, pid, allowed, same_process };
+        ring.ours().address.store(base.expose_provenance() as u64, Ordering::Relaxed);
+        for (slot, half) in ring.ours().witness.iter().zip(witness.to_ne_bytes().as_chunks().0) {
+            slot.store(u64::from_ne_bytes(*half), Ordering::Relaxed);
+        }
+        Ok(ring)
+    }
+
+    /// Finds out by trial how we can pull from the peer, and tells it. The kernel has said who it is.
+    pub(super) fn meet(&mut self, pid: i32, is_our_user: bool, pulls: bool) {
+        (self.pid, self.same_process) = (pid, pid == std::process::id() as i32);
+        // With another user's addresses, our rights could be turned against a third process.
+        self.allowed = match (pulls && is_our_user, self.same_process) {
+            (false, _) => 0,
+            (true, true) => way::DIRECT,
+            (true, false) => way::ATTACH | way::MAP | way::IPC,
+        };
+        let mut ways = self.allowed & if pid == 0 { way::IPC } else { u64::MAX };
+        if ways & way::ATTACH != 0
+            && let Err(error) = self.attach(&Scatter::default(), &[])
+        {
+            tracing::debug!(pid, %error, "no cross-memory attach");
+            ways &= !way::ATTACH;
+        }
+        self.ours().ways.store(ways, Ordering::Relaxed);
+    }
+
+    fn side(&self, index: usize) -> &Side {
+        // SAFETY: the pages begin with two sides, which are aligned and hold only atomics.
+        unsafe { &*self.base.cast::<Side>().add(index) }
+    }
+
+    fn ours(&self) -> &Side {
+        self.side(self.ours)
+    }
+
+    fn theirs(&self) -> &Side {
+        self.side(1 - self.ours)
+    }
+
+    pub(crate) fn is_within_process(&self) -> bool {
+        self.same_process
+    }
+
+    pub(super) fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// The ways that are left to us.
+    pub(super) fn can_pull(&self, way: u64) -> bool {
+        self.allowed & self.ours().ways.load(Ordering::Relaxed) & way != 0
+    }
+
+    pub(super) fn give_up(&self, way: u64) {
+        self.ours().ways.fetch_and(!way, Ordering::Relaxed);
+    }
+
+    pub(super) fn can_lend(&self, way: u64) -> bool {
+        self.allowed & self.theirs().ways.load(Ordering::Relaxed) & way != 0
+    }
+
+    /// Copies from the peer's addresses. Only a process that maps this very file has our witness.
+    pub(super) fn attach(&self, to: &Scatter, from: &[libc::iovec]) -> io::Result<()> {
+        let offset = self.ours * size_of::<Side>() + offset_of!(Side, witness);
+        let there = self.theirs().address.load(Ordering::Relaxed).wrapping_add(offset as u64);
+        to.copy_from_process(self.pid, from, (there, self.witness))
+    }
+
+    /// A tag's low byte is its slot.
+    pub(super) fn our_loan(&self, tag: u64) -> &LoanSlot {
+        &self.ours().loans[tag as usize % limits::OPEN_LOANS]
+    }
+
+    pub(super) fn their_loan(&self, tag: u64) -> &LoanSlot {
+        &self.theirs().loans[tag as usize % limits::OPEN_LOANS]
+    }
+
+    /// Call it before withdrawing loans because the lane stops.
+    pub(super) fn close(&self) {
+        self.ours().closed.store(1, Ordering::Relaxed);
+        std::sync::atomic::fence(Ordering::SeqCst);
+    }
+
+    pub(super) fn has_peer_closed(&self) -> bool {
+        std::sync::atomic::fence(Ordering::SeqCst);
+        self.theirs().closed.load(Ordering::Relaxed) != 0
+    }
+
+    /// `None` if the peer's position is impossible.
+    pub(super) fn readable(&self) -> Option<usize> {
+        checked(self.theirs().written.read().wrapping_sub(self.taken.get()))
+    }
+
+    /// `None` if the peer's position is impossible.
+    pub(super) fn writable(&self) -> Option<usize> {
+        checked(self.written.get().wrapping_sub(self.theirs().taken.read()))
+            .map(|used| CAPACITY - used)
+    }
+
+    pub(super) fn ask_for_bytes(&self) {
+        self.theirs().written.ask();
+    }
+
+    pub(super) fn ask_for_room(&self) {
+        self.theirs().taken.ask();
+    }
+
+    /// Lets `fill` put up to `len` bytes in our ring. Gives how many it did, and whether to wake the peer.
+    pub(super) fn write(&self, len: usize, fill: impl FnOnce(&mut Window)) -> (usize, bool) {
+        self.through(self.ours, (&self.written, &self.ours().written), len, fill)
+    }
+
+    /// The same, for taking from the peer's ring.
+    pub(super) fn read(&self, len: usize, empty: impl FnOnce(&mut Window)) -> (usize, bool) {
+        self.through(1 - self.ours, (&self.taken, &self.ours().taken), len, empty)
+    }
+
+    fn through(
+        &self,
+        ring: usize,
+        (position, mark): (&Cell<u64>, &Mark),
+        len: usize,
+        copy: impl FnOnce(&mut Window),
+    ) -> (usize, bool) {
+        assert!(len <= CAPACITY);
+        let start = self.base.wrapping_add(2 * size_of::<Side>() + ring * CAPACITY);
+        let at = position.get() as usize % CAPACITY;
+        let first = len.min(CAPACITY - at);
+        let pieces = [(start.wrapping_add(at), first), (start, len - first)];
+        let mut window = Window { pieces, used: 0, _ring: self };
+        copy(&mut window);
+        position.set(position.get() + window.used as u64);
+        (window.used, window.used > 0 && mark.advance(position.get()))
+    }
+}
+
+fn checked(used: u64) -> Option<usize> {
+    (used <= CAPACITY as u64).then_some(used as usize)
+}
+
+impl Window<'_> {
+    /// Uses up at most `most` bytes, calling `visit` with each part's address, position and length.
+    fn walk(&mut self, most: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
+        let mut done = 0;
+        for (start, left) in &mut self.pieces {
+            let len = (most - done).min(*left);
+            if len > 0 {
+                visit(*start, done, len);
+            }
+            (*start, *left, done) = (start.wrapping_add(len), *left - len, done + len);
+        }
+        self.used += done;
+        done
+    }
+
+    /// Gives how many of `bytes` fit.
+    pub(super) fn put(&mut self, bytes: &[u8]) -> usize {
+        // SAFETY: the part lies in the ring, and `done + len` within `bytes`.
+        self.walk(bytes.len(), |to, done, len| unsafe {
+            racy_copy(bytes.as_ptr().add(done), to, len)
+        })
+    }
+
+    pub(super) fn put_scatter(&mut self, scatter: &mut Scatter) {
+        // SAFETY: the part lies in the ring.
+        self.walk(scatter.remaining(), |to, _, len| unsafe { scatter.gather(to, len) });
+    }
+
+    /// Appends at most `most` bytes to `out`.
+    pub(super) fn take(&mut self, out: &mut Vec<u8>, most: usize) {
+        let to = out.spare_capacity_mut()[..most].as_mut_ptr().cast::<u8>();
+        // SAFETY: the part lies in the ring, and `done + len` within the spare capacity, of which
+        // the walk initialises as much as it says.
+        unsafe {
+            let len = self.walk(most, |from, done, len| racy_copy(from, to.add(done), len));
+            out.set_len(out.len() + len);
+        }
+    }
+
+    pub(super) fn take_scatter(&mut self, scatter: &mut Scatter) {
+        // SAFETY: the part lies in the ring.
+        self.walk(scatter.remaining(), |from, _, len| unsafe { scatter.spread(from, len) });
+    }
+}

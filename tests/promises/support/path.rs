@@ -1,0 +1,109 @@
+//! The paths that bytes can take. A new transport is a row in `PATHS`.
+#![allow(unsafe_code)]
+
+use std::sync::OnceLock;
+
+use towline::{IoDriver, Transport};
+
+#[derive(Clone, Copy)]
+pub struct Path {
+    pub name: &'static str,
+    pub transport: Transport,
+    pub driver: IoDriver,
+    pub pull: Pull,
+    /// Where `filled` puts its regions.
+    pub memory: Memory,
+}
+
+/// How two local engines of one test reach each other's memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pull {
+    Never,
+    AsTwoProcesses,
+    AsOneProcess,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Memory {
+    Host,
+    SimulatedGpu,
+    RealGpu,
+}
+
+const fn path(
+    name: &'static str,
+    transport: Transport,
+    driver: IoDriver,
+    pull: Pull,
+    memory: Memory,
+) -> Path {
+    Path { name, transport, driver, pull, memory }
+}
+
+#[rustfmt::skip]
+pub const PATHS: [Path; 10] = {
+    use {IoDriver::*, Memory::*, Pull::*, Transport::*};
+    [
+        path("tcp_uring",      Tcp,   Uring, Never,          Host),
+        path("tcp_epoll",      Tcp,   Epoll, Never,          Host),
+        path("verbs",          Verbs, Epoll, Never,          Host),
+        path("local_pull",     Local, Uring, AsTwoProcesses, Host),
+        path("local_direct",   Local, Epoll, AsOneProcess,   Host),
+        path("local_ring",     Local, Epoll, Never,          Host),
+        path("gpu_tcp",        Tcp,   Uring, Never,          SimulatedGpu),
+        path("gpu_local",      Local, Epoll, AsTwoProcesses, SimulatedGpu),
+        path("real_gpu_tcp",   Tcp,   Epoll, Never,          RealGpu),
+        path("real_gpu_local", Local, Epoll, AsOneProcess,   RealGpu),
+    ]
+};
+
+/// The path of this process's test.
+pub static CURRENT: OnceLock<Path> = OnceLock::new();
+
+/// Stands in for libc's. An engine that mistakes its own number takes a peer in this process for
+/// another, and reaches it through the kernel. So every scenario covers the ways between processes.
+#[unsafe(no_mangle)]
+extern "C" fn getpid() -> i32 {
+    let mistaken = CURRENT.get().is_some_and(|path| path.pull == Pull::AsTwoProcesses);
+    if mistaken { i32::MAX } else { rustix::process::getpid().as_raw_pid() }
+}
+
+/// The paths that a scenario is about.
+#[derive(Clone, Copy)]
+pub enum On {
+    All,
+    /// With host memory, as are the next four.
+    Host,
+    Tcp,
+    Verbs,
+    /// TCP and local.
+    Lanes,
+    /// One local path, for scenarios that arrange their own peers.
+    Local,
+    /// Local engines that know that they share a process.
+    OneProcess,
+    Gpu,
+    SimulatedGpu,
+    /// A simulated GPU's peers on this host.
+    Ipc,
+}
+
+impl On {
+    pub fn covers(self, path: Path) -> bool {
+        let on_host = path.memory == Memory::Host;
+        match self {
+            On::All => true,
+            On::Host => on_host,
+            On::Tcp => on_host && path.transport == Transport::Tcp,
+            On::Verbs => on_host && path.transport == Transport::Verbs,
+            On::Lanes => on_host && path.transport != Transport::Verbs,
+            On::Local => on_host && path.pull == Pull::AsTwoProcesses,
+            On::OneProcess => {
+                path.transport == Transport::Local && path.pull != Pull::AsTwoProcesses
+            }
+            On::Gpu => !on_host,
+            On::SimulatedGpu => path.memory == Memory::SimulatedGpu,
+            On::Ipc => path.memory == Memory::SimulatedGpu && path.transport == Transport::Local,
+        }
+    }
+}
