@@ -4,6 +4,7 @@
 //! thread towline-accept    accept                 the session cache; starts and stops connections
 //!                           ├─ listener ADDR      one for each `listen`
 //!                           │   └─ handshake ADDR one for each incoming socket
+//!                           ├─ hatch ADDR         where the lanes of a link from this host join
 //!                           └─ dial ADDR          for a connection's link, or for a lost lane
 //! threads towline-io-N     worker N               starts the tasks below on its thread
 //!                           └─ connection ADDR    control stream, slicing, credit, deadlines

@@ -42,6 +42,7 @@ impl Grant {
     ///
     /// Transfers under other grants go on. Over TCP it waits for no peer. A peer that holds the
     /// grant's RDMA keys gets `TOWLINE_RDMA_DRAIN_TIMEOUT` to give them back, and is then cut off.
+    /// One on this host gets half a second to finish a copy that it has begun.
     ///
     /// Cancel-safe: call it again to wait again.
     pub fn revoke(&self) -> impl Future<Output = ()> + Send + use<> {

@@ -298,7 +298,14 @@ fn info_says_what_works_and_why_the_rest_does_not() {
             .env("TOWLINE_RDMA_LIBRARY", "libabsent.so")
             .env("TOWLINE_TCP_WINDOW", "64k"),
     );
-    for line in ["epoll  works, in use", "tcp    works", "verbs  unavailable: ", "64KiB"] {
+    for line in [
+        "epoll  works, in use",
+        "tcp    works",
+        "local  works",
+        "GPUs",
+        "verbs  unavailable: ",
+        "64KiB",
+    ] {
         assert!(said.contains(line), "{said}");
     }
 }
@@ -343,6 +350,20 @@ fn bench_runs_against_a_listening_one() {
         .map(|line| line.split_whitespace().take(3).collect())
         .collect();
     assert_eq!(rows, [["tcp", "kv4k", "read"], ["tcp", "ping", "read"]]);
+}
+
+#[test]
+fn bench_shows_every_transport_that_works() {
+    let arguments =
+        ["bench", "--workload", "kv32k", "--memory", "Lent", "--shrink", "16", "--seconds", "0"];
+    let said =
+        succeeds(towline(Path::new("."), &arguments).env("TOWLINE_RDMA_LIBRARY", "libabsent.so"));
+    let rows: Vec<&str> = said
+        .lines()
+        .filter(|line| line.contains("kv32k"))
+        .flat_map(|line| line.split(' ').next())
+        .collect();
+    assert_eq!(rows, ["local", "local", "tcp", "tcp"]);
 }
 
 /// Keeps both ends on one device, and off TCP.

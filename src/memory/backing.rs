@@ -22,6 +22,7 @@ use crate::IpcHandle;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::sync::{Gate, Lease};
+use crate::threads::is_on_shared_thread;
 use crate::wire::keys::KeyMap;
 
 /// How this engine's NICs, and its peers', name a region's bytes.
@@ -48,6 +49,7 @@ pub(crate) struct Memory {
     base: *mut u8,
     len: u64,
     writable: bool,
+    may_stall: bool,
     gate: Arc<Gate>,
     keys: Option<Result<Keys>>,
     pins: Mutex<Option<Box<dyn Pins>>>,
@@ -73,6 +75,7 @@ impl Memory {
             base,
             len,
             writable,
+            may_stall: false,
             gate: Gate::new(),
             keys,
             pins,
@@ -141,10 +144,8 @@ impl Memory {
         }
         let found = accelerators.map(|accelerators| accelerators.holding(start..start + len));
         let accelerator = found.transpose()?.flatten();
-        if accelerator.is_none() {
-            rights::check(start, len, writable)?;
-        }
         let mut memory = Self::new(engine, base, len, writable);
+        memory.may_stall = accelerator.is_none() && rights::check(start, len, writable)?.may_stall;
         (memory.accelerator, *memory.lender.get_mut()) = (accelerator, Some(lender));
         Ok(memory)
     }
@@ -165,6 +166,11 @@ impl Memory {
     #[inline]
     pub(crate) fn accelerator(&self) -> Option<&Arc<Accelerator>> {
         self.accelerator.as_ref()
+    }
+
+    /// Whether a page fault may wait for a file system, which no peer should have to do.
+    pub(crate) fn may_stall(&self) -> bool {
+        self.may_stall
     }
 
     pub(crate) fn shared_file(&self) -> Option<&File> {
@@ -318,12 +324,17 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         // It tells peers to unmap it.
-        self.gate.close();
-        if let Some(pins) = self.pins.get_mut().take() {
-            pins.drop_before(Box::new((
-                self.mapping.get_mut().take(),
-                self.lender.get_mut().take(),
-            )));
+        let quiet = self.gate.fence();
+        let (pins, accelerator) = (self.pins.get_mut().take(), self.accelerator.take());
+        let bytes = (self.mapping.get_mut().take(), self.lender.get_mut().take());
+        // Peers must close device memory before it is freed, and freeing waits for the program's kernels.
+        if accelerator.is_some() && (is_on_shared_thread() || !self.gate.is_quiet()) {
+            let _ = std::thread::Builder::new().name("towline-free".into()).spawn(move || {
+                futures::executor::block_on(quiet);
+                drop((pins, bytes, accelerator));
+            });
+        } else if let Some(pins) = pins {
+            pins.drop_before(Box::new(bytes));
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::{MemfdFlags, OFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
@@ -45,9 +45,12 @@ impl Pages {
     /// Maps all of a `sealed_file` of `len` bytes. Any other file, which a peer may send, is an error.
     pub(crate) fn of_file(file: &File, len: usize, writable: bool) -> io::Result<Self> {
         // Those of hugetlbfs take seals too, and raise SIGBUS when its pool is empty.
-        if !rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK)
+        let seals = rustix::fs::fcntl_get_seals(file)?;
+        if !seals.contains(SealFlags::SHRINK)
+            || seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE)
             || rustix::fs::fstatfs(file)?.f_type != libc::TMPFS_MAGIC as rustix::fs::FsWord
             || file.metadata()?.len() != len as u64
+            || (writable && !rustix::fs::fcntl_getfl(file)?.contains(OFlags::RDWR))
         {
             return Err(io::Error::other("it is not a sealed memory file of the right size"));
         }
@@ -59,6 +62,8 @@ impl Pages {
         let (at, flags) = (map[start..].as_mut_ptr().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
         // SAFETY: it replaces only pages of `map`, which nothing points into and which unmaps them.
         if unsafe { libc::mmap(at, len, rights, flags, file.as_raw_fd(), 0) } == libc::MAP_FAILED {
+            // An older kernel has now left a hole, which another thread may fill.
+            std::mem::forget(map);
             return Err(io::Error::last_os_error());
         }
         let _ = map.advise_range(Advice::HugePage, start, len);

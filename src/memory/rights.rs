@@ -4,7 +4,9 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 
+use super::sealed_file;
 use crate::error::{Error, ErrorKind, Result};
 
 struct Mapping {
@@ -12,11 +14,22 @@ struct Mapping {
     end: u64,
     readable: bool,
     writable: bool,
+    /// That of its file, or 0.
+    device: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Checked {
+    /// Some of it is a file that is not only in memory.
+    pub(super) may_stall: bool,
 }
 
 /// Without `/proc` the caller is trusted.
-pub(super) fn check(start: u64, len: u64, written: bool) -> Result<()> {
-    let Some(maps) = File::open("/proc/self/maps").ok().filter(|_| len > 0) else { return Ok(()) };
+pub(super) fn check(start: u64, len: u64, written: bool) -> Result<Checked> {
+    let mut checked = Checked::default();
+    let Some(maps) = File::open("/proc/self/maps").ok().filter(|_| len > 0) else {
+        return Ok(checked);
+    };
     let lines = BufReader::new(&maps).split(b'\n').map_while(io::Result::ok);
     let (mut listed, mut next) = (lines.filter_map(|line| parse(&line)), start);
     while next < start + len {
@@ -30,13 +43,23 @@ pub(super) fn check(start: u64, len: u64, written: bool) -> Result<()> {
             let message = format!("address {next:#x} is mapped read-only");
             return Err(Error::new(ErrorKind::AccessDenied, message));
         }
+        checked.may_stall |= mapping.device != 0 && !is_in_memory(mapping.device);
         next = mapping.end.min(start + len);
         if would_fault(next - 1) {
             let last = next - 1;
             return Err(Error::invalid(format!("address {last:#x} is past the end of its file")));
         }
     }
-    Ok(())
+    Ok(checked)
+}
+
+fn is_in_memory(device: u64) -> bool {
+    // Shared anonymous memory and memory files are all on one device.
+    let known = [
+        sealed_file("towline-trial", 0).and_then(|file| file.metadata()),
+        std::fs::metadata("/dev/shm"),
+    ];
+    known.iter().flatten().any(|known| known.dev() == device)
 }
 
 /// From Linux 6.11 one call replaces reading the list, which takes a millisecond in a large process.
@@ -49,16 +72,31 @@ fn ask(maps: &File, address: u64) -> io::Result<Option<Mapping>> {
         let error = io::Error::last_os_error();
         return if error.kind() == io::ErrorKind::NotFound { Ok(None) } else { Err(error) };
     }
-    let [_, _, _, start, end, flags, ..] = query;
-    Ok(Some(Mapping { start, end, readable: flags & 1 != 0, writable: flags & 2 != 0 }))
+    let [_, _, _, start, end, flags, _, _, _, device, ..] = query;
+    let bytes = device.to_ne_bytes();
+    let [major, minor] = [0, 4].map(|at| u32::from_ne_bytes(crate::wire::field(&bytes, at)));
+    let device = libc::makedev(major, minor);
+    Ok(Some(Mapping { start, end, readable: flags & 1 != 0, writable: flags & 2 != 0, device }))
 }
 
-/// A line starts like `7f10-7f30 rw-p`.
+/// A line starts like `7f10-7f30 rw-p 00000000 fe:00`.
 fn parse(line: &[u8]) -> Option<Mapping> {
-    let mut fields = line.splitn(3, |byte| b"- ".contains(byte));
-    let mut address = || u64::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok();
-    let (start, end, &[read, write]) = (address()?, address()?, fields.next()?.first_chunk()?);
-    Some(Mapping { start, end, readable: read == b'r', writable: write == b'w' })
+    let mut fields = line.split(|&byte| byte == b' ').map(str::from_utf8);
+    let mut field = || fields.next()?.ok();
+    let (range, rights, _offset, device) = (field()?, field()?, field()?, field()?);
+    let pair = |text: &str, between| {
+        let (first, second) = text.split_once(between)?;
+        u64::from_str_radix(first, 16).ok().zip(u64::from_str_radix(second, 16).ok())
+    };
+    let ((start, end), (major, minor)) = (pair(range, '-')?, pair(device, ':')?);
+    let device = libc::makedev(major as u32, minor as u32);
+    Some(Mapping {
+        start,
+        end,
+        readable: rights.contains('r'),
+        writable: rights.contains('w'),
+        device,
+    })
 }
 
 /// Whether reading would raise SIGBUS. Before Linux 5.14 it cannot tell.

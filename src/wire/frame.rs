@@ -42,6 +42,8 @@ pub(crate) enum Kind {
     Origin = 7,
     /// That region has gone.
     Forget = 8,
+    /// It is unmapped.
+    Forgotten = 9,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +80,10 @@ impl Header {
         Self { kind: Kind::Forget, tag: number, ..Self::MOVING }
     }
 
+    pub(crate) fn forgotten(number: u64) -> Self {
+        Self { kind: Kind::Forgotten, tag: number, ..Self::MOVING }
+    }
+
     pub(crate) fn with_flags(self, flags: u8) -> Self {
         Self { flags, ..self }
     }
@@ -109,6 +115,7 @@ impl Header {
             6 => Kind::Loan,
             7 => Kind::Origin,
             8 => Kind::Forget,
+            9 => Kind::Forgotten,
             other => return Err(Error::protocol(format_args!("unknown frame kind {other}"))),
         };
         let header = Self {
@@ -128,7 +135,7 @@ impl Header {
             }
             Kind::Data => sized && header.table_len() == 0,
             Kind::Origin => header.bytes <= LONGEST_ORIGIN && header.table_len() == 0,
-            Kind::Done | Kind::Moving | Kind::Forget => {
+            Kind::Done | Kind::Moving | Kind::Forget | Kind::Forgotten => {
                 header.bytes == 0 && header.table_len() == 0
             }
         };

@@ -222,6 +222,14 @@ async fn an_allocation_is_opened_once_and_closed_with_its_region(path: Path) {
     futures::future::join_all(parts.iter().map(Region::deregister)).await;
     until(|| driver.get("open") == 0).await;
 
+    // Here the engine is the last to hold the source.
+    let (allocations, source) =
+        (driver.get("allocations"), filled(&pair.initiator, &noise(3, 8 * MIB)));
+    pair.connection.write(whole(&source, &pair.descriptor)).detach().await;
+    drop(source);
+    until(|| driver.get("allocations") == allocations).await;
+    assert_eq!([driver.get("opens"), driver.get("open_when_freed")], [2, 0]);
+
     let peer = Peer::start(path, KIB);
     let connection = pair.initiator.session(&peer.address).await.unwrap();
     connection

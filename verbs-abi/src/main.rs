@@ -27,7 +27,7 @@ const TYPES: &str =
     "ibv_(port_attr|access_flags|qp_attr_mask|send_flags|gid_type)|ib_uverbs_query_port_flags";
 
 /// Only ever behind a pointer that we do not follow.
-const OPAQUE: &str = "ibv_(srq|wq|ah|mw|recv_wr|mw_bind|qp_ex)";
+const OPAQUE: &str = "ibv_(srq|wq|ah|mw|mw_bind|qp_ex)";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let bindings = bindgen::builder()

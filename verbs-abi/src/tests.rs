@@ -51,6 +51,7 @@ fn sizes_and_offsets_agree() {
             max_rd_atomic, max_dest_rd_atomic, min_rnr_timer, port_num, timeout, retry_cnt, rnr_retry
         }
         ibv_sge { addr, length, lkey }
+        ibv_recv_wr { wr_id, next, sg_list, num_sge }
         ibv_send_wr { wr_id, next, sg_list, num_sge, opcode, send_flags, wr.rdma.remote_addr, wr.rdma.rkey }
     }
 }

@@ -98,6 +98,8 @@ struct GpuMemory {
   }
   void copy(uint64_t to, uint64_t from, size_t len) {
     void *stream;
+    int relaxed = 2;
+    call("cuThreadExchangeStreamCaptureMode", &relaxed);
     call("cuStreamCreate", &stream, 1), call("cuMemcpyAsync", to, from, len, stream), call("cuStreamSynchronize", stream);
   }
 };

@@ -25,7 +25,7 @@ const REQUIRED: &str = "cuInit cuGetErrorName cuDeviceGet cuDeviceGetCount cuDev
     cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuPointerGetAttributes cuPointerSetAttribute \
     cuMemGetAddressRange_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemsetD8Async cuMemHostAlloc cuMemFreeHost \
     cuMemcpyAsync cuStreamCreate cuStreamSynchronize cuStreamDestroy_v2 cuIpcGetMemHandle \
-    cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle";
+    cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle cuThreadExchangeStreamCaptureMode";
 
 /// `CUmemcpyAttributes`: the order of access to the source, two hints and flags.
 type CopyAttributes = [c_int; 6];
@@ -70,6 +70,14 @@ pub(super) fn load(only_if_loaded: bool) -> Result<Arc<dyn Vendor>> {
         let lacks = |name: &&str| library.get::<*const c_void>(name.as_bytes()).is_err();
         if let Some(name) = REQUIRED.split_whitespace().find(lacks) {
             return Err(missing(format!("is too old: it has no {name}")));
+        }
+        // cudarc would take this name first.
+        let start =
+            |library: &Library| library.get::<*const c_void>(b"cuInit").ok().map(|found| *found);
+        if Library::new("libcuda.so").is_ok_and(|other| start(&other) != start(&library)) {
+            return Err(missing(
+                "is hidden by another libcuda.so, such as a stub on LD_LIBRARY_PATH".into(),
+            ));
         }
         Ok(Arc::new(Cuda {
             copy_batch: library.get(b"cuMemcpyBatchAsync").ok().map(|found| *found),
@@ -147,29 +155,21 @@ impl Vendor for Cuda {
             .ok()
     }
 
-    fn locate(&self, address: u64) -> Option<(u32, Range<u64>)> {
+    fn locate(&self, address: u64) -> Option<u32> {
         let mut asked = [
             Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
             Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-            Attribute::CU_POINTER_ATTRIBUTE_RANGE_SIZE,
         ];
-        let (mut kind, mut index, mut start, mut len) = (0u32, 0 as c_int, 0u64, 0usize);
-        let mut answers: [*mut c_void; 4] = [
-            (&raw mut kind).cast(),
-            (&raw mut index).cast(),
-            (&raw mut start).cast(),
-            (&raw mut len).cast(),
-        ];
+        let (mut kind, mut index) = (0u32, 0 as c_int);
+        let mut answers: [*mut c_void; 2] = [(&raw mut kind).cast(), (&raw mut index).cast()];
         // SAFETY: each answer has its attribute's type. The address is only looked up. It needs no
         // context, leaves zeros for an unknown address, and fails if the driver has not been started.
         unsafe {
-            cuda!(cuPointerGetAttributes(4, asked.as_mut_ptr(), answers.as_mut_ptr(), address))
+            cuda!(cuPointerGetAttributes(2, asked.as_mut_ptr(), answers.as_mut_ptr(), address))
         }
         .ok()?;
         // Managed memory reports this type too.
-        let on_device = kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
-        on_device.then_some((index.try_into().ok()?, start..start + len as u64))
+        index.try_into().ok().filter(|_| kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
     }
 
     fn open(self: Arc<Self>, index: u32) -> Result<Arc<dyn Device>> {
@@ -198,9 +198,17 @@ impl Context {
     fn within<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: we have retained the context.
         unsafe { cuda!(cuCtxPushCurrent_v2(self.context)) }?;
-        let (result, mut popped) = (calls(), null_mut());
-        // SAFETY: it writes only `popped`.
-        unsafe { sys::cuCtxPopCurrent_v2(&raw mut popped) };
+        // Otherwise our calls would break a graph that another thread is capturing.
+        let (mut mode, mut popped) =
+            (sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED, null_mut());
+        // SAFETY: it swaps `mode` with this thread's.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&raw mut mode) };
+        let result = calls();
+        // SAFETY: they write only `mode` and `popped`.
+        unsafe {
+            sys::cuThreadExchangeStreamCaptureMode(&raw mut mode);
+            sys::cuCtxPopCurrent_v2(&raw mut popped);
+        }
         result
     }
 
@@ -218,14 +226,6 @@ impl Context {
             self.streams.lock().push(stream);
             enqueued.and(finished)
         })
-    }
-
-    /// The context must be current.
-    fn allocation_around(&self, address: u64) -> Result<Range<u64>> {
-        let (mut start, mut len) = (0, 0);
-        // SAFETY: it writes only `start` and `len`.
-        unsafe { cuda!(cuMemGetAddressRange_v2(&raw mut start, &raw mut len, address)) }?;
-        Ok(start..start + len as u64)
     }
 
     fn hold(self: &Arc<Self>, start: u64, len: u64, free: unsafe fn(u64) -> CUresult) -> Held {
@@ -261,6 +261,15 @@ impl Drop for Owned {
 }
 
 impl Device for Context {
+    fn allocation_around(&self, address: u64) -> Result<Range<u64>> {
+        let (mut start, mut len) = (0, 0);
+        // SAFETY: it writes only `start` and `len`.
+        self.within(|| unsafe {
+            cuda!(cuMemGetAddressRange_v2(&raw mut start, &raw mut len, address))
+        })?;
+        Ok(start..start + len as u64)
+    }
+
     fn allocate(self: Arc<Self>, len: u64) -> Result<Held> {
         let mut start = 0;
         // SAFETY: it writes only `start`.
@@ -333,7 +342,7 @@ impl Device for Context {
         })?;
         let held = self.hold(start, 0, sys::cuIpcCloseMemHandle);
         // The length is the driver's word, and not the peer's.
-        let end = self.within(|| self.allocation_around(start))?.end;
+        let end = self.allocation_around(start)?.end;
         Ok(Held { range: start..end, ..held })
     }
 

@@ -27,14 +27,16 @@ pub(crate) trait Vendor: Send + Sync {
     /// The one that the calling thread works on. It must not start the driver.
     fn current(&self) -> Option<u32>;
 
-    /// The device and the allocation of a device address. It must not start the driver.
-    fn locate(&self, address: u64) -> Option<(u32, Range<u64>)>;
+    /// The device that an address is on, if any. It must not start the driver.
+    fn locate(&self, address: u64) -> Option<u32>;
 
     fn open(self: Arc<Self>, index: u32) -> Result<Arc<dyn Device>>;
 }
 
 /// Any thread may call these, and they may block.
 pub(crate) trait Device: Send + Sync {
+    fn allocation_around(&self, address: u64) -> Result<Range<u64>>;
+
     /// Zeroed device memory, of more than no bytes.
     fn allocate(self: Arc<Self>, len: u64) -> Result<Held>;
 
@@ -124,18 +126,23 @@ impl Accelerators {
             vendor.clone()
         };
         let Some(vendor) = vendor else { return Ok(None) };
-        let Some((index, mut known)) = vendor.locate(range.start) else { return Ok(None) };
-        while known.end < range.end {
-            let end = known.end;
-            let next = vendor.locate(end).filter(|(its, next)| *its == index && next.end > end);
-            known = next.map(|(_, next)| next).ok_or_else(|| {
-                let (start, len) = (range.start, range.end - range.start);
-                Error::invalid(format!(
-                    "{len} bytes at {start:#x} run past the memory of GPU {index}, at {end:#x}"
-                ))
-            })?;
+        let Some(index) = vendor.locate(range.start) else { return Ok(None) };
+        let (accelerator, mut next) = (self.open(index)?, range.start);
+        while next < range.end {
+            let found = (vendor.locate(next) == Some(index))
+                .then(|| accelerator.device.allocation_around(next).ok());
+            next = found
+                .flatten()
+                .map(|allocation| allocation.end)
+                .filter(|&end| end > next)
+                .ok_or_else(|| {
+                    let (start, len) = (range.start, range.end - range.start);
+                    Error::invalid(format!(
+                        "{len} bytes at {start:#x} run past the memory of GPU {index}, at {next:#x}"
+                    ))
+                })?;
         }
-        self.open(index).map(Some)
+        Ok(Some(accelerator))
     }
 }
 

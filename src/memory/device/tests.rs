@@ -30,12 +30,8 @@ impl Vendor for Opaque {
         None
     }
 
-    /// Its memory is two allocations.
-    fn locate(&self, address: u64) -> Option<(u32, Range<u64>)> {
-        let start = address - address % (SIZE / 2);
-        (FIRST_ADDRESS..FIRST_ADDRESS + SIZE)
-            .contains(&address)
-            .then(|| (3, start..start + SIZE / 2))
+    fn locate(&self, address: u64) -> Option<u32> {
+        (FIRST_ADDRESS..FIRST_ADDRESS + SIZE).contains(&address).then_some(3)
     }
 
     fn open(self: Arc<Self>, _: u32) -> Result<Arc<dyn Device>> {
@@ -44,6 +40,12 @@ impl Vendor for Opaque {
 }
 
 impl Device for Opaque {
+    /// Its memory is two allocations.
+    fn allocation_around(&self, address: u64) -> Result<Range<u64>> {
+        let start = address - address % (SIZE / 2);
+        Ok(start..start + SIZE / 2)
+    }
+
     fn allocate(self: Arc<Self>, _: u64) -> Result<Held> {
         unsupported()
     }
@@ -73,7 +75,7 @@ impl Device for Opaque {
     }
 
     fn export(&self, address: u64) -> Result<IpcHandle> {
-        let base = self.locate(address).unwrap().1.start;
+        let base = self.allocation_around(address)?.start;
         Ok(IpcHandle { bytes: [7; 64], base, len: SIZE / 2 })
     }
 

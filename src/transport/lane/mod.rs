@@ -196,6 +196,7 @@ struct Owed {
     reads: VecDeque<(Header, Vec<u8>)>,
     /// Our own slices, whose loans were declined.
     again: VecDeque<Slice>,
+    forgotten: Vec<u64>,
     sign_of_life: bool,
 }
 
@@ -213,7 +214,9 @@ impl Lane {
         let mut owed = self.owed.borrow_mut();
         add(&mut owed);
         self.owing.notify_one();
-        if owed.done.len() + owed.reads.len() > limits::SLICES_PER_SHARD {
+        if owed.done.len() + owed.reads.len() > limits::SLICES_PER_SHARD
+            || owed.forgotten.len() > limits::ORIGINS
+        {
             return Err(Error::protocol("more requests than the lane has credit for"));
         }
         Ok(())

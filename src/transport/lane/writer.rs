@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::buffer::LARGE;
-use super::{Buffer, Direction, Lane, broken};
+use super::{Buffer, Direction, Lane, Owed, broken};
 use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
@@ -60,7 +60,9 @@ impl<'a> Writer<'a> {
     fn add_short_answers(&mut self) {
         let mut owed = self.lane.owed.borrow_mut();
         let moving = std::mem::take(&mut owed.sign_of_life).then_some(Header::MOVING);
-        for header in owed.done.drain(..).chain(moving) {
+        let Owed { done, forgotten, .. } = &mut *owed;
+        for header in done.drain(..).chain(forgotten.drain(..).map(Header::forgotten)).chain(moving)
+        {
             self.buffer.bytes.extend_from_slice(&header.encode());
         }
         if let Some(end) = self.lane.channel.local() {

@@ -1,5 +1,6 @@
 //! Pulls what the peer lends. Whatever fails here only declines the loan.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ pub(in crate::transport) struct Borrower<'a> {
     /// Where memory is opened and closed, which takes milliseconds.
     blocking: &'a Handle,
     origins: HashMap<u64, Known>,
+    in_use: Cell<Option<u64>>,
 }
 
 #[derive(Default)]
@@ -37,7 +39,12 @@ pub(in crate::transport) enum Source {
 
 impl<'a> Borrower<'a> {
     pub(in crate::transport) fn new(end: &'a End, blocking: &'a Handle) -> Self {
-        Self { end, blocking, origins: [(ADDRESSES, Known::default())].into() }
+        Self {
+            end,
+            blocking,
+            origins: [(ADDRESSES, Known::default())].into(),
+            in_use: Cell::new(None),
+        }
     }
 
     pub(in crate::transport) fn learn(&mut self, number: u64, mut body: &[u8]) -> Result<()> {
@@ -52,26 +59,23 @@ impl<'a> Borrower<'a> {
         Ok(())
     }
 
-    pub(in crate::transport) fn forget(&mut self, number: u64) {
+    /// Ends once this lane has let go of it.
+    pub(in crate::transport) async fn forget(&mut self, number: u64) {
         let known = self.origins.remove(&number);
-        self.close(known);
-    }
-
-    fn close(&self, known: impl IntoIterator<Item = Known>) {
-        let opened: Vec<_> = known.into_iter().flat_map(|known| known.tries).collect();
-        if !opened.is_empty() {
-            self.blocking.spawn_blocking(move || drop(opened));
-        }
+        let _ = self.blocking.spawn_blocking(move || drop(known)).await;
     }
 
     /// False if the loan was withdrawn. Otherwise `end` must follow.
     pub(in crate::transport) fn begin(&self, tag: u64) -> Result<bool> {
-        self.unless_closed(self.end.ring.their_loan(tag).begin(tag))
+        self.in_use.set(self.end.ring.their_loan(tag).begin(tag).then_some(tag));
+        self.unless_closed(self.in_use.get().is_some())
     }
 
     /// False if the loan was seized, so that what was copied does not count.
-    pub(in crate::transport) fn end(&self, tag: u64) -> Result<bool> {
-        self.unless_closed(self.end.ring.their_loan(tag).end(tag))
+    pub(in crate::transport) fn end(&self) -> Result<bool> {
+        self.unless_closed(
+            self.in_use.take().is_some_and(|tag| self.end.ring.their_loan(tag).end(tag)),
+        )
     }
 
     /// A lane that stops takes its loans back too, and their slices go again.
@@ -163,6 +167,10 @@ impl<'a> Borrower<'a> {
 impl Drop for Borrower<'_> {
     fn drop(&mut self) {
         let origins = std::mem::take(&mut self.origins);
-        self.close(origins.into_values());
+        if origins.len() > 1 {
+            self.blocking.spawn_blocking(move || drop(origins));
+        }
+        // Only after a panic is a loan still in use.
+        let _ = self.end();
     }
 }

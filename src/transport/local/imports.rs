@@ -20,7 +20,8 @@ use crate::wire::origin::Origin;
 type Key = (i32, Origin, Option<u32>);
 
 pub(super) struct Imports {
-    opened: Mutex<HashMap<Key, Weak<Memory>>>,
+    /// Each has a lock of its own, so that a slow one delays no other.
+    opened: Mutex<HashMap<Key, Arc<Mutex<Weak<Memory>>>>>,
     accelerators: Arc<Accelerators>,
 }
 
@@ -71,8 +72,14 @@ impl Order {
             }
             Some(origin) => (self.pid, origin.clone(), self.gpu()),
         };
-        let mut opened = imports.opened.lock();
-        if let Some(known) = opened.get(&key).and_then(Weak::upgrade) {
+        let place = {
+            let mut opened = imports.opened.lock();
+            opened
+                .retain(|_, place| Arc::strong_count(place) > 1 || place.lock().strong_count() > 0);
+            Arc::clone(opened.entry(key.clone()).or_default())
+        };
+        let mut place = place.lock();
+        if let Some(known) = place.upgrade() {
             return Ok(known);
         }
         let memory = match (&key.1, self.destination) {
@@ -89,8 +96,7 @@ impl Order {
             _ => unreachable!("`new` gives a GPU allocation its destination"),
         };
         let memory = Arc::new(memory);
-        opened.retain(|_, known| known.strong_count() > 0);
-        opened.insert(key, Arc::downgrade(&memory));
+        *place = Arc::downgrade(&memory);
         Ok(memory)
     }
 }

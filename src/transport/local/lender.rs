@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
-use futures::channel::mpsc;
+use futures::channel::{mpsc, oneshot};
 use slab::Slab;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
@@ -21,7 +21,7 @@ use super::{End, way};
 use crate::id::GrantId;
 use crate::limits;
 use crate::memory::{Memory, Scatter};
-use crate::sync::Gate;
+use crate::sync::{Gate, Lease};
 use crate::wire::codec;
 use crate::wire::frame::{self, Header, Kind};
 use crate::wire::origin::{ADDRESSES, Origin};
@@ -34,17 +34,28 @@ const ATTACHED_BLOCK: usize = 8 << 10;
 const DRAIN: Duration = Duration::from_millis(500);
 
 enum Duty {
-    Loan { tag: u64, bytes: Box<Scatter> },
-    Origin { number: u64, gate: Arc<Gate> },
+    Loan {
+        tag: u64,
+        bytes: Box<Scatter>,
+    },
+    /// A GPU allocation stays leased until the peer has closed it.
+    Origin {
+        number: u64,
+        gate: Arc<Gate>,
+        lease: Option<Lease>,
+    },
 }
 
 pub(in crate::transport) struct Lender {
-    slots: RefCell<Slab<()>>,
+    /// The tag of the loan in each.
+    slots: RefCell<Slab<u64>>,
     serial: Cell<u64>,
     /// The regions that the peer has been told of, by the address of their gates.
     origins: RefCell<HashMap<usize, u64>>,
     /// Those that it must be told to forget.
     gone: RefCell<Vec<u64>>,
+    /// Those that it has yet to confirm as forgotten, each with a line to whoever waits for that.
+    leaving: RefCell<HashMap<u64, oneshot::Sender<()>>>,
     /// `slots` and `origins` bound it.
     duties: mpsc::UnboundedSender<Duty>,
     unattended: Cell<Option<mpsc::UnboundedReceiver<Duty>>>,
@@ -55,12 +66,13 @@ pub(in crate::transport) struct Lender {
 impl Default for Lender {
     fn default() -> Self {
         let (duties, unattended) = mpsc::unbounded();
-        let (slots, serial, origins, gone, heard) = Default::default();
+        let (slots, serial, origins, gone, leaving, heard) = Default::default();
         Self {
             slots,
             serial,
             origins,
             gone,
+            leaving,
             duties,
             unattended: Cell::new(Some(unattended)),
             heard,
@@ -79,6 +91,10 @@ impl Lender {
         );
     }
 
+    pub(in crate::transport) fn forgotten(&self, number: u64) {
+        self.leaving.borrow_mut().remove(&number);
+    }
+
     fn next_serial(&self) -> u64 {
         self.serial.set(self.serial.get() + 1);
         self.serial.get()
@@ -94,14 +110,14 @@ impl Lender {
         let (mut origins, key) = (self.origins.borrow_mut(), Arc::as_ptr(memory.gate()).addr());
         if let Some(&number) = origins.get(&key) {
             return Some(number);
-        } else if origins.len() + self.gone.borrow().len() >= limits::ORIGINS {
+        } else if origins.len() + self.leaving.borrow().len() >= limits::ORIGINS {
             return None;
         }
         let (mut body, number) = (Vec::new(), self.next_serial());
-        codec::encode(&origin()?, &mut body);
-        self.duties
-            .unbounded_send(Duty::Origin { number, gate: Arc::clone(memory.gate()) })
-            .ok()?;
+        let (origin, gate) = (origin()?, Arc::clone(memory.gate()));
+        let lease = if let Origin::Ipc { .. } = origin { Some(gate.enter()?) } else { None };
+        codec::encode(&origin, &mut body);
+        self.duties.unbounded_send(Duty::Origin { number, gate, lease }).ok()?;
         origins.insert(key, number);
         out.extend(Header::origin(number, body.len() as u32).encode().into_iter().chain(body));
         Some(number)
@@ -125,8 +141,10 @@ impl End {
         {
             return None;
         }
-        let attachable =
-            on_host && self.ring.can_lend(way::ATTACH) && bytes.mean_span() >= ATTACHED_BLOCK;
+        let attachable = on_host
+            && self.ring.can_lend(way::ATTACH)
+            && bytes.mean_span() >= ATTACHED_BLOCK
+            && bytes.parts().all(|(memory, _)| !memory.may_stall());
         let named: Option<Vec<_>> =
             bytes.parts().map(|(memory, _)| self.name(memory, out)).collect();
         let by_address = || attachable.then(|| bytes.parts().map(|_| (ADDRESSES, 0)).collect());
@@ -138,10 +156,11 @@ impl End {
                 (GrantId(key.into()), spans.iter().map(extent))
             },
         );
-        let slot = lender.slots.borrow_mut().insert(());
+        let slot = lender.slots.borrow().vacant_key();
         let (tag, mut frame) =
             (lender.next_serial() * limits::OPEN_LOANS as u64 + slot as u64, Vec::new());
         frame::encode_request(Kind::Loan, tag, groups, &mut frame);
+        lender.slots.borrow_mut().insert(tag);
         self.ring.our_loan(tag).offer(tag);
         let _ = lender
             .duties
@@ -186,11 +205,19 @@ impl End {
         let duties = lender.unattended.take().expect("a lane runs once");
         let attending = duties.for_each_concurrent(None, async |duty| match duty {
             Duty::Loan { tag, bytes } => self.keep(tag, bytes, &ending).await,
-            Duty::Origin { number, gate } => {
-                ending.run_until_cancelled(Gate::first_closed([&gate].into_iter())).await;
-                lender.origins.borrow_mut().remove(&Arc::as_ptr(&gate).addr());
-                lender.gone.borrow_mut().push(number);
-                owing.notify_one();
+            Duty::Origin { number, gate, lease } => {
+                let (line, confirmed) = oneshot::channel();
+                let watching = async {
+                    Gate::first_closed([&gate].into_iter()).await;
+                    lender.origins.borrow_mut().remove(&Arc::as_ptr(&gate).addr());
+                    lender.gone.borrow_mut().push(number);
+                    lender.leaving.borrow_mut().insert(number, line);
+                    owing.notify_one();
+                    if lease.is_some() {
+                        let _ = tokio::time::timeout(DRAIN, confirmed).await;
+                    }
+                };
+                ending.run_until_cancelled(watching).await;
             }
         });
         let stopping = async {
@@ -199,6 +226,8 @@ impl End {
             lender.duties.close_channel();
             ending.cancel();
         };
+        let attending = pin!(attending);
+        let _before_the_leases = Recall(self);
         tokio::join!(attending, stopping);
     }
 
@@ -230,5 +259,21 @@ impl End {
             }
         }
         self.lender.slots.borrow_mut().remove(tag as usize % limits::OPEN_LOANS);
+    }
+}
+
+/// Takes back the loans that a panic would leave on offer with no lease behind them.
+struct Recall<'a>(&'a End);
+
+impl Drop for Recall<'_> {
+    fn drop(&mut self) {
+        let (ring, due) = (&self.0.ring, Instant::now() + DRAIN);
+        ring.close();
+        for (_, &tag) in self.0.lender.slots.borrow().iter() {
+            while !ring.our_loan(tag).withdraw(tag) && Instant::now() < due {
+                std::thread::yield_now();
+            }
+            ring.our_loan(tag).seize();
+        }
     }
 }

@@ -68,9 +68,13 @@ impl Local {
         accelerators: &Arc<Accelerators>,
     ) -> Result<Arc<Self>> {
         probe()?;
-        // Yama does not guard /proc/PID/fd, so a memory file would get round it.
-        let yama = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
-        let shares = config.local_pull && !yama.is_ok_and(|scope| scope.trim() != "0");
+        let setting =
+            |name| std::fs::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default();
+        // Yama does not guard /proc/PID/fd, so a memory file would get round it. And under strict
+        // accounting a file's pages are refused only when they are touched, by SIGBUS.
+        let shares = config.local_pull
+            && matches!(setting("kernel/yama/ptrace_scope").trim(), "" | "0")
+            && setting("vm/overcommit_memory").trim() != "2";
         Ok(Arc::new(Self {
             pulls: config.local_pull,
             grants: Arc::clone(grants),

@@ -3,6 +3,9 @@
 
 pub mod mock_peer;
 
+use std::fs::File;
+
+use rustix::fs::SealFlags;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use towline::*;
 
@@ -74,6 +77,16 @@ async fn each_kind_of_memory_takes_its_way(path: Path) {
     let (allocated, lent) = (filled(&pair.initiator, &bytes), lent(&pair.initiator, bytes));
     assert!(is_pulled(&pair, &back, &lent, 64 * KIB).await);
     assert!(!is_pulled(&pair, &back, &lent, 256).await);
+    for (file, is_in_memory) in [
+        (File::open(std::env::current_exe().unwrap()).unwrap(), false),
+        (ring::memory_file(MIB, SealFlags::empty()), true),
+    ] {
+        let map = memmap2::MmapOptions::new().len(1 << 20).map_raw_read_only(&file).unwrap();
+        // SAFETY: the mapping is the owner, and nobody writes the file.
+        let mapped =
+            unsafe { pair.initiator.lend_read_only(map.as_ptr(), map.len(), map) }.unwrap();
+        assert_eq!(is_pulled(&pair, &back, &mapped, MIB).await, is_in_memory);
+    }
     if lacks_mapping(path).is_none() {
         assert_eq!(mappings("self", "towline-region"), 1);
         assert!(is_pulled(&pair, &back, &allocated, 256).await);

@@ -21,7 +21,7 @@ enum { GPUS = 2, MOST = 4096, PAGE = 4096 };
 
 // The test reads and sets these by name.
 _Atomic long spy_started, spy_probes, spy_allocations, spy_pinned, spy_streams, spy_contexts, spy_opens, spy_open;
-_Atomic long spy_copies, spy_batches, spy_pageable_bytes, spy_waiting, spy_synchronous;
+_Atomic long spy_copies, spy_batches, spy_pageable_bytes, spy_waiting, spy_synchronous, spy_open_when_freed;
 _Atomic long spy_holds, spy_is_broken, spy_refuses_ipc, spy_refuses_dma_buf;
 
 enum kind { FREE, DEVICE, IMPORTED, PINNED };
@@ -33,6 +33,9 @@ typedef union { struct { long pid, fd, inode, len; }; char bytes[64]; } handle;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic int retained[GPUS], used;
 static __thread long contexts[16], depth;
+static __thread int capture_mode;
+// Waiting for the device must not break a graph that another thread is capturing.
+#define MAY_WAIT CHECK(capture_mode == 2)
 
 static struct block find(uint64_t address) {
   struct block found = {FREE};
@@ -102,6 +105,7 @@ int cuDevicePrimaryCtxRetain(long *context, int device) { return spy_contexts++,
 int cuDevicePrimaryCtxRelease_v2(int device) { CHECK(retained[device - 100]-- > 0); return spy_contexts--, OK; }
 int cuCtxPushCurrent_v2(long context) { CHECK(depth < 16); return contexts[depth++] = context, OK; }
 int cuCtxPopCurrent_v2(long *context) { CHECK(depth > 0); return *context = contexts[--depth], OK; }
+int cuThreadExchangeStreamCaptureMode(int *mode) { int was = capture_mode; return capture_mode = *mode, *mode = was, OK; }
 int cuCtxGetDevice(int *device) { return !spy_started ? NOT_INITIALIZED : !depth ? INVALID_CONTEXT : (*device = contexts[depth - 1] + 99, OK); }
 
 int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, uint64_t address) {
@@ -111,8 +115,6 @@ int cuPointerGetAttributes(unsigned count, int *attributes, void **answers, uint
   for (unsigned i = 0; i < count; i++) switch (attributes[i]) {
     case 2: *(unsigned *)answers[i] = !block.kind ? 0 : block.kind == PINNED ? 1 : 2; break;
     case 9: *(int *)answers[i] = block.kind ? block.gpu : -2; break;
-    case 11: *(uint64_t *)answers[i] = block.start; break;
-    case 12: *(size_t *)answers[i] = block.len; break;
     default: CHECK(!"a known attribute");
   }
   return OK;
@@ -135,7 +137,13 @@ int cuMemAlloc_v2(uint64_t *start, size_t len) {
   *start = allocate(DEVICE, len), *real(*start, 1) = 0x55;
   return spy_allocations++, OK;
 }
-int cuMemFree_v2(uint64_t start) { return spy_allocations--, release(DEVICE, start); }
+int cuMemFree_v2(uint64_t start) {
+  char name[16];
+  MAY_WAIT;
+  CHECK(!pthread_getname_np(pthread_self(), name, sizeof name) && strncmp(name, "towline-io", 10));
+  spy_open_when_freed = spy_open;
+  return spy_allocations--, release(DEVICE, start);
+}
 int cuMemHostAlloc(void **start, size_t len, unsigned flags) { NEEDS_CONTEXT; return *start = (void *)allocate(PINNED, len), spy_pinned++, OK; }
 int cuMemFreeHost(void *start) { return spy_pinned--, release(PINNED, (uint64_t)start); }
 
@@ -155,6 +163,7 @@ int cuMemcpyAsync(uint64_t to, uint64_t from, size_t len, struct stream *stream)
 
 int cuStreamSynchronize(struct stream *stream) {
   NEEDS_CONTEXT;
+  MAY_WAIT;
   // It holds that many calls, until the test sets the number to 0.
   if (++spy_waiting <= spy_holds) while (spy_holds) usleep(1000);
   int code = spy_is_broken ? LAUNCH_FAILED : OK;

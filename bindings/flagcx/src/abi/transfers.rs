@@ -62,15 +62,18 @@ fn start_vector(
     if ipc.len() == 0 {
         return conn.start(direction, locals(lists, count)?.zip(descs.first("descs", count)?));
     }
-    let (given, infos) = (descs.first("descs", descs.len())?, ipc.first("ipcBufs", count)?);
+    let (given, infos) = (descs.first("descs", descs.len())?, ipc.first("ipcBufs", ipc.len())?);
     let find = |(index, (local, info)): (usize, (Local, &Option<&IpcInfo>))| match info {
         Some(info) if info.names_memory() => {
             conn.desc_of(info, local.len, given.get(index)).map_err(|error| in_block(index, &error))
         }
         _ => descs.first("descs", index + 1).map(|descs| descs[index]),
     };
-    let descs: Vec<Desc> =
-        locals(lists, count)?.zip(infos).enumerate().map(find).collect::<Result<_>>()?;
+    let descs: Vec<Desc> = locals(lists, count)?
+        .zip(infos.iter().chain(std::iter::repeat(&None)))
+        .enumerate()
+        .map(find)
+        .collect::<Result<_>>()?;
     conn.start(direction, locals(lists, count)?.zip(&descs))
 }
 

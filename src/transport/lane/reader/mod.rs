@@ -68,9 +68,14 @@ impl<'a> Reader<'a> {
                 Kind::Done => self.take_done(header)?,
                 Kind::Moving => {}
                 Kind::Origin => self.take_origin(header).await?,
-                Kind::Forget => {
-                    self.borrower.as_mut().ok_or_else(pulling::not_local)?.forget(header.tag)
-                }
+                Kind::Forget => self.take_forget(header.tag).await?,
+                Kind::Forgotten => self
+                    .lane
+                    .channel
+                    .local()
+                    .ok_or_else(pulling::not_local)?
+                    .lender
+                    .forgotten(header.tag),
                 Kind::Loan => return Err(Error::protocol("a loan that belongs to no frame")),
             }
         }

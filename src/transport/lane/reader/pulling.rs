@@ -25,6 +25,11 @@ impl Reader<'_> {
         Ok(())
     }
 
+    pub(super) async fn take_forget(&mut self, number: u64) -> Result<()> {
+        self.borrower.as_mut().ok_or_else(not_local)?.forget(number).await;
+        self.lane.owe(|owed| owed.forgotten.push(number))
+    }
+
     /// For a slice whose loan was declined.
     pub(super) fn go_again(&self, mut slice: Slice) -> Result<()> {
         if std::mem::replace(&mut slice.declined, true) || self.borrower.is_none() {
@@ -59,7 +64,7 @@ impl Reader<'_> {
             }
             other => other.map(|_| Landing::Declined),
         };
-        let counts = borrower.end(loan.tag);
+        let counts = borrower.end();
         let landing = match (landing?, counts?) {
             (_, false) => Landing::Withdrawn,
             // It may have been the source that could not be read.

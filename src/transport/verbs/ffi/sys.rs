@@ -722,10 +722,21 @@ impl Default for ibv_send_wr {
     }
 }
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct ibv_recv_wr {
-    pub _bindgen_opaque_blob: [u64; 4usize],
+    pub wr_id: u64,
+    pub next: *mut ibv_recv_wr,
+    pub sg_list: *mut ibv_sge,
+    pub num_sge: ::core::ffi::c_int,
+}
+impl Default for ibv_recv_wr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 #[repr(C)]
 #[repr(align(8))]
