@@ -30,7 +30,6 @@ mod worker;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::thread::JoinHandle;
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -52,6 +51,7 @@ use crate::config::{Config, IoDriver};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::Grants;
+use crate::threads::Threads;
 use crate::transport::Transports;
 use crate::{ConnectOptions, PeerEvent, Secret};
 
@@ -88,31 +88,6 @@ pub(crate) struct Actors {
     pub(crate) allow_list: Arc<AllowList>,
     driver: IoDriver,
     threads: Mutex<Threads>,
-}
-
-#[derive(Default)]
-struct Threads {
-    stop: CancellationToken,
-    handles: Vec<JoinHandle<()>>,
-}
-
-impl Threads {
-    fn spawn(&mut self, name: String, main: impl FnOnce() + Send + 'static) -> Result<()> {
-        let thread = std::thread::Builder::new().name(name).spawn(main);
-        self.handles.push(thread.map_err(|error| Error::io("cannot start a thread", &error))?);
-        Ok(())
-    }
-}
-
-impl Drop for Threads {
-    fn drop(&mut self) {
-        self.stop.cancel();
-        // A lender or a waker may hold the last handle, and drop it on one of these very threads.
-        let this_thread = std::thread::current().id();
-        if self.handles.iter().all(|handle| handle.thread().id() != this_thread) {
-            self.handles.drain(..).for_each(|handle| drop(handle.join()));
-        }
-    }
 }
 
 impl Actors {

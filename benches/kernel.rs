@@ -2,21 +2,14 @@
 //!
 //! `cargo bench --bench kernel [-- ROUNDS] [tcp | local]`. Both use the system's congestion control.
 
-use std::error::Error;
+mod common;
+
 use std::process::Command;
 
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use common::{Result, TOWLINE, median, output};
 
 const WORKLOADS: [&str; 4] = ["weights", "kv32k", "kv4k", "token"];
 const LIMIT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/limit");
-
-fn output(command: &mut Command) -> Result<String> {
-    let output = command.output()?;
-    if !output.status.success() {
-        return Err(format!("{command:?}: {}", String::from_utf8_lossy(&output.stderr)).into());
-    }
-    Ok(String::from_utf8(output.stdout)?)
-}
 
 /// Each has a transport, a kind of memory, and the methods of `limit.c` that it is held against, for
 /// `token` and for the rest.
@@ -33,25 +26,16 @@ fn limit(workload: &str, methods: &str) -> Result<f64> {
     Ok(figures.reduce(f64::max).ok_or("limit printed no figure")?)
 }
 
-/// WRITE and READ, in GB/s.
 fn towline(workload: &str, transport: &str, memory: &str) -> Result<[f64; 2]> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_towline"));
-    command.args(["bench", "--json", "--seconds", "0.7", "--workload", workload]);
-    command.args(["--transport", transport, "--memory", memory]);
-    let report: serde_json::Value =
-        serde_json::from_str(&output(command.env_remove("TOWLINE_TCP_CONGESTION"))?)?;
-    let rate =
-        |row: &serde_json::Value| Some(row["bytes"].as_f64()? / row["seconds"].as_f64()? / 1e9);
-    Ok([
-        rate(&report["results"][0]).ok_or("no WRITE row")?,
-        rate(&report["results"][1]).ok_or("no READ row")?,
-    ])
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<f64> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    common::rates(Command::new(TOWLINE).args([
+        "bench",
+        "--workload",
+        workload,
+        "--transport",
+        transport,
+        "--memory",
+        memory,
+    ]))
 }
 
 fn main() -> Result<()> {

@@ -52,10 +52,25 @@ impl Address {
     }
 
     pub(crate) async fn resolve(&self, config: &Config) -> Result<Vec<SocketAddr>> {
+        self.usable(tokio::net::lookup_host((self.host.as_str(), self.port)).await, config)
+    }
+
+    /// The best one.
+    pub(crate) fn resolve_blocking(&self, config: &Config) -> Result<SocketAddr> {
+        Ok(self.usable(
+            std::net::ToSocketAddrs::to_socket_addrs(&(self.host.as_str(), self.port)),
+            config,
+        )?[0])
+    }
+
+    fn usable(
+        &self,
+        found: std::io::Result<impl Iterator<Item = SocketAddr>>,
+        config: &Config,
+    ) -> Result<Vec<SocketAddr>> {
         let unresolved = |why: &dyn fmt::Display| {
             Error::new(ErrorKind::Unreachable, format!("cannot resolve {}: {why}", self.host))
         };
-        let found = tokio::net::lookup_host((self.host.as_str(), self.port)).await;
         let mut found: Vec<SocketAddr> = found.map_err(|error| unresolved(&error))?.collect();
         // `[::]` serves both families.
         found.retain(|address| {

@@ -21,6 +21,7 @@ use crate::{
 pub struct Engine {
     pub(crate) grants: Arc<Grants>,
     pub(crate) transports: Arc<Transports>,
+    config: Arc<Config>,
     actors: Arc<Actors>,
 }
 
@@ -33,14 +34,19 @@ impl Engine {
         }
         let grants = Grants::new(EngineId(id::random()?));
         let transports = Arc::new(Transports::open(&config, &grants)?);
-        let actors = Actors::start(config, Arc::clone(&transports), Arc::clone(&grants))?;
+        let actors = Actors::start(config.clone(), Arc::clone(&transports), Arc::clone(&grants))?;
         tracing::info!(id = %grants.engine(), driver = %actors.driver(), transports = ?transports.usable, "engine started");
-        Ok(Self { grants, transports, actors: Arc::new(actors) })
+        Ok(Self { grants, transports, config: Arc::new(config), actors: Arc::new(actors) })
     }
 
     /// What peers know this engine by.
     pub fn id(&self) -> EngineId {
         self.grants.engine()
+    }
+
+    /// The settings that it was started with.
+    pub fn config(&self) -> &Config {
+        &self.config
     }
 
     /// The driver that it chose, or was given.
@@ -75,10 +81,11 @@ impl Engine {
         Region::new(self, Memory::held(&self.grants, held, Some(accelerator)))
     }
 
-    /// Grants the right to read a regular file, which may be larger than memory.
+    /// Grants the right to read a regular file or a block device, which may be larger than memory.
     ///
     /// Once the file's size or modification time changes, reads fail with
-    /// [`FileChanged`](crate::ErrorKind::FileChanged), so that nobody gets a mixture of two versions.
+    /// [`FileChanged`](crate::ErrorKind::FileChanged), so that nobody gets a mixture of two versions. A device's
+    /// changes are not noticed.
     pub fn grant_file(&self, file: File) -> Result<Grant> {
         Grant::new(&self.grants, Target::File(GrantedFile::new(file)?), Access::Read)
     }

@@ -74,7 +74,9 @@ mod memory;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod model;
+mod pool;
 mod protocol;
+mod rpmem;
 mod stripes;
 mod sync;
 mod threads;
@@ -96,8 +98,10 @@ pub use interface::Interface;
 pub use listener::Listener;
 pub use notification::{Notification, Notifications};
 pub use peer_event::{PeerEvent, PeerEvents};
+pub use pool::{Pool, PoolInfo, PoolMap, PoolServer, Pools};
 pub use rdma_port::{RdmaGid, RdmaPort};
 pub use region::{Allocation, Region};
+pub use rpmem::RpmemServer;
 pub use secret::Secret;
 pub use state::ConnectionState;
 pub use stats::{Latency, RailStats, Stats};

@@ -21,6 +21,14 @@ pub(crate) const REGION_PIECES: u64 = 1024;
 /// The grants whose keys one peer holds.
 pub(crate) const HELD_GRANTS: usize = 1 << 18;
 
+pub(crate) const POOL_NAME_BYTES: usize = 255;
+pub(crate) const LISTED_POOLS: usize = 1 << 20;
+/// Of one client.
+pub(crate) const OPEN_POOLS: usize = 4096;
+/// Of a whole server. Each is a mapping, of which a process gets about 65,000.
+pub(crate) const POOL_MAPS: usize = 16_384;
+pub(crate) const RPMEM_CLIENTS: usize = 256;
+
 // Part of the wire protocol: a peer that passes one is cut off.
 pub(crate) const LANES: usize = 17;
 pub(crate) const SLICE_BYTES: usize = 4 * MIB;
@@ -51,6 +59,8 @@ pub(crate) const PINNED_BUFFERS: usize = 32;
 /// The allocated regions that a peer can map. Each keeps a descriptor open.
 pub(crate) const SHARED_REGIONS: usize = 128;
 pub(crate) const OPEN_RESOLVES: usize = 128;
+/// The requests of a pool's client that are carried out, and not yet answered.
+pub(crate) const PIPELINED_REQUESTS: usize = 256;
 pub(crate) const APPLICANTS: usize = 1024;
 pub(crate) const PEER_EVENTS: usize = 4096;
 /// The addresses that a listener offers for lanes.

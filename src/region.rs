@@ -1,10 +1,10 @@
 use std::any::Any;
 use std::fmt;
-use std::ops::{Bound, Deref, DerefMut, RangeBounds};
+use std::ops::{Deref, DerefMut, Range, RangeBounds};
 use std::sync::Arc;
 
 use crate::memory::device::Accelerators;
-use crate::memory::{Grants, Memory, Pages, Target};
+use crate::memory::{Grants, Memory, Pages, Target, bounded};
 use crate::{Access, Engine, Error, ErrorKind, Grant, IpcHandle, Result};
 
 /// Registered memory, private until [granted](Self::grant). Clones share it.
@@ -158,21 +158,11 @@ impl Region {
 
     /// Gives peers the right to use `range`. It sends nothing, and is cheap enough to do per request.
     pub fn grant(&self, range: impl RangeBounds<u64>, access: Access) -> Result<Grant> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len(),
-        };
-        if start > end || end > self.len() {
+        let Range { start, end } = bounded(range, self.len()).map_err(|Range { start, end }| {
             let message =
                 format!("cannot grant {start}..{end} of a region of {} bytes", self.len());
-            return Err(Error::new(ErrorKind::OutOfBounds, message));
-        }
+            Error::new(ErrorKind::OutOfBounds, message)
+        })?;
         if access.allows(Access::Write) && !self.memory.is_writable() {
             return Err(Memory::read_only());
         }

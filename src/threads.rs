@@ -1,6 +1,9 @@
 //! What the actors and the transports below them both know of the engine's threads.
 
+use std::thread::JoinHandle;
+
 use tokio::runtime::{Builder, Handle, Runtime};
+use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
 
@@ -39,5 +42,35 @@ impl Detaching {
 impl Drop for Detaching {
     fn drop(&mut self) {
         self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+/// Dropping it stops them and waits for them.
+#[derive(Default)]
+pub(crate) struct Threads {
+    pub(crate) stop: CancellationToken,
+    pub(crate) handles: Vec<JoinHandle<()>>,
+}
+
+impl Threads {
+    pub(crate) fn spawn(
+        &mut self,
+        name: String,
+        main: impl FnOnce() + Send + 'static,
+    ) -> Result<()> {
+        let thread = std::thread::Builder::new().name(name).spawn(main);
+        self.handles.push(thread.map_err(|error| Error::io("cannot start a thread", &error))?);
+        Ok(())
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.stop.cancel();
+        // A lender or a waker may hold the last handle, and drop it on one of these very threads.
+        let this_thread = std::thread::current().id();
+        if self.handles.iter().all(|handle| handle.thread().id() != this_thread) {
+            self.handles.drain(..).for_each(|handle| drop(handle.join()));
+        }
     }
 }

@@ -127,6 +127,74 @@ fn files_are_served_listed_and_pulled() {
 }
 
 #[test]
+fn pools_are_pushed_replaced_listed_and_pulled() {
+    let (files, large) = (tempdir().unwrap(), noise((101 << 20) + 5));
+    fs::create_dir(files.path().join("pools"))
+        .and_then(|()| fs::write(files.path().join("file"), "served"))
+        .unwrap();
+    let server = Server::start(files, &["serve", "file", "--pools", "pools"]);
+    let push = |arguments: &[&str]| {
+        towline(
+            server.out.path(),
+            &[&["push", arguments[0], &server.address], &arguments[1..]].concat(),
+        )
+    };
+    for (bytes, arguments) in
+        [(&b"older"[..], &["model"][..]), (&large, &["model"]), (b"", &["model", "caf\u{e9}"])]
+    {
+        fs::write(server.out.path().join("model"), bytes).unwrap();
+        succeeds(&mut push(arguments));
+    }
+    assert_eq!(
+        succeeds(&mut server.client("ls", &[])),
+        "        6  file\n        0  caf\u{e9}\n105906181  model\n"
+    );
+    for (name, bytes) in [("model", &large[..]), ("cafe\u{301}", b""), ("file", b"served")] {
+        succeeds(&mut server.client("pull", &[name]));
+        assert!(server.pulled(name) == bytes);
+    }
+    fails(&mut server.client("pull", &["absent"]), "nothing named");
+    fails(&mut push(&["model", "../escape"]), "plain file name");
+    fails(&mut push(&["missing"]), "missing");
+    fails(&mut push(&["."]), "regular file");
+    fails(&mut push(&["/proc/self/cmdline"]), "changed");
+    assert_eq!(names(&server.files.path().join("pools")), ["caf\u{e9}", "model"]);
+    let plain = Server::serving(&[("a", b"")]);
+    fails(&mut towline(plain.files.path(), &["push", "a", &plain.address]), "offers no pools");
+}
+
+#[test]
+fn a_push_that_is_cut_short_keeps_the_older_pool() {
+    for victim_is_server in [true, false] {
+        let server = Server::start(tempdir().unwrap(), &["serve", "--pools", "."]);
+        fs::write(server.files.path().join("huge"), "older").unwrap();
+        File::create(server.out.path().join("huge")).unwrap().set_len(2 << 30).unwrap();
+        let mut push = towline(server.out.path(), &["push", "huge", &server.address])
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        while names(server.files.path()).len() == 1 {
+            std::thread::yield_now();
+        }
+        kill_process(
+            Pid::from_child(if victim_is_server { &server.child } else { &push }),
+            Signal::KILL,
+        )
+        .unwrap();
+        assert!(!push.wait().unwrap().success());
+        let folder = server.files.path().to_str().unwrap();
+        // The next server clears away what a killed one has left, once that has quite gone.
+        while names(server.files.path()) != ["huge"] {
+            drop(
+                victim_is_server
+                    .then(|| Server::start(tempdir().unwrap(), &["serve", "--pools", folder])),
+            );
+        }
+        assert_eq!(fs::read(server.files.path().join("huge")).unwrap(), b"older");
+    }
+}
+
+#[test]
 fn out_may_be_a_directory_a_link_or_a_pipe() {
     let server = Server::serving(&[("a", b"new")]);
     let out = |name| server.out.path().join(name);
@@ -271,6 +339,14 @@ fn bad_input_gets_one_clear_line() {
     fails(&mut run(&["serve", "a", "./a"]), "also named");
     fails(&mut run(&["serve", "a", "--listen", &server.address]), "in use");
     fails(&mut run(&["serve"]), "FILE");
+    fails(&mut run(&["serve", "--pools", "a", "--listen", "127.0.0.1:0"]), "Not a directory");
+    fails(&mut run(&["serve", "--rpmem", "127.0.0.1", "a", "a"]), "one FILE");
+    fails(&mut run(&["serve", "--rpmem", "127.0.0.1", "a"]), "empty");
+    fs::write(server.files.path().join("b"), "b").unwrap();
+    fails(
+        run(&["serve", "--rpmem", "127.0.0.1", "b"]).env("TOWLINE_RDMA_LIBRARY", "libabsent.so"),
+        "rpmem needs RDMA",
+    );
     fails(&mut run(&["ls", "localhost"]), "HOST:PORT");
     fails(&mut run(&["bench", &server.address]), "bench --listen");
     fails(&mut run(&["bench", "--workload", "kv8k"]), "kv32k");
@@ -390,6 +466,31 @@ fn rdma_serves_and_pulls() {
         .set_len(5)
         .unwrap();
     fails(&mut by_rdma(server.client("pull", &["weights"])), "changed");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn rdma_serves_rpmem_warns_and_ends_on_a_signal() {
+    let files = tempdir().unwrap();
+    fs::write(files.path().join("a"), "a").unwrap();
+    let mut command = towline(files.path(), &["serve", "--rpmem", "0.0.0.0", "a"]);
+    let mut child = command
+        .env_remove("TOWLINE_ALLOW")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let banner = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    assert!(
+        banner.starts_with("serving a to rpmem clients on 0.0.0.0:") && !banner.ends_with(":0"),
+        "{banner}"
+    );
+    kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(
+        output.status.success()
+            && String::from_utf8(output.stderr).unwrap().contains("no authentication")
+    );
 }
 
 #[test]

@@ -104,6 +104,8 @@ pub struct Config {
     pub tcp_congestion: Option<String>,
     /// `TOWLINE_LOCAL_PULL`
     pub local_pull: bool,
+    /// `TOWLINE_POOL_MAX_MAPPED`
+    pub pool_max_mapped: u64,
     /// `TOWLINE_TIMEOUT`
     pub timeout: Duration,
     /// `TOWLINE_PEER_TIMEOUT`
@@ -212,6 +214,7 @@ impl Default for Config {
             tcp_window: 16 << 20,
             tcp_congestion: None,
             local_pull: true,
+            pool_max_mapped: 4 << 30,
             timeout: Duration::from_secs(10),
             peer_timeout: Duration::from_secs(20),
             connect_timeout: Duration::from_secs(10),

@@ -69,6 +69,8 @@ pub(super) const SETTINGS: &[Setting] = &[
         "auto, or a name from /proc/sys/net/ipv4/tcp_available_congestion_control"),
     setting!("TOWLINE_LOCAL_PULL", local_pull, parse::switch, |_| true,
         "on or off"),
+    setting!("TOWLINE_POOL_MAX_MAPPED", pool_max_mapped, parse::size, within(4096..=1 << 46),
+        "a size from 4KiB to 65536GiB"),
     setting!("TOWLINE_TIMEOUT", timeout, parse::duration, within(DURATIONS), A_DURATION),
     setting!("TOWLINE_PEER_TIMEOUT", peer_timeout, parse::duration, within(DURATIONS), A_DURATION),
     setting!("TOWLINE_CONNECT_TIMEOUT", connect_timeout, parse::duration, within(DURATIONS), A_DURATION),

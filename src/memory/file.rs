@@ -4,8 +4,8 @@
 //! zeros in its last page, and a page fault would stall a network thread on the disk.
 
 use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::time::SystemTime;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -18,15 +18,25 @@ pub(crate) struct GrantedFile {
 type Stamp = (u64, SystemTime);
 
 fn stamp(file: &File) -> io::Result<Stamp> {
+    Ok((length_of(file)?, file.metadata()?.modified()?))
+}
+
+/// A block device's metadata has no length.
+pub(crate) fn length_of(mut file: &File) -> io::Result<u64> {
     let metadata = file.metadata()?;
-    Ok((metadata.len(), metadata.modified()?))
+    if metadata.file_type().is_block_device() {
+        file.seek(SeekFrom::End(0))
+    } else {
+        Ok(metadata.len())
+    }
 }
 
 impl GrantedFile {
     pub(crate) fn new(file: File) -> Result<Self> {
         let unreadable = |error| Error::io("cannot read the file", &error);
-        if !file.metadata().map_err(unreadable)?.is_file() {
-            return Err(Error::invalid("only a regular file can be granted"));
+        let kind = file.metadata().map_err(unreadable)?.file_type();
+        if !kind.is_file() && !kind.is_block_device() {
+            return Err(Error::invalid("only a regular file or a block device can be granted"));
         }
         let stamp = stamp(&file).map_err(unreadable)?;
         // Finds a file that is open only for writing, and those of /proc, whose size is made up.

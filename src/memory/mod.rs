@@ -12,9 +12,11 @@ mod request;
 mod rights;
 mod scatter;
 
+use std::ops::{Bound, Range, RangeBounds};
+
 pub(crate) use backing::{Keys, Memory, Pins};
 pub(crate) use copy::racy_copy;
-pub(crate) use file::GrantedFile;
+pub(crate) use file::{GrantedFile, length_of};
 pub(crate) use grants::{Entry, Grants, Issued, Target};
 pub(crate) use pages::{HUGE_PAGE, Pages, sealed_file};
 pub(crate) use plan::Plan;
@@ -25,4 +27,19 @@ pub(crate) use scatter::Scatter;
 #[inline]
 pub(crate) fn fits(offset: u64, len: u64, size: u64) -> bool {
     offset <= size && len <= size - offset
+}
+
+/// A caller's range of `size` bytes. It is an error if it does not fit.
+pub(crate) fn bounded(range: impl RangeBounds<u64>, size: u64) -> Result<Range<u64>, Range<u64>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => size,
+    };
+    if start <= end && end <= size { Ok(start..end) } else { Err(start..end) }
 }

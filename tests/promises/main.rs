@@ -16,6 +16,7 @@ mod mock_peer;
 mod network;
 mod notifications;
 mod oracle;
+mod pools;
 mod quiet;
 mod rdma;
 mod sessions;
@@ -66,6 +67,9 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         messages::ALL,
         notifications::ALL,
         oracle::ALL,
+        pools::ALL,
+        pools::durability::ALL,
+        pools::rpmem::ALL,
         quiet::ALL,
     ];
     let about_links = [
@@ -125,20 +129,27 @@ pub fn this_program(role: &str) -> Command {
     command
 }
 
-/// Like `this_program`, in a network namespace of its own that has only loopback.
-pub fn on_own_host(role: &str) -> Command {
+/// Like `this_program`, under `unshare` with these arguments.
+pub fn in_namespaces(arguments: &[&str], role: &str) -> Command {
     let mut command = Command::new("unshare");
-    let script = "mount -t sysfs sysfs /sys && ip link set lo up && exec \"$0\" \"$@\"";
-    command
-        .args(["--net", "--mount", "sh", "-c", script])
-        .arg(std::env::current_exe().unwrap())
-        .env(ROLE, role);
+    command.args(arguments).arg(std::env::current_exe().unwrap()).env(ROLE, role);
     command
 }
 
+/// In a network namespace of its own that has only loopback.
+pub fn on_own_host(role: &str) -> Command {
+    let script = "mount -t sysfs sysfs /sys && ip link set lo up && exec \"$0\" \"$@\"";
+    in_namespaces(&["--net", "--mount", "sh", "-c", script], role)
+}
+
 fn run_in_child(name: &str, path: Path) -> Result<(), Failed> {
-    let start = if name.contains("::network::") { on_own_host } else { this_program };
-    let mut command = start(name);
+    let mut command = if name.contains("::network::") {
+        on_own_host(name)
+    } else if name.contains("a_full_disk") || name.contains("a_block_device") {
+        in_namespaces(&["--mount"], name)
+    } else {
+        this_program(name)
+    };
     if path.memory == Memory::SimulatedGpu || name.contains("rdma::gpu::") {
         let version = if name.contains("an_old_driver") { "OLD" } else { "NEW" };
         command.env("LD_LIBRARY_PATH", support::library::simulated_cuda(version));

@@ -1,3 +1,6 @@
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
 use pyo3::prelude::*;
 use towline::{Config, Error, ErrorKind, Notification};
 
@@ -5,6 +8,7 @@ use crate::connection::Connection;
 use crate::errors::{OrRaise, exception};
 use crate::fork::OfProcess;
 use crate::operation::Operation;
+use crate::pools::{PoolServer, Pools};
 use crate::region::Region;
 
 /// The environment's settings, and then these.
@@ -90,6 +94,26 @@ impl Engine {
     fn session(&self, address: String) -> PyResult<Operation> {
         let engine = self.0.get()?.clone();
         Ok(Operation::new(async move { engine.session(address).await.map(Connection::new) }))
+    }
+
+    fn pools(&self, address: String) -> PyResult<Operation> {
+        let engine = self.0.get()?.clone();
+        Ok(Operation::new(async move {
+            Ok(Pools(OfProcess::new(towline::Pools::connect(&engine, address).await?)))
+        }))
+    }
+
+    fn serve_pools(
+        &self,
+        py: Python<'_>,
+        listener: &Listener,
+        folder: &[u8],
+    ) -> PyResult<PoolServer> {
+        let (engine, listener, folder) =
+            (self.0.get()?, listener.0.get()?, OsStr::from_bytes(folder));
+        let server =
+            py.detach(|| towline::PoolServer::start(engine, listener, folder)).or_raise()?;
+        Ok(PoolServer(OfProcess::new(Some(server).into())))
     }
 
     fn next_notification(&self) -> PyResult<Operation> {

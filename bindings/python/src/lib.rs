@@ -15,6 +15,7 @@ mod mooncake;
 mod numbers;
 mod operation;
 mod owner;
+mod pools;
 mod region;
 mod transfer;
 
@@ -34,6 +35,7 @@ mod native {
         mooncake::Mooncake,
         operation::Operation,
         owner::take_released,
+        pools::{Pool, PoolMap, PoolServer, Pools},
         region::{Grant, Region},
         transfer::Transfer,
     };

@@ -1,4 +1,4 @@
-"""Moves bytes between the memory of two processes, over RDMA or TCP.
+"""Moves bytes between the memory of two processes, on one host or over RDMA or TCP.
 
 One side registers a buffer as a `Region` and makes a `Grant` on it. The other reads or writes it
 through a `Connection`. A call that waits has an `_async` twin, and a `Transfer` can be awaited.
@@ -21,6 +21,7 @@ from ._errors import (
 from ._memory import Grant, Region
 from ._native import Descriptor
 from ._notifications import Arrived, Failed, Notification, Notifications, PeerLost
+from ._pools import Pool, PoolMap, Pools
 from ._transfer import Progress, Transfer
 
 __version__: str = _native.VERSION
@@ -46,6 +47,9 @@ __all__ = [
     "Numbers",
     "PeerError",
     "PeerLost",
+    "Pool",
+    "PoolMap",
+    "Pools",
     "Progress",
     "Region",
     "Stats",

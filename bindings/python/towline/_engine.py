@@ -11,6 +11,7 @@ from ._errors import InvalidInputError, error_of
 from ._lifetime import open_engines
 from ._memory import Grant, Region
 from ._notifications import Notifications
+from ._pools import Pools
 from ._waiting import wait, wait_async
 
 # Peers use these without any help from the program, which need not keep them.
@@ -55,6 +56,7 @@ class Engine:
         self._grants: set[Grant] = set()
         self._connections: weakref.WeakValueDictionary[_native.Connection, Connection]
         self._connections = weakref.WeakValueDictionary()
+        self._pool_server: _native.PoolServer | None = None
         open_engines.add(self._native)
 
     @property
@@ -106,6 +108,16 @@ class Engine:
     async def connect_async(self, address: str) -> Connection:
         return self._connection(await wait_async(self._native.session(str(address))))
 
+    def _pools(self, native: _native.Pools) -> Pools:
+        return Pools(native, self._connection(native.connection()))
+
+    def pools(self, address: str) -> Pools:
+        """Connects to the durable pools that are served at "host:port"."""
+        return self._pools(wait(self._native.pools(str(address))))
+
+    async def pools_async(self, address: str) -> Pools:
+        return self._pools(await wait_async(self._native.pools(str(address))))
+
     def notifications(self) -> Notifications:
         """What peers send, and news of their failed transfers and of their loss."""
         return Notifications(self._native, self._connection)
@@ -117,6 +129,8 @@ class Engine:
         if self._native.close():
             for region in _members(self._regions):
                 region.deregister()
+        if self._pool_server is not None:
+            self._pool_server.stop()
         for grant in list(self._grants):
             grant._forget()
 
@@ -160,6 +174,13 @@ class Listener:
 
     async def accept_async(self) -> Connection:
         return self._engine._connection(await wait_async(self._native.accept()))
+
+    def serve_pools(self, folder: str | os.PathLike[str]) -> None:
+        """Offers the folder's files as pools, until the engine is closed. Whoever is let in here
+        can read, write and replace them. It takes all that `accept` would give.
+        """
+        engine = self._engine
+        engine._pool_server = engine._native.serve_pools(self._native, os.fsencode(folder))
 
     def stop(self) -> None:
         """Stops listening. Live connections go on."""

@@ -1,9 +1,10 @@
 //! `towline ls`
 
 use anyhow::Result;
-use towline::{Config, Engine, Published};
+use towline::{Config, Engine};
 
-use crate::terminal::{printable, say};
+use crate::catalog::Catalog;
+use crate::terminal::say;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -14,14 +15,7 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<()> {
     let engine = Engine::new(Config::from_env()?)?;
-    let rows = engine.session(&options.address).await?.published().await?;
-    let width = rows.iter().map(|row| row.descriptor.len()).max().unwrap_or(0).to_string().len();
-    for Published { name, descriptor, .. } in rows {
-        let name = name.map_or_else(
-            || format!("(unnamed, at {:#x})", descriptor.address()),
-            |name| printable(&name),
-        );
-        say(format_args!("{:>width$}  {name}", descriptor.len()))?;
-    }
-    Ok(())
+    let rows = Catalog::of(&engine, &options.address).await?.rows().await?;
+    let width = rows.iter().map(|(len, _)| *len).max().unwrap_or(0).to_string().len();
+    rows.iter().try_for_each(|(len, name)| say(format_args!("{len:>width$}  {name}")))
 }

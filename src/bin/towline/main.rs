@@ -1,11 +1,13 @@
 //! The `towline` command. It uses only the library's public API.
 
 mod bench;
+mod catalog;
 mod info;
 mod logging;
 mod ls;
 mod output_file;
 mod pull;
+mod push;
 mod serve;
 mod terminal;
 
@@ -32,12 +34,14 @@ struct Cli {
 enum Command {
     /// Measure transfers between two processes, checking every byte
     Bench(bench::Options),
-    /// Publish files read-only under their file names
+    /// Publish files read-only, or offer a folder of durable pools
     Serve(serve::Options),
-    /// List what a peer publishes
+    /// List a peer's files and pools
     Ls(ls::Options),
-    /// Fetch a published file
+    /// Fetch a file or a pool
     Pull(pull::Options),
+    /// Upload a file as a durable pool
+    Push(push::Options),
     /// Show which drivers and transports work here, and the settings
     Info,
 }
@@ -54,6 +58,7 @@ impl Command {
             Command::Serve(options) => serve::run(options).await,
             Command::Ls(options) => ls::run(options).await,
             Command::Pull(options) => pull::run(options).await,
+            Command::Push(options) => push::run(options).await,
             Command::Info => info::run(),
         }
     }

@@ -7,11 +7,11 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use indicatif::{HumanBytes, ProgressBar};
 use tokio::task::spawn_blocking;
-use towline::{Batch, Config, Connection, Descriptor, Engine, ErrorKind};
-use unicode_normalization::UnicodeNormalization;
+use towline::{Batch, Config, Connection, Descriptor, Engine};
 
+use crate::catalog::Catalog;
 use crate::output_file::OutputFile;
-use crate::terminal::{note, printable, progress_bar};
+use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
 
 /// Reads of this size, this many at a time, keep the network busy while the disk is written.
 const CHUNK: u64 = 4 << 20;
@@ -22,7 +22,7 @@ pub struct Options {
     /// Where the peer listens, as HOST:PORT
     #[arg(value_name = "ADDR")]
     address: String,
-    /// The published name; `towline ls` lists them
+    /// The file's or the pool's name; `towline ls` lists them
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: String,
     /// The file to write, the directory to put it in, or - for standard output [default: NAME]
@@ -31,8 +31,9 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<()> {
     let engine = Engine::new(Config::from_env()?)?;
-    let peer = engine.session(&options.address).await?;
-    let remote = find(&peer, &options.name).await?;
+    let catalog = Catalog::of(&engine, &options.address).await?;
+    let found = catalog.find(&options.name).await?;
+    let remote = found.descriptor;
     let path = destination(&options.name, options.out)?;
     let writing = || format!("cannot write {}", path.display());
 
@@ -40,29 +41,14 @@ pub async fn run(options: Options) -> Result<()> {
     let out = spawn_blocking(move || OutputFile::create(&target, remote.len()))
         .await?
         .with_context(writing)?;
-    let bar =
-        progress_bar(remote.len(), "[{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-    let pulled = copy(&engine, &peer, &remote, &out, &bar).await;
+    let bar = progress_bar(remote.len(), BYTES_BAR)?;
+    let pulled = copy(&engine, &catalog.peer, &remote, &out, &bar).await;
     pulled.with_context(|| format!("cannot pull {:?} to {}", options.name, path.display()))?;
     out.commit().await.with_context(writing)?;
     drop(bar);
     let (shown, size) = (printable(&path.to_string_lossy()), HumanBytes(remote.len()));
     note(format_args!("pulled {shown} ({size}) in {:.2} s", began.elapsed().as_secs_f64()));
     Ok(())
-}
-
-/// An accent can be one character or two, and file systems differ in which they keep.
-async fn find(peer: &Connection, name: &str) -> Result<Descriptor> {
-    for spelling in [name.to_owned(), name.nfc().collect(), name.nfd().collect()] {
-        match peer.lookup(&spelling).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            found => return Ok(found?),
-        }
-    }
-    let address = peer.peer_address();
-    anyhow::bail!(
-        "{address} publishes nothing named {name:?}; `towline ls {address}` lists its names"
-    )
 }
 
 fn destination(name: &str, out: Option<PathBuf>) -> Result<PathBuf> {

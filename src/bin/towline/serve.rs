@@ -5,22 +5,39 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
-use towline::{Config, Engine, ErrorKind, Grant};
+use towline::{Config, Engine, ErrorKind, Grant, PoolServer, RpmemServer};
 
-use crate::terminal::say;
+use crate::terminal::{printable, say};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The files to publish
-    #[arg(value_name = "FILE", required = true)]
+    #[arg(value_name = "FILE", required_unless_present = "pools")]
     files: Vec<PathBuf>,
+    /// Offer the files and block devices in this folder as pools, which clients can write, make and replace
+    #[arg(long, value_name = "DIR")]
+    pools: Option<PathBuf>,
+    /// Serve one FILE to rpmem clients instead, at the HOST:PORT of an RDMA device. That protocol has
+    /// no authentication: whoever TOWLINE_ALLOW lets in can write the file
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["pools", "listen"])]
+    rpmem: Option<String>,
     /// Where to listen, as HOST:PORT. Without TOWLINE_SECRET or TOWLINE_ALLOW, whoever can reach it
-    /// can read the files
+    /// can read the files, and write the pools
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400")]
     listen: String,
 }
 
 pub async fn run(options: Options) -> Result<()> {
+    if let Some(address) = &options.rpmem {
+        let [file] = options.files.as_slice() else { bail!("--rpmem serves one FILE") };
+        let server = RpmemServer::start(&Config::from_env()?, address, file)?;
+        say(format_args!(
+            "serving {} to rpmem clients on {}",
+            printable(&file.to_string_lossy()),
+            server.local_addr()
+        ))?;
+        return std::future::pending().await;
+    }
     // Dropped after the engine, so that a peer hears that we stopped, and not of a revoked grant.
     let mut grants = Vec::new();
     let engine = Engine::new(Config::from_env()?)?;
@@ -29,10 +46,26 @@ pub async fn run(options: Options) -> Result<()> {
             publish(&engine, path).with_context(|| format!("cannot serve {}", path.display()))?,
         );
     }
-    let address = engine.listen(&options.listen).await?.local_addr();
+    let listener = engine.listen(&options.listen).await?;
+    let _server = options
+        .pools
+        .as_ref()
+        .map(|folder| PoolServer::start(&engine, &listener, folder))
+        .transpose()?;
     let size = HumanBytes(grants.iter().map(|grant| grant.descriptor().len()).sum());
-    let files = if grants.len() == 1 { "file" } else { "files" };
-    say(format_args!("serving {} {files} ({size}) on {address}", grants.len()))?;
+    let files = match grants.len() {
+        0 => None,
+        1 => Some(format!("1 file ({size})")),
+        count => Some(format!("{count} files ({size})")),
+    };
+    let pools = options
+        .pools
+        .map(|folder| format!("the pools in {}", printable(&folder.to_string_lossy())));
+    say(format_args!(
+        "serving {} on {}",
+        files.into_iter().chain(pools).collect::<Vec<_>>().join(" and "),
+        listener.local_addr()
+    ))?;
     // Left unread, notifications would take up memory, to their limit.
     let notifications = engine.notifications();
     while notifications.recv().await.is_some() {}

@@ -47,6 +47,8 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+pub const BYTES_BAR: &str = "[{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+
 /// Draws only on a terminal, and leaves nothing behind.
 pub fn progress_bar(len: u64, template: &str) -> Result<ProgressBar> {
     let style = ProgressStyle::with_template(template)?.progress_chars("=> ");

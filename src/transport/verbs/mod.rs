@@ -37,7 +37,7 @@ use std::io;
 
 pub(crate) use completions::{Station, Sweeper};
 pub(crate) use fabric::{Device, Fabric};
-pub(crate) use ffi::Readiness;
+pub(crate) use ffi::{Readiness, cm};
 pub(crate) use link::Link;
 pub(crate) use survey::{Port, probe, survey};
 

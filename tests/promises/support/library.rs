@@ -1,4 +1,4 @@
-//! Builds a C file of the tests as a shared library, and reads and sets its `spy_` variables.
+//! Builds the tests' C files, and reads and sets the `spy_` variables of those that are libraries.
 #![allow(unsafe_code)]
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -7,25 +7,37 @@ use std::process::Command;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 /// `source` is in this folder. The result has a folder to itself.
-pub fn built(source: &str, define: &str, name: &str) -> PathBuf {
-    let source = Path::new(file!()).with_file_name(source);
-    let source = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .ancestors()
-        .map(|root| root.join(&source))
-        .find(|path| path.exists())
-        .unwrap();
+fn compiled(source: &str, flags: &[&str], name: &str) -> PathBuf {
+    let source =
+        Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/promises/support")).join(source);
     let mut hasher = DefaultHasher::new();
-    (std::fs::read(&source).unwrap(), define).hash(&mut hasher);
+    (std::fs::read(&source).unwrap(), flags).hash(&mut hasher);
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{:x}", hasher.finish()));
     let file = folder.join(name);
     if !file.exists() {
         std::fs::create_dir_all(&folder).unwrap();
         let own = tempfile::NamedTempFile::new_in(folder).unwrap().into_temp_path();
-        let flags = ["-shared", "-fPIC", "-Wl,-Bsymbolic", "-D", define, "-ldl", "-o"];
-        assert!(Command::new("cc").arg(source).args(flags).arg(&own).status().unwrap().success());
+        assert!(
+            Command::new("cc")
+                .arg(source)
+                .args(flags)
+                .arg("-o")
+                .arg(&own)
+                .status()
+                .unwrap()
+                .success()
+        );
         own.persist(&file).unwrap();
     }
     file
+}
+
+pub fn built(source: &str, define: &str, name: &str) -> PathBuf {
+    compiled(source, &["-shared", "-fPIC", "-Wl,-Bsymbolic", "-D", define, "-ldl"], name)
+}
+
+pub fn program(source: &str, flags: &[&str]) -> PathBuf {
+    compiled(source, flags, "program")
 }
 
 /// The folder to put in `LD_LIBRARY_PATH`. It has both names, so that a real driver is never found.

@@ -1,3 +1,4 @@
+pub mod disk;
 pub mod library;
 pub mod log;
 pub mod path;

@@ -72,7 +72,9 @@ extern "C" fn getpid() -> i32 {
 #[derive(Clone, Copy)]
 pub enum On {
     All,
-    /// With host memory, as are the next four.
+    /// One, for scenarios in which the transport plays no part.
+    Once,
+    /// With host memory, as are those down to `Local`.
     Host,
     Tcp,
     Verbs,
@@ -93,6 +95,7 @@ impl On {
         let on_host = path.memory == Memory::Host;
         match self {
             On::All => true,
+            On::Once => path.name == "tcp_epoll",
             On::Host => on_host,
             On::Tcp => on_host && path.transport == Transport::Tcp,
             On::Verbs => on_host && path.transport == Transport::Verbs,

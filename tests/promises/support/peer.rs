@@ -7,7 +7,7 @@ use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, kill_process, prlimit,
     set_parent_process_death_signal, waitpid,
 };
-use towline::{Access, Connection};
+use towline::{Access, Connection, PoolServer};
 
 use super::{Path, filled, noise};
 
@@ -41,9 +41,10 @@ impl Peer {
 
     /// As process 1 of namespaces of its own, with no address randomised.
     pub fn start_in_container(path: Path, len: u64) -> Self {
-        let mut command = Command::new("unshare");
-        command.args(["--pid", "--mount-proc", "--kill-child", "setarch", "-R"]);
-        command.arg(std::env::current_exe().unwrap()).env(crate::ROLE, "peer");
+        let command = crate::in_namespaces(
+            &["--pid", "--mount-proc", "--kill-child", "setarch", "-R"],
+            "peer",
+        );
         Self::spawn(command, path, len, "127.0.0.1:0")
     }
 
@@ -146,7 +147,12 @@ pub fn main() {
     let region = filled(&engine, &noise(2, len));
     let _grant = region.grant(.., Access::ReadWrite).unwrap().publish("kv").unwrap();
     futures::executor::block_on(async {
-        println!("{}", engine.listen(address).await.unwrap().local_addr());
+        let listener = engine.listen(address).await.unwrap();
+        let _server = std::env::var_os("PEER_POOLS").map(|folder| {
+            crate::pools::durability::imitate_power_cuts();
+            PoolServer::start(&engine, &listener, folder).unwrap()
+        });
+        println!("{}", listener.local_addr());
         for line in std::io::stdin().lines().map(Result::unwrap) {
             let (verb, address) = line.split_once(' ').unwrap();
             let start = if verb == "read" { Connection::read } else { Connection::write };

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 mod chain;
+pub(crate) mod cm;
 mod context;
 mod cq;
 mod library;

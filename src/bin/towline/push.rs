@@ -1,0 +1,118 @@
+//! `towline push`
+
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use futures::future::try_join_all;
+use indicatif::{HumanBytes, ProgressBar};
+use tokio::task::spawn_blocking;
+use towline::{Access, Batch, Config, Connection, Engine, Pool, Pools, Region};
+
+use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
+
+/// Maps of this size, this many at a time, keep the network and both disks busy.
+const WINDOW: u64 = 16 << 20;
+const WINDOWS: u64 = 6;
+/// The file is read through a buffer of this size, which stays in the cache.
+const CHUNK: u64 = 512 << 10;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The file to upload
+    file: PathBuf,
+    /// Where `towline serve --pools` listens, as HOST:PORT
+    #[arg(value_name = "ADDR")]
+    address: String,
+    /// The pool to make or replace [default: the file's name]
+    name: Option<String>,
+}
+
+struct Source {
+    file: File,
+    len: u64,
+    modified: SystemTime,
+}
+
+impl Source {
+    fn open(path: &Path) -> Result<Self> {
+        // Before opening, which for a FIFO would wait for a writer.
+        let kind = path.metadata()?.file_type();
+        ensure!(kind.is_file() || kind.is_block_device(), "it is not a regular file");
+        let mut file = File::open(path)?;
+        Ok(Self { modified: file.metadata()?.modified()?, len: file.seek(SeekFrom::End(0))?, file })
+    }
+
+    fn read(&self, start: u64, len: u64, to: &Region) -> Result<()> {
+        let mut bytes = Vec::new();
+        for at in (0..len).step_by(CHUNK as usize) {
+            bytes.resize(CHUNK.min(len - at) as usize, 0);
+            self.file.read_exact_at(&mut bytes, start + at).context("cannot read the file")?;
+            to.copy_in(at, &bytes)?;
+        }
+        Ok(())
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        let has_ended = self.file.read_at(&mut [0], self.len)? == 0;
+        ensure!(
+            has_ended && self.file.metadata()?.modified()? == self.modified,
+            "the file changed while it was being read"
+        );
+        Ok(())
+    }
+}
+
+pub async fn run(Options { file, address, name }: Options) -> Result<()> {
+    let source =
+        Arc::new(Source::open(&file).with_context(|| format!("cannot read {}", file.display()))?);
+    let own_name = || file.file_name()?.to_str().map(String::from);
+    let name = name.or_else(own_name).context("the file's name is not UTF-8, so give a NAME")?;
+    let (began, engine) = (Instant::now(), Engine::new(Config::from_env()?)?);
+    let (pools, bar) =
+        (Pools::connect(&engine, &address).await?, progress_bar(source.len, BYTES_BAR)?);
+    let pushed = async {
+        let pool = pools.create(&name, source.len).await?;
+        try_join_all(
+            (0..WINDOWS)
+                .map(|first| upload(&engine, pools.connection(), &source, &pool, first, &bar)),
+        )
+        .await?;
+        source.check_unchanged()?;
+        pool.publish().await?;
+        // The pool is whole and durable, whatever becomes of this.
+        let _ = pool.close().await;
+        anyhow::Ok(())
+    };
+    pushed.await.with_context(|| format!("cannot push {}", file.display()))?;
+    drop(bar);
+    let (shown, size) = (printable(&name), HumanBytes(source.len));
+    note(format_args!("pushed {shown} ({size}) in {:.2} s", began.elapsed().as_secs_f64()));
+    Ok(())
+}
+
+/// Uploads window `first`, and every `WINDOWS`th after it.
+async fn upload(
+    engine: &Engine,
+    peer: &Connection,
+    source: &Arc<Source>,
+    pool: &Pool,
+    first: u64,
+    bar: &ProgressBar,
+) -> Result<()> {
+    let region = engine.alloc(WINDOW.min(source.len.saturating_sub(first * WINDOW)))?;
+    for start in (first * WINDOW..source.len).step_by((WINDOWS * WINDOW) as usize) {
+        let (len, from, to) = (WINDOW.min(source.len - start), Arc::clone(source), region.clone());
+        let reading = spawn_blocking(move || from.read(start, len, &to));
+        let map = pool.map(start..start + len, Access::Write).await?;
+        reading.await??;
+        peer.write(Batch::single(&region, 0, &map.descriptor(), 0, len)).await?;
+        map.commit_all().await?;
+        bar.inc(len);
+    }
+    Ok(())
+}

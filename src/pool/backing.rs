@@ -1,0 +1,189 @@
+//! A pool's file or device, and what is known to be on its stable storage. All of it blocks.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustix::fs::{FlockOperation, SeekFrom};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::length_of;
+
+/// Bytes pass through a buffer of this size, which stays in the cache.
+const CHUNK: u64 = 512 << 10;
+
+pub(crate) struct Backing {
+    pub(super) file: File,
+    /// The start and end of each writable map.
+    claims: Mutex<BTreeMap<u64, u64>>,
+    /// How many stores have ended. Each one's number is its ticket.
+    stored: AtomicU64,
+    /// How many of them a sync has covered.
+    synced: Mutex<u64>,
+    /// After a failed sync the kernel counts the lost pages as clean, and the next would succeed.
+    failure: OnceLock<Error>,
+    /// Lets syncs queue without a thread each.
+    pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// The right to write a range, until it is dropped.
+pub(super) struct Claim(Arc<Backing>, u64);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.claims.lock().remove(&self.1);
+    }
+}
+
+/// Keeps other servers from writing the file, or replacing it, for as long as it is open.
+pub(super) fn lock(file: &File) -> Result<()> {
+    match rustix::fs::flock(file, FlockOperation::NonBlockingLockExclusive) {
+        Err(rustix::io::Errno::WOULDBLOCK) => {
+            Err(Error::new(ErrorKind::AlreadyExists, "it is open for writing elsewhere"))
+        }
+        // Some file systems have no locks.
+        _ => Ok(()),
+    }
+}
+
+impl Backing {
+    pub(crate) fn new(file: File, writable: bool) -> Result<Self> {
+        if writable {
+            lock(&file)?;
+        }
+        let (claims, stored, synced, failure, turn) = Default::default();
+        Ok(Self { file, claims, stored, synced, failure, turn })
+    }
+
+    pub(crate) fn len(&self) -> Result<u64> {
+        length_of(&self.file).map_err(|error| Error::io("cannot tell its size", &error))
+    }
+
+    pub(super) fn unlock(&self) {
+        let _ = rustix::fs::flock(&self.file, FlockOperation::Unlock);
+    }
+
+    pub(super) fn claim(
+        self: &Arc<Self>,
+        Range { start, end }: Range<u64>,
+    ) -> Result<Option<Claim>> {
+        let mut claims = self.claims.lock();
+        match claims.range(..end).next_back() {
+            _ if start == end => Ok(None),
+            Some((first, last)) if *last > start => {
+                let message =
+                    format!("{start}..{end} overlaps the writable map of {first}..{last}");
+                Err(Error::new(ErrorKind::AlreadyExists, message))
+            }
+            _ => {
+                claims.insert(start, end);
+                Ok(Some(Claim(Arc::clone(self), start)))
+            }
+        }
+    }
+
+    /// Gives `put` each part of `range`, with its place in it. It may leave out zeros.
+    pub(crate) fn load(
+        &self,
+        range: Range<u64>,
+        mut put: impl FnMut(u64, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        if self.len()? < range.end {
+            return Err(Error::new(
+                ErrorKind::FileChanged,
+                "the pool has shrunk since it was opened",
+            ));
+        }
+        // Reading a new pool's holes would cost as much as writing it.
+        let first = match rustix::fs::seek(&self.file, SeekFrom::Data(range.start)) {
+            Err(rustix::io::Errno::NXIO) => range.end,
+            found => found.unwrap_or(range.start),
+        };
+        let mut buffer = Vec::new();
+        (first..range.end).step_by(CHUNK as usize).try_for_each(|at| {
+            buffer.resize(CHUNK.min(range.end - at) as usize, 0);
+            self.file
+                .read_exact_at(&mut buffer, at)
+                .map_err(|error| Error::io("cannot read the pool", &error))?;
+            put(at - range.start, &buffer)
+        })
+    }
+
+    /// Writes ranges of a map that begins at `start`, which `get` reads. Gives the ticket for `sync`.
+    pub(crate) fn store(
+        &self,
+        start: u64,
+        ranges: &[(u64, u64)],
+        mut get: impl FnMut(u64, &mut [u8]) -> Result<()>,
+    ) -> Result<u64> {
+        self.check()?;
+        let mut buffer = Vec::new();
+        for &(offset, len) in ranges {
+            for at in (offset..offset + len).step_by(CHUNK as usize) {
+                buffer.resize(CHUNK.min(offset + len - at) as usize, 0);
+                get(at, &mut buffer)?;
+                self.file
+                    .write_all_at(&buffer, start + at)
+                    .map_err(|error| disk("cannot write the pool", &error))?;
+            }
+        }
+        Ok(self.stored.fetch_add(1, Ordering::AcqRel) + 1)
+    }
+
+    /// Ends once the store with this ticket is durable. One sync covers all that ended before it began.
+    pub(crate) fn sync(&self, ticket: u64) -> Result<()> {
+        let mut synced = self.synced.lock();
+        if *synced < ticket {
+            self.check()?;
+            let covered = self.stored.load(Ordering::Acquire);
+            self.file
+                .sync_data()
+                .map_err(|error| self.fail(disk("a sync of the pool has failed", &error)))?;
+            if self.file.metadata().is_ok_and(|facts| facts.is_file() && facts.nlink() == 0) {
+                return Err(Error::new(
+                    ErrorKind::FileChanged,
+                    "the pool has been deleted or replaced",
+                ));
+            }
+            *synced = covered;
+        }
+        Ok(())
+    }
+
+    /// Makes all that has been stored durable, and the file's size and permissions too.
+    pub(super) fn sync_all(&self) -> Result<()> {
+        let _synced = self.synced.lock();
+        self.check()?;
+        self.file
+            .sync_all()
+            .map_err(|error| self.fail(disk("a sync of the pool has failed", &error)))
+    }
+
+    pub(super) fn fail(&self, error: Error) -> Error {
+        tracing::error!(%error, "a pool takes no more commits");
+        // It can still be replaced.
+        self.unlock();
+        self.failure.get_or_init(|| error).clone()
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+/// A network file system's errors must not pass for those of our own connection.
+pub(super) fn disk(doing: &str, error: &io::Error) -> Error {
+    let kind = match error.kind() {
+        io::ErrorKind::NotFound => ErrorKind::NotFound,
+        io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem => {
+            ErrorKind::AccessDenied
+        }
+        _ => ErrorKind::Io,
+    };
+    Error::new(kind, format!("{doing}: {error}"))
+}

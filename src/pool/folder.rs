@@ -1,0 +1,296 @@
+//! The served folder. A pool's name is one entry of it, and no link is ever followed. All of it blocks.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustix::fs::{AtFlags, Dir, FallocateFlags, FileType, Mode, OFlags, Stat};
+use rustix::io::Errno;
+
+use super::backing::{Backing, disk, lock};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::length_of;
+use crate::{id, limits};
+
+/// No pool's name begins so.
+const RESERVED: &str = ".towline-";
+/// The file of a pool that is not published yet.
+const DRAFT: &str = ".towline-pool-";
+
+type Identity = (u64, u64);
+
+pub(super) struct Folder {
+    handle: File,
+    /// Writers of one file share it, under any name. One that has failed stays until it is replaced.
+    writers: Mutex<HashMap<Identity, Arc<Backing>>>,
+}
+
+/// A pool as one client has it open.
+pub(super) struct Opened {
+    backing: Option<Arc<Backing>>,
+    pub(super) len: u64,
+    /// If it is open for writing.
+    identity: Option<Identity>,
+    /// Until it is published: its own name, and the one that it will get.
+    draft: Mutex<Option<(String, String)>>,
+    /// Its first write that failed.
+    pub(super) failure: OnceLock<Error>,
+    folder: Arc<Folder>,
+}
+
+pub(super) fn check_name(name: &str) -> Result<()> {
+    let why = if name.len() > limits::POOL_NAME_BYTES {
+        let message = format!(
+            "a pool's name is at most {} bytes, not {}",
+            limits::POOL_NAME_BYTES,
+            name.len()
+        );
+        return Err(Error::new(ErrorKind::LimitExceeded, message));
+    } else if matches!(name, "" | "." | "..") || name.contains(['/', '\0']) {
+        "it must be a plain file name"
+    } else if name.starts_with(RESERVED) {
+        "names that begin so are reserved"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!("{name:?} cannot name a pool: {why}")))
+}
+
+fn refused(errno: Errno) -> Error {
+    disk("the folder refuses", &errno.into())
+}
+
+fn identity(facts: &Stat) -> Result<Identity> {
+    let why = match FileType::from_raw_mode(facts.st_mode) {
+        FileType::RegularFile => return Ok((facts.st_dev, facts.st_ino)),
+        FileType::BlockDevice => return Ok((u64::MAX, facts.st_rdev)),
+        FileType::Symlink => "it is a link, and links are not followed",
+        _ => "it is neither a regular file nor a block device",
+    };
+    Err(Error::invalid(why))
+}
+
+fn is_device(facts: &Stat) -> bool {
+    FileType::from_raw_mode(facts.st_mode) == FileType::BlockDevice
+}
+
+impl Folder {
+    pub(super) fn open(path: &Path) -> Result<Arc<Self>> {
+        let unusable = |error: Errno| {
+            disk(&format!("cannot serve the folder {}", path.display()), &error.into())
+        };
+        let handle = rustix::fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+            .map_err(unusable)?;
+        let folder = Self { handle: handle.into(), writers: Mutex::default() };
+        // A draft that nobody has locked was left by a server that was killed.
+        for name in folder.names()?.filter(|name| name.starts_with(DRAFT)) {
+            if folder
+                .look_at(&name)
+                .and_then(|facts| folder.open_file(&name, &facts, true))
+                .and_then(|file| lock(&file))
+                .is_ok()
+            {
+                folder.remove(&name);
+            }
+        }
+        Ok(Arc::new(folder))
+    }
+
+    fn names(&self) -> Result<impl Iterator<Item = String> + use<>> {
+        let entries =
+            Dir::read_from(&self.handle).map_err(refused)?.map_while(std::result::Result::ok);
+        Ok(entries.filter_map(|entry| entry.file_name().to_str().ok().map(String::from)))
+    }
+
+    fn remove(&self, name: &str) {
+        let _ = rustix::fs::unlinkat(&self.handle, name, AtFlags::empty());
+    }
+
+    fn look_at(&self, name: &str) -> Result<Stat> {
+        match rustix::fs::statat(&self.handle, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(Errno::NOENT) => Err(Error::new(ErrorKind::NotFound, "there is no such pool")),
+            facts => facts.map_err(refused),
+        }
+    }
+
+    /// Opens only what `facts` are about, since opening a FIFO or another device could do anything.
+    fn open_file(&self, name: &str, facts: &Stat, writable: bool) -> Result<File> {
+        let (wanted, mut flags) = (
+            identity(facts)?,
+            OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC,
+        );
+        flags.set(OFlags::RDWR, writable);
+        // It refuses a device that is mounted.
+        flags.set(OFlags::EXCL, writable && is_device(facts));
+        let file = File::from(
+            rustix::fs::openat(&self.handle, name, flags, Mode::empty()).map_err(refused)?,
+        );
+        if identity(&rustix::fs::fstat(&file).map_err(refused)?)? != wanted {
+            return Err(Error::new(
+                ErrorKind::FileChanged,
+                "it was replaced while it was being opened",
+            ));
+        }
+        Ok(file)
+    }
+
+    /// Every pool's name and length, in order.
+    pub(super) fn list(&self) -> Result<Vec<(String, u64)>> {
+        let row = |name: String| {
+            let facts = check_name(&name).and_then(|()| self.look_at(&name)).ok()?;
+            let len = match identity(&facts).ok().map(|_| is_device(&facts))? {
+                true => length_of(&self.open_file(&name, &facts, false).ok()?).ok()?,
+                false => facts.st_size as u64,
+            };
+            Some((name, len))
+        };
+        let mut rows: Vec<_> =
+            self.names()?.filter_map(row).take(limits::LISTED_POOLS + 1).collect();
+        if rows.len() > limits::LISTED_POOLS {
+            let message = format!("at most {} pools can be listed", limits::LISTED_POOLS);
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        rows.sort_unstable();
+        Ok(rows)
+    }
+
+    pub(super) fn open_pool(self: &Arc<Self>, name: &str, writable: bool) -> Result<Opened> {
+        check_name(name)?;
+        // Under the lock, none of our own clients can replace it between the look and the opening.
+        let (mut writers, facts) = (self.writers.lock(), self.look_at(name)?);
+        let identity = identity(&facts)?;
+        let backing = match writers.get(&identity).filter(|_| writable) {
+            Some(shared) => shared.check().map(|()| Arc::clone(shared))?,
+            None => Arc::new(Backing::new(self.open_file(name, &facts, writable)?, writable)?),
+        };
+        let len = backing.len()?;
+        writers.extend(writable.then(|| (identity, Arc::clone(&backing))));
+        Ok(self.opened(backing, len, writable.then_some(identity)))
+    }
+
+    fn opened(
+        self: &Arc<Self>,
+        backing: Arc<Backing>,
+        len: u64,
+        identity: Option<Identity>,
+    ) -> Opened {
+        let (draft, failure) = Default::default();
+        Opened { backing: Some(backing), len, identity, draft, failure, folder: Arc::clone(self) }
+    }
+
+    pub(super) fn create_pool(self: &Arc<Self>, name: &str, len: u64) -> Result<Opened> {
+        check_name(name)?;
+        // It is better found now than after the upload.
+        let older = self.replaceable(name)?.map(|(facts, _)| facts);
+        let (own_name, flags) = (
+            format!("{DRAFT}{:032x}", id::random()?),
+            OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
+        );
+        let mode = older.map_or(0o666, |older| older.st_mode & 0o777);
+        let file = File::from(
+            rustix::fs::openat(&self.handle, &own_name, flags, Mode::from_raw_mode(mode))
+                .map_err(refused)?,
+        );
+        let made = rustix::fs::fstat(&file)
+            .map_err(refused)
+            .and_then(|facts| Ok((identity(&facts)?, Backing::new(file, true)?)));
+        let (identity, backing) = made
+            .map(|(identity, backing)| (identity, Arc::new(backing)))
+            .inspect_err(|_| self.remove(&own_name))?;
+        self.writers.lock().insert(identity, Arc::clone(&backing));
+        let pool = self.opened(backing, len, Some(identity));
+        *pool.draft.lock() = Some((own_name, name.into()));
+        let file = &pool.backing().file;
+        let sized = match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, len) {
+            Err(Errno::OPNOTSUPP | Errno::INVAL) => file.set_len(len),
+            reserved => reserved.map_err(Into::into),
+        };
+        sized.map_err(|error| disk(&format!("cannot make room for {len} bytes"), &error))?;
+        Ok(pool)
+    }
+
+    /// The older pool of this name, if there is one and it may be replaced.
+    fn replaceable(&self, name: &str) -> Result<Option<(Stat, File)>> {
+        match self.look_at(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Ok(facts) if is_device(&facts) => {
+                Err(Error::invalid("a block device cannot be replaced"))
+            }
+            facts => facts.and_then(|facts| Ok(Some((facts, self.open_file(name, &facts, true)?)))),
+        }
+    }
+}
+
+impl Opened {
+    pub(super) fn backing(&self) -> &Arc<Backing> {
+        self.backing.as_ref().expect("only dropping takes it")
+    }
+
+    pub(super) fn is_writable(&self) -> bool {
+        self.identity.is_some()
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn publish(&self) -> Result<()> {
+        let (folder, mut draft) = (&self.folder, self.draft.lock());
+        let (own_name, name) =
+            draft.as_ref().ok_or_else(|| Error::invalid("the pool has its name already"))?;
+        self.check()?;
+        if let Some((facts, _)) = folder.replaceable(name)? {
+            // The umask may have taken some away.
+            let _ = rustix::fs::fchmod(
+                &self.backing().file,
+                Mode::from_raw_mode(facts.st_mode & 0o777),
+            );
+        }
+        self.backing().sync_all()?;
+        let mut writers = folder.writers.lock();
+        let older = folder.replaceable(name)?;
+        // Its writers' commits would go to a file that has no name.
+        older.iter().try_for_each(|(_, file)| lock(file))?;
+        rustix::fs::renameat(&folder.handle, own_name, &folder.handle, name).map_err(refused)?;
+        let gone = older
+            .as_ref()
+            .filter(|(facts, _)| facts.st_nlink == 1)
+            .and_then(|(facts, _)| writers.remove(&identity(facts).ok()?));
+        *draft = None;
+        // Until the name is durable, no other client's commit to the new pool would be.
+        let synced = folder
+            .handle
+            .sync_all()
+            .map_err(|error| self.backing().fail(disk("a sync of the folder has failed", &error)));
+        // Freeing the older file's blocks takes a while.
+        drop(writers);
+        drop((older, gone));
+        synced
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        let is_draft = self
+            .draft
+            .get_mut()
+            .take()
+            .inspect(|(own_name, _)| self.folder.remove(own_name))
+            .is_some();
+        let Some(identity) = self.identity else { return };
+        let (mut writers, backing) = (self.folder.writers.lock(), self.backing.take());
+        let is_last = |backing: &&Arc<Backing>| {
+            Arc::strong_count(backing) == 2 && (is_draft || backing.check().is_ok())
+        };
+        if let Some(last) = backing.as_ref().filter(is_last) {
+            last.unlock();
+            writers.remove(&identity);
+            // Closing a deleted file takes a while.
+            drop(writers);
+        } else {
+            drop(backing);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! What a pool's client and server say. Each request has one reply, and replies keep their order.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::wire::codec;
+use crate::wire::fault::Fault;
+use crate::{Access, Descriptor, Error, Region, Result};
+
+/// The private data of a client's connection, and the name that a server publishes.
+pub(super) const MARKER: &str = ".towline-pools-1";
+pub(super) const MESSAGE_BYTES: u64 = 64 << 10;
+/// What fits one message.
+pub(super) const RANGES_PER_COMMIT: usize = 2048;
+pub(super) const ROWS_PER_PAGE: usize = 200;
+
+/// The client numbers its pools and maps, so that it can give up one that it has only asked for.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Request {
+    List {
+        restart: bool,
+    },
+    Open {
+        pool: u64,
+        name: String,
+        access: Access,
+    },
+    Create {
+        pool: u64,
+        name: String,
+        len: u64,
+    },
+    Publish {
+        pool: u64,
+    },
+    Contents {
+        pool: u64,
+    },
+    Close {
+        pool: u64,
+    },
+    Map {
+        map: u64,
+        pool: u64,
+        offset: u64,
+        len: u64,
+        access: Access,
+    },
+    /// Each range is an offset in the map and a length.
+    Commit {
+        map: u64,
+        ranges: Vec<(u64, u64)>,
+    },
+    Unmap {
+        map: u64,
+    },
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Reply {
+    pub(super) fault: Option<Fault>,
+    pub(super) len: u64,
+    pub(super) grant: Option<Descriptor>,
+    /// Names and lengths. None means that the list has ended.
+    pub(super) rows: Vec<(String, u64)>,
+}
+
+impl From<Result<Reply>> for Reply {
+    fn from(result: Result<Reply>) -> Self {
+        result.unwrap_or_else(|error| Self { fault: Some(Fault::new(&error)), ..Self::default() })
+    }
+}
+
+/// Puts a message in the first half of `buffer`, and gives its length.
+pub(super) fn put(buffer: &Region, message: &impl Serialize) -> Result<u64> {
+    let mut bytes = Vec::new();
+    codec::encode(message, &mut bytes);
+    buffer.copy_in(0, &bytes).map(|()| bytes.len() as u64)
+}
+
+/// Takes one of `len` bytes from the second half.
+pub(super) fn take<T: DeserializeOwned>(buffer: &Region, len: u64) -> Result<T> {
+    let mut bytes = vec![0; len as usize];
+    buffer.copy_out(MESSAGE_BYTES, &mut bytes)?;
+    codec::decode(&mut bytes.as_slice())?
+        .ok_or_else(|| Error::protocol("a message that is cut short"))
+}

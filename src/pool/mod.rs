@@ -1,0 +1,22 @@
+//! Durable pools: files on another machine, which a client maps, writes and commits.
+//!
+//! ```text
+//! Pools ── requests and replies, as messages ──▶ PoolServer
+//!  └─ Pool                                        └─ Session, one for each client
+//!      └─ PoolMap ── READ and WRITE ──▶               ├─ a region for each map
+//!                                                     └─ Backing: pwrite, then a shared fdatasync
+//! ```
+//!
+//! Both ends use only the engine's public API, and the wire's encoding.
+
+mod backing;
+mod calls;
+mod client;
+mod folder;
+mod messages;
+mod server;
+mod session;
+
+pub(crate) use backing::Backing;
+pub use client::{Pool, PoolInfo, PoolMap, Pools};
+pub use server::PoolServer;

@@ -1,0 +1,127 @@
+//! The server's thread. It only waits: files are touched on its blocking threads.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio_util::sync::CancellationToken;
+
+use super::folder::{Folder, Opened};
+use super::messages::{self, MARKER, MESSAGE_BYTES, Reply};
+use super::session::{Session, Step, Store};
+use crate::threads::Threads;
+use crate::{Access, Blocks, Connection, Engine, Error, Grant, Listener, Region, Result, limits};
+
+/// Offers the files and block devices of a folder as [pools](crate::Pools).
+///
+/// Dropping it disconnects its clients, and waits for the disk to finish what it has begun.
+#[must_use = "dropping it stops the server"]
+pub struct PoolServer {
+    _marker: Grant,
+    _threads: Threads,
+}
+
+impl PoolServer {
+    /// Serves the clients that connect at `listener`, which must be of `engine`. Whoever is let in there
+    /// can read, write, create and replace every pool.
+    ///
+    /// It takes all that [`Listener::accept`] would give. An engine can have one server.
+    pub fn start(engine: &Engine, listener: &Listener, folder: impl AsRef<Path>) -> Result<Self> {
+        let store = Store {
+            engine: engine.clone(),
+            folder: Folder::open(folder.as_ref())?,
+            mapped: Mutex::default(),
+        };
+        let _marker = engine.alloc(0)?.grant(.., Access::Read)?.publish(MARKER)?;
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().thread_name("towline-disk").build();
+        let runtime = runtime.map_err(|error| Error::io("cannot start a runtime", &error))?;
+        let mut threads = Threads::default();
+        let serving = serve(Arc::new(store), listener.clone(), threads.stop.clone());
+        // If the thread cannot start, dropping the runtime here could panic in the caller's own.
+        let runtime = std::mem::ManuallyDrop::new(runtime);
+        threads.spawn("towline-pools".into(), move || {
+            std::mem::ManuallyDrop::into_inner(runtime).block_on(serving)
+        })?;
+        Ok(Self { _marker, _threads: threads })
+    }
+}
+
+impl fmt::Debug for PoolServer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("PoolServer")
+    }
+}
+
+async fn serve(store: Arc<Store>, listener: Listener, stop: CancellationToken) {
+    let mut clients = JoinSet::new();
+    while let Some(Ok(connection)) = stop.run_until_cancelled(listener.accept()).await {
+        while clients.try_join_next().is_some() {}
+        if connection.private_data() == MARKER.as_bytes() {
+            clients.spawn(attend(Arc::clone(&store), connection, stop.clone()));
+        }
+    }
+    while clients.join_next().await.is_some() {}
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::engine_stopped()))
+}
+
+async fn attend(store: Arc<Store>, connection: Connection, stop: CancellationToken) {
+    let (engine, session) = (store.engine.clone(), Arc::new(Mutex::new(Session::new(store))));
+    let talking = async {
+        talk(&connection, &blocking(move || engine.alloc(2 * MESSAGE_BYTES)).await?, &session).await
+    };
+    if let Some(Err(error)) = stop.run_until_cancelled(talking).await {
+        tracing::debug!(%error, "a client of the pools has gone");
+    }
+    connection.close().await;
+    let _ = spawn_blocking(move || drop(session)).await;
+}
+
+async fn talk(
+    connection: &Connection,
+    buffer: &Region,
+    session: &Arc<Mutex<Session>>,
+) -> Result<()> {
+    let (owed, mut replies) = mpsc::channel(limits::PIPELINED_REQUESTS);
+    let listening = async {
+        loop {
+            let len = connection.recv(Blocks::single(buffer, MESSAGE_BYTES, MESSAGE_BYTES)).await?;
+            let (request, session) = (messages::take(buffer, len), Arc::clone(session));
+            let step = blocking(move || session.lock().obey(request?)).await;
+            let reply = tokio::spawn(async {
+                match step? {
+                    Step::Done(reply) => Ok(reply),
+                    Step::Sync(pool, ticket) => sync(pool, ticket).await.map(|()| Reply::default()),
+                }
+            });
+            owed.send(reply).await.map_err(|_| Error::engine_stopped())?;
+        }
+    };
+    let answering = async {
+        while let Some(reply) = replies.recv().await {
+            let reply = Reply::from(reply.await.unwrap_or_else(|_| Err(Error::engine_stopped())));
+            let len = messages::put(buffer, &reply)?;
+            connection.send(Blocks::single(buffer, 0, len)).timeout(Duration::MAX).await?;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        ended = listening => ended,
+        ended = answering => ended,
+    }
+}
+
+async fn sync(pool: Arc<Opened>, ticket: u64) -> Result<()> {
+    let turn = Arc::clone(&pool.backing().turn).lock_owned().await;
+    // The pool is dropped there too, since closing it may block.
+    blocking(move || (pool.backing().sync(ticket), turn).0).await
+}

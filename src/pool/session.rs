@@ -1,0 +1,229 @@
+//! What the server keeps for one client, and how it carries out each request. All of it blocks.
+//!
+//! Requests are carried out one at a time, so two commits of one range cannot pass each other. Only
+//! the wait for a sync is left for later.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures::executor::block_on;
+use futures::future::join_all;
+use parking_lot::Mutex;
+
+use super::backing::Claim;
+use super::folder::{Folder, Opened};
+use super::messages::{ROWS_PER_PAGE, Reply, Request};
+use crate::memory::fits;
+use crate::{Access, Engine, Error, ErrorKind, Grant, Region, Result, limits};
+
+/// What all sessions share.
+pub(super) struct Store {
+    pub(super) engine: Engine,
+    pub(super) folder: Arc<Folder>,
+    /// The bytes of all maps, and their number.
+    pub(super) mapped: Mutex<(u64, usize)>,
+}
+
+pub(super) struct Session {
+    store: Arc<Store>,
+    /// Before the pools, which must outlive their claims.
+    maps: HashMap<u64, Map>,
+    pools: HashMap<u64, (Arc<Opened>, Option<Grant>)>,
+    listing: std::vec::IntoIter<(String, u64)>,
+}
+
+struct Map {
+    pool: u64,
+    offset: u64,
+    grant: Grant,
+    region: Region,
+    _claim: Option<Claim>,
+    _share: Share,
+}
+
+pub(super) enum Step {
+    Done(Reply),
+    /// The reply must wait until the store with this ticket is durable.
+    Sync(Arc<Opened>, u64),
+}
+
+/// A map's part of the limits, until it is dropped.
+struct Share(Arc<Store>, u64);
+
+impl Share {
+    fn take(store: &Arc<Store>, len: u64) -> Result<Self> {
+        let ((bytes, count), limit) =
+            (&mut *store.mapped.lock(), store.engine.config().pool_max_mapped);
+        let message = if *count == limits::POOL_MAPS {
+            format!("the server has its limit of {count} maps")
+        } else if !fits(*bytes, len, limit) {
+            format!(
+                "cannot map {len} bytes: {bytes} of the server's {limit} are mapped (TOWLINE_POOL_MAX_MAPPED)"
+            )
+        } else {
+            (*bytes, *count) = (*bytes + len, *count + 1);
+            return Ok(Self(Arc::clone(store), len));
+        };
+        Err(Error::new(ErrorKind::LimitExceeded, message))
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        let (bytes, count) = &mut *self.0.mapped.lock();
+        (*bytes, *count) = (*bytes - self.1, *count - 1);
+    }
+}
+
+fn gone(what: &str) -> Error {
+    Error::new(
+        ErrorKind::Closed,
+        format!("the {what} has been given up, or was lost with an earlier connection"),
+    )
+}
+
+fn granted(grant: &Grant) -> Reply {
+    Reply { grant: Some(grant.descriptor()), ..Reply::default() }
+}
+
+/// All fences begin before any is awaited, so that a frozen client delays them only once.
+fn free(maps: impl Iterator<Item = (u64, Map)>) {
+    let maps: Vec<_> = maps.collect();
+    block_on(join_all(maps.iter().map(|(_, map)| map.region.deregister())));
+}
+
+impl Session {
+    pub(super) fn new(store: Arc<Store>) -> Self {
+        let (maps, pools, listing) = Default::default();
+        Self { store, maps, pools, listing }
+    }
+
+    pub(super) fn obey(&mut self, request: Request) -> Result<Step> {
+        let mut reply = Reply::default();
+        match request {
+            Request::List { restart } => {
+                if restart {
+                    self.listing = self.store.folder.list()?.into_iter();
+                }
+                reply.rows = self.listing.by_ref().take(ROWS_PER_PAGE).collect();
+                if reply.rows.is_empty() {
+                    self.listing = Default::default();
+                }
+            }
+            Request::Open { pool, name, access } => {
+                reply.len = self.add(pool, &name, |folder| {
+                    folder.open_pool(&name, access.allows(Access::Write))
+                })?
+            }
+            Request::Create { pool, name, len } => {
+                reply.len = self.add(pool, &name, |folder| folder.create_pool(&name, len))?
+            }
+            Request::Publish { pool } => self.pool(pool)?.publish()?,
+            Request::Contents { pool } => {
+                let (opened, contents) = self.pools.get_mut(&pool).ok_or_else(|| gone("pool"))?;
+                let file = opened
+                    .backing()
+                    .file
+                    .try_clone()
+                    .map_err(|error| Error::io("cannot read the pool", &error))?;
+                reply = granted(contents.insert(self.store.engine.grant_file(file)?));
+            }
+            Request::Close { pool } => {
+                free(self.maps.extract_if(|_, map| map.pool == pool));
+                self.pools.remove(&pool);
+            }
+            Request::Map { map, pool, offset, len, access } => {
+                reply = self.map(map, pool, (offset, len), access)?
+            }
+            Request::Commit { map, ranges } => return self.commit(map, &ranges),
+            Request::Unmap { map } => free(self.maps.remove_entry(&map).into_iter()),
+        }
+        Ok(Step::Done(reply))
+    }
+
+    fn pool(&self, id: u64) -> Result<&Arc<Opened>> {
+        self.pools.get(&id).map(|(opened, _)| opened).ok_or_else(|| gone("pool"))
+    }
+
+    /// Gives its length.
+    fn add(
+        &mut self,
+        id: u64,
+        name: &str,
+        open: impl FnOnce(&Arc<Folder>) -> Result<Opened>,
+    ) -> Result<u64> {
+        if self.pools.contains_key(&id) {
+            return Err(Error::protocol("a pool's number was used twice"));
+        } else if self.pools.len() == limits::OPEN_POOLS {
+            let message = format!("a client may have {} pools open", limits::OPEN_POOLS);
+            return Err(Error::new(ErrorKind::LimitExceeded, message));
+        }
+        let named = |error: Error| {
+            Error::new(error.kind(), format!("cannot open \"{name}\": {}", error.message()))
+        };
+        let opened = Arc::new(open(&self.store.folder).map_err(named)?);
+        Ok(self.pools.entry(id).or_insert((opened, None)).0.len)
+    }
+
+    fn map(
+        &mut self,
+        id: u64,
+        pool: u64,
+        (offset, len): (u64, u64),
+        access: Access,
+    ) -> Result<Reply> {
+        let (opened, writes) = (self.pool(pool)?, access.allows(Access::Write));
+        if self.maps.contains_key(&id) {
+            return Err(Error::protocol("a map's number was used twice"));
+        } else if !fits(offset, len, opened.len) {
+            let message =
+                format!("{len} bytes at {offset} do not fit a pool of {} bytes", opened.len);
+            return Err(Error::new(ErrorKind::OutOfBounds, message));
+        } else if writes && !opened.is_writable() {
+            return Err(Error::new(ErrorKind::AccessDenied, "the pool is open only for reading"));
+        }
+        let _claim = if writes { opened.backing().claim(offset..offset + len)? } else { None };
+        let (_share, region) = (Share::take(&self.store, len)?, self.store.engine.alloc(len)?);
+        opened.backing().load(offset..offset + len, |at, bytes| region.copy_in(at, bytes))?;
+        let grant = region.grant(.., access)?;
+        Ok(granted(
+            &self
+                .maps
+                .entry(id)
+                .or_insert(Map { pool, offset, grant, region, _claim, _share })
+                .grant,
+        ))
+    }
+
+    fn commit(&self, id: u64, ranges: &[(u64, u64)]) -> Result<Step> {
+        let Map { pool, offset, grant, region, .. } =
+            self.maps.get(&id).ok_or_else(|| gone("map"))?;
+        let opened = self.pool(*pool)?;
+        // The ranges are in order and apart, so that a request cannot ask for more work than its map has bytes.
+        let mut ends = ranges.iter().scan(0, |end, &(at, len)| {
+            Some(fits(at, len, region.len()) && std::mem::replace(end, at + len) <= at)
+        });
+        if !grant.descriptor().access().allows(Access::Write) {
+            return Err(Error::new(ErrorKind::AccessDenied, "the map is only for reading"));
+        } else if !ends.all(|is_sound| is_sound) {
+            return Err(Error::new(
+                ErrorKind::OutOfBounds,
+                "a range is outside the map, or out of order",
+            ));
+        }
+        opened.check()?;
+        match opened.backing().store(*offset, ranges, |at, bytes| region.copy_out(at, bytes)) {
+            Ok(ticket) => Ok(Step::Sync(Arc::clone(opened), ticket)),
+            Err(error) => {
+                tracing::warn!(%error, "a commit has failed");
+                Err(opened.failure.get_or_init(|| error).clone())
+            }
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        free(self.maps.drain());
+    }
+}

@@ -1,0 +1,169 @@
+//! A server for the clients of Mellanox's rpmem protocol.
+
+mod client;
+mod command;
+
+use std::fmt;
+use std::fs::File;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::Scope;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+pub(crate) use command::BYTES as COMMAND_BYTES;
+
+use self::client::Client;
+use crate::address::{Address, unmapped};
+use crate::allow::AllowList;
+use crate::memory::Grants;
+use crate::pool::Backing;
+use crate::threads::Threads;
+use crate::transport::verbs::cm::{Acceptor, Caller};
+use crate::{Config, EngineId, Error, ErrorKind, Result, limits};
+
+/// Serves one file to existing rpmem clients, over RDMA.
+///
+/// Dropping it disconnects them, and waits for the disk to finish what it has begun.
+///
+#[doc = include_str!("../../docs/rpmem.md")]
+#[must_use = "dropping it stops the server"]
+pub struct RpmemServer {
+    address: SocketAddr,
+    /// Closing it wakes every thread, so it goes before they are joined.
+    _stop: std::io::PipeWriter,
+    _threads: Threads,
+}
+
+/// What the clients share.
+struct Served {
+    backing: Backing,
+    /// Held by whoever has the file mapped.
+    mapped: Mutex<()>,
+    most_mapped: u64,
+    /// Only because memory must belong to an engine.
+    grants: Arc<Grants>,
+    allow_list: Arc<AllowList>,
+    room: Semaphore,
+    /// How long a client may be silent before it is looked for.
+    patience: Duration,
+    stop: OwnedFd,
+}
+
+fn open(path: &Path) -> Result<Backing> {
+    // Before opening, which for a FIFO or another device could do anything.
+    let kind = path.metadata().map_err(|error| Error::io("cannot find it", &error))?.file_type();
+    if !kind.is_file() && !kind.is_block_device() {
+        return Err(Error::invalid("it is neither a regular file nor a block device"));
+    }
+    let mut options = File::options();
+    // It refuses a device that is mounted.
+    options.custom_flags(if kind.is_file() { 0 } else { libc::O_EXCL });
+    let backing = Backing::new(
+        options
+            .read(true)
+            .write(true)
+            .open(path)
+            .map_err(|error| Error::io("cannot open it", &error))?,
+        true,
+    )?;
+    match backing.len()? {
+        0 => return Err(Error::invalid("it is empty, and clients cannot make it grow")),
+        len if len > i32::MAX as u64 => {
+            tracing::warn!("rpmem reaches only the first {} of its {len} bytes", i32::MAX)
+        }
+        _ => {}
+    }
+    Ok(backing)
+}
+
+impl RpmemServer {
+    /// Listens with rdma_cm at `address`: one of an RDMA device's, or that of every interface.
+    ///
+    /// **The protocol has no authentication.** Whoever [`Config::allow`] lets in can read and write the file.
+    pub fn start(config: &Config, address: impl ToString, file: impl AsRef<Path>) -> Result<Self> {
+        config.validate()?;
+        let (file, address) = (file.as_ref(), Address::parse_for_listening(&address.to_string())?);
+        let backing = open(file).map_err(|error| {
+            Error::new(
+                error.kind(),
+                format!("cannot serve {}: {}", file.display(), error.message()),
+            )
+        })?;
+        let acceptor = Acceptor::bind(config, address.resolve_blocking(config)?)?;
+        let (stop, _stop) =
+            std::io::pipe().map_err(|error| Error::io("cannot make a pipe", &error))?;
+        let served = Served {
+            backing,
+            mapped: Mutex::new(()),
+            most_mapped: config.pool_max_mapped,
+            grants: Grants::new(EngineId(0)),
+            allow_list: Arc::default(),
+            room: Semaphore::new(limits::RPMEM_CLIENTS),
+            patience: config.peer_timeout / 2,
+            stop: stop.into(),
+        };
+        served.allow_list.set(config.allow.clone())?;
+        if config.allow.is_none() {
+            tracing::warn!(
+                "rpmem has no authentication, and no secret applies: without TOWLINE_ALLOW, whoever reaches it can write the file"
+            );
+        }
+        let (address, mut threads) = (acceptor.address(), Threads::default());
+        threads.spawn("towline-rpmem".into(), move || {
+            let served = &served;
+            std::thread::scope(|scope| {
+                while let Some(caller) = acceptor.next(&served.stop) {
+                    let from = unmapped(caller.address());
+                    let _ = served
+                        .admit(scope, caller, from)
+                        .inspect_err(|error| tracing::debug!(%from, %error, "turned away"));
+                }
+            })
+        })?;
+        Ok(Self { address, _stop, _threads: threads })
+    }
+
+    /// The address that it is bound to, with the real port.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl Served {
+    /// Dropping the caller rejects it.
+    fn admit<'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        caller: Caller,
+        from: SocketAddr,
+    ) -> Result<()> {
+        let pass = self.allow_list.admit(from.ip(), "")?;
+        let place = self
+            .room
+            .try_acquire()
+            .map_err(|_| Error::new(ErrorKind::Refused, "there are too many clients"))?;
+        let attend = move || {
+            let _held = (pass, place);
+            if let Err(error) =
+                caller.accept().and_then(|endpoint| Client::new(self, endpoint).attend())
+            {
+                tracing::warn!(%from, %error, "an rpmem client is disconnected");
+            }
+        };
+        let thread =
+            std::thread::Builder::new().name("towline-rpmem".into()).spawn_scoped(scope, attend);
+        thread.map(drop).map_err(|error| Error::io("cannot start a thread", &error))
+    }
+}
+
+impl fmt::Debug for RpmemServer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RpmemServer").field(&self.address).finish()
+    }
+}
