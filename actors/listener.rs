@@ -52,7 +52,7 @@ impl Listening {
         self.arrived.notify_waiters();
     }
 
-    pub(super) fn screen(&self) -> Option<&async_channel::Sender<Applicant>> {
+    pub(crate) fn screen(&self) -> Option<&async_channel::Sender<Applicant>> {
         self.applicants.as_ref().map(|(sender, _)| sender)
     }
 

@@ -27,6 +27,8 @@ pub(crate) const LISTED_POOLS: usize = 1 << 20;
 pub(crate) const OPEN_POOLS: usize = 4096;
 /// Of a whole server. Each is a mapping, of which a process gets about 65,000.
 pub(crate) const POOL_MAPS: usize = 16_384;
+/// A client's calls that are under way, and also those that it has dropped.
+pub(crate) const POOL_CALLS: usize = 64;
 pub(crate) const RPMEM_CLIENTS: usize = 256;
 
 // Part of the wire protocol: a peer that passes one is cut off.

@@ -14,6 +14,10 @@ impl Listener {
         Self(listening)
     }
 
+    pub(crate) fn is_screened(&self) -> bool {
+        self.0.screen().is_some()
+    }
+
     /// The address that it is bound to, with the real port.
     pub fn local_addr(&self) -> SocketAddr {
         self.0.address

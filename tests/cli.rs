@@ -59,7 +59,11 @@ struct Server {
 
 impl Server {
     fn start(files: TempDir, arguments: &[&str]) -> Self {
-        let mut command = towline(files.path(), arguments);
+        let command = towline(files.path(), arguments);
+        Self::run(files, command)
+    }
+
+    fn run(files: TempDir, mut command: Command) -> Self {
         let mut child =
             command.args(["--listen", "127.0.0.1:0"]).stdout(Stdio::piped()).spawn().unwrap();
         let banner = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
@@ -155,12 +159,24 @@ fn pools_are_pushed_replaced_listed_and_pulled() {
     }
     fails(&mut server.client("pull", &["absent"]), "nothing named");
     fails(&mut push(&["model", "../escape"]), "plain file name");
+    fails(&mut push(&["model", "file"]), "read-only file");
     fails(&mut push(&["missing"]), "missing");
     fails(&mut push(&["."]), "regular file");
     fails(&mut push(&["/proc/self/cmdline"]), "changed");
     assert_eq!(names(&server.files.path().join("pools")), ["caf\u{e9}", "model"]);
     let plain = Server::serving(&[("a", b"")]);
     fails(&mut towline(plain.files.path(), &["push", "a", &plain.address]), "offers no pools");
+}
+
+#[test]
+fn a_push_shares_a_servers_small_room_for_maps() {
+    let (files, bytes) = (tempdir().unwrap(), noise(50 << 20));
+    let mut command = towline(files.path(), &["serve", "--pools", "."]);
+    command.env("TOWLINE_POOL_MAX_MAPPED", "16m");
+    let server = Server::run(files, command);
+    fs::write(server.out.path().join("a"), &bytes).unwrap();
+    succeeds(&mut towline(server.out.path(), &["push", "a", &server.address]));
+    assert!(fs::read(server.files.path().join("a")).unwrap() == bytes);
 }
 
 #[test]

@@ -1,12 +1,15 @@
 //! A client's requests. Each posts its own receive, and messages keep their order, so a call needs no
 //! task to find its reply.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use super::messages::{self, MESSAGE_BYTES, Reply, Request};
-use crate::{Blocks, Connection, Engine, Region, Result, Transfer};
+use crate::{Blocks, Connection, Engine, Error, ErrorKind, Region, Result, Transfer, limits};
 
 const SPARE_BUFFERS: usize = 16;
 
@@ -14,24 +17,39 @@ pub(super) struct Calls {
     engine: Engine,
     pub(super) connection: Connection,
     last_id: AtomicU64,
+    room: Semaphore,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
+    /// That of the last reply that is due.
+    serial: u64,
     spare: Vec<Region>,
+    /// What requests share whose replies nobody reads, and how much of it they have used.
+    scratch: Option<(Region, u64)>,
     /// Cancelling either transfer would give every later call the wrong reply.
-    abandoned: Vec<Exchange>,
+    abandoned: VecDeque<Exchange>,
 }
 
 struct Exchange {
     send: Transfer,
     receive: Transfer,
-    buffer: Region,
+    serial: u64,
 }
 
 /// Abandons its exchange if it is dropped.
 struct Awaited<'a>(&'a Calls, Option<Exchange>);
+
+impl Awaited<'_> {
+    /// Gives the reply's length, and the serial that it must have.
+    async fn end(mut self) -> Result<(u64, u64)> {
+        let Exchange { send, receive, serial } = self.1.as_mut().expect("only ending takes it");
+        let ended = futures::try_join!(send, receive).map(|(_, len)| (len, *serial));
+        self.1 = None;
+        ended
+    }
+}
 
 impl Drop for Awaited<'_> {
     fn drop(&mut self) {
@@ -39,21 +57,15 @@ impl Drop for Awaited<'_> {
     }
 }
 
-impl State {
-    fn recycle(&mut self, buffer: Region) {
-        if self.spare.len() < SPARE_BUFFERS {
-            self.spare.push(buffer);
-        }
-    }
-}
-
 impl Calls {
     pub(super) fn new(engine: &Engine, connection: Connection) -> Self {
+        let (last_id, state) = Default::default();
         Self {
             engine: engine.clone(),
             connection,
-            last_id: AtomicU64::new(0),
-            state: Mutex::default(),
+            last_id,
+            room: Semaphore::new(limits::POOL_CALLS),
+            state,
         }
     }
 
@@ -61,47 +73,87 @@ impl Calls {
         self.last_id.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    fn start(&self, request: &Request) -> Result<Awaited<'_>> {
-        let mut state = self.state.lock();
-        let ended = state
-            .abandoned
-            .iter()
-            .take_while(|old| old.receive.result().and(old.send.result()).is_some())
-            .count();
-        state
-            .abandoned
-            .drain(..ended)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|old| state.recycle(old.buffer));
-        let buffer = state.spare.pop().map_or_else(|| self.engine.alloc(2 * MESSAGE_BYTES), Ok)?;
-        let len = messages::put(&buffer, request)?;
-        let receive = self.connection.recv(Blocks::single(&buffer, MESSAGE_BYTES, MESSAGE_BYTES));
-        // A disk may take any time. Heartbeats find a server that has gone.
-        let send =
-            self.connection.send(Blocks::single(&buffer, 0, len)).timeout(std::time::Duration::MAX);
-        drop(state);
-        Ok(Awaited(self, Some(Exchange { send, receive, buffer })))
+    fn new_buffer(&self) -> Result<Region> {
+        self.engine.alloc(2 * MESSAGE_BYTES)
     }
 
-    /// For a handle that is dropped.
+    fn receive(&self, buffer: &Region) -> Transfer {
+        self.connection.recv(Blocks::single(buffer, MESSAGE_BYTES, MESSAGE_BYTES))
+    }
+
+    /// The server speaks first, which shows that this very connection is attended.
+    pub(super) async fn await_greeting(&self) -> Result<()> {
+        self.receive(&self.new_buffer()?).timeout(self.engine.config().timeout).await.map(drop)
+    }
+
+    /// Also gives the request's length.
+    fn start(
+        &self,
+        state: &mut State,
+        buffer: &Region,
+        at: u64,
+        request: &Request,
+    ) -> Result<(Exchange, u64)> {
+        let (len, receive) = (messages::put(buffer, at, request)?, self.receive(buffer));
+        // A disk may take any time. Heartbeats find a server that has gone.
+        let send = self.connection.send(Blocks::single(buffer, at, len)).timeout(Duration::MAX);
+        state.serial += 1;
+        Ok((Exchange { send, receive, serial: state.serial }, len))
+    }
+
+    /// For a handle that is dropped. The request is short.
     pub(super) fn tell(&self, request: &Request) {
-        let _ = self.start(request);
+        let state = &mut *self.state.lock();
+        while state
+            .abandoned
+            .pop_front_if(|old| old.receive.result().and(old.send.result()).is_some())
+            .is_some()
+        {}
+        let scratch = state.scratch.take().filter(|(_, used)| *used < MESSAGE_BYTES / 2);
+        let told: Result<()> =
+            scratch.map_or_else(|| Ok((self.new_buffer()?, 0)), Ok).and_then(|(buffer, used)| {
+                let (exchange, len) = self.start(state, &buffer, used, request)?;
+                state.abandoned.push_back(exchange);
+                state.scratch = Some((buffer, used + len));
+                Ok(())
+            });
+        // That frees it too.
+        let _ = told.inspect_err(|_| drop(self.connection.close()));
     }
 
     /// Cancel-safe, though the request may be carried out.
     pub(super) async fn ask(&self, request: Request) -> Result<Reply> {
-        let mut awaited = self.start(&request)?;
-        let Exchange { send, receive, buffer } = awaited.1.as_mut().expect("it was just made");
-        let reply = futures::try_join!(send, receive)
-            .and_then(|(_, len)| messages::take::<Reply>(buffer, len));
-        // The server has let go of all that was ours, or its replies are out of step.
-        let reply = reply.inspect_err(|_| drop(self.connection.close()))?;
-        awaited.1.take().into_iter().for_each(|ended| self.state.lock().recycle(ended.buffer));
+        let _place = self.room.acquire().await;
+        let excess = || {
+            let abandoned = &mut self.state.lock().abandoned;
+            (abandoned.len() > limits::POOL_CALLS).then(|| Awaited(self, abandoned.pop_front()))
+        };
+        while let Some(oldest) = excess() {
+            let _ = oldest.end().await;
+        }
+        let spare = self.state.lock().spare.pop();
+        let buffer = spare.map_or_else(|| self.new_buffer(), Ok)?;
+        let (exchange, _) = self.start(&mut self.state.lock(), &buffer, 0, &request)?;
+        let reply = Awaited(self, Some(exchange)).end().await.and_then(|(len, serial)| {
+            // A connection dials again by itself, and the server then counts from the start.
+            let lost = || {
+                Error::new(
+                    ErrorKind::ConnectionLost,
+                    "the connection was lost, and its pools and maps with it",
+                )
+            };
+            Some(messages::take::<Reply>(&buffer, len)?)
+                .filter(|reply| reply.serial == serial)
+                .ok_or_else(lost)
+        });
+        let peer = self.connection.peer_address().into();
+        let reply = reply
+            .inspect_err(|_| drop(self.connection.close()))
+            .map_err(|error| error.with_peer(&peer))?;
+        let spare = &mut self.state.lock().spare;
+        spare.extend((spare.len() < SPARE_BUFFERS).then_some(buffer));
         match reply.fault {
-            Some(fault) => {
-                Err(fault.into_error("pools").with_peer(&self.connection.peer_address().into()))
-            }
+            Some(fault) => Err(fault.into_error("the server says").with_peer(&peer)),
             None => Ok(reply),
         }
     }

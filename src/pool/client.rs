@@ -24,7 +24,17 @@ const PARTS: usize = 16;
 /// every call fails. Calls wait for as long as the server's disk takes. All are cancel-safe, though
 /// one that is dropped may still be carried out.
 ///
-#[doc = include_str!("../../docs/pools.md")]
+/// `docs/pools.md` says what holds after each kind of failure.
+///
+/// ```no_run
+/// # use towline::*;
+/// # async fn example(engine: Engine, cache: Region) -> Result<()> {
+/// let pools = Pools::connect(&engine, "store:7400").await?;
+/// let map = pools.open("kv", Access::Write).await?.map(..cache.len(), Access::Write).await?;
+/// pools.connection().write(Batch::single(&cache, 0, &map.descriptor(), 0, cache.len())).await?;
+/// map.commit_all().await?; // on stable storage
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Pools {
     calls: Arc<Calls>,
@@ -100,12 +110,22 @@ impl Pools {
         let connection =
             engine.connect(address, ConnectOptions::new().private_data(MARKER)).await?;
         let calls = Arc::new(Calls::new(engine, connection));
-        match calls.connection.lookup(MARKER).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                let address = calls.connection.peer_address().into();
-                Err(Error::new(ErrorKind::Unsupported, "it offers no pools").with_peer(&address))
+        let unsupported = |why| {
+            Error::new(ErrorKind::Unsupported, why)
+                .with_peer(&calls.connection.peer_address().into())
+        };
+        if let Err(error) = calls.connection.lookup(MARKER).await {
+            return Err(if error.kind() == ErrorKind::NotFound {
+                unsupported("it offers no pools")
+            } else {
+                error
+            });
+        }
+        match calls.await_greeting().await {
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                Err(unsupported("its pools do not answer at this address"))
             }
-            found => found.map(|_| Self { calls, listing: Arc::default() }),
+            greeted => greeted.map(|()| Self { calls, listing: Arc::default() }),
         }
     }
 
@@ -137,7 +157,7 @@ impl Pools {
     }
 
     /// Opens a new pool of `len` zeros. Nobody else sees it, and it is lost when it is closed, unless
-    /// it has been [published](Pool::publish).
+    /// it has been [published](Pool::publish). It fails already if that would.
     pub async fn create(&self, name: &str, len: u64) -> Result<Pool> {
         self.pool(name, |pool, name| Request::Create { pool, name, len }).await
     }

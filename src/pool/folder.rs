@@ -167,7 +167,15 @@ impl Folder {
         };
         let len = backing.len()?;
         writers.extend(writable.then(|| (identity, Arc::clone(&backing))));
-        Ok(self.opened(backing, len, writable.then_some(identity)))
+        drop(writers);
+        let pool = self.opened(backing, len, writable.then_some(identity));
+        if writable {
+            // Whoever gave it its name may not have made that durable.
+            self.handle
+                .sync_all()
+                .map_err(|error| disk("a sync of the folder has failed", &error))?;
+        }
+        Ok(pool)
     }
 
     fn opened(
@@ -183,7 +191,20 @@ impl Folder {
     pub(super) fn create_pool(self: &Arc<Self>, name: &str, len: u64) -> Result<Opened> {
         check_name(name)?;
         // It is better found now than after the upload.
+        let writers = self.writers.lock();
         let older = self.replaceable(name)?.map(|(facts, _)| facts);
+        drop(writers);
+        // Reserving too much would fill the disk for a moment, under the other clients' commits.
+        let space = rustix::fs::fstatvfs(&self.handle).ok().filter(|space| space.f_blocks > 0);
+        if let Some(free) = space
+            .map(|space| space.f_bavail.saturating_mul(space.f_frsize))
+            .filter(|&free| free < len)
+        {
+            return Err(disk(
+                &format!("only {free} bytes are free for {len}"),
+                &Errno::NOSPC.into(),
+            ));
+        }
         let (own_name, flags) = (
             format!("{DRAFT}{:032x}", id::random()?),
             OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
@@ -211,14 +232,19 @@ impl Folder {
         Ok(pool)
     }
 
-    /// The older pool of this name, if there is one and it may be replaced.
+    /// The older pool of this name, locked, if there is one. Hold `writers` for as long as it, or an
+    /// opening could find it locked.
     fn replaceable(&self, name: &str) -> Result<Option<(Stat, File)>> {
         match self.look_at(name) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Ok(facts) if is_device(&facts) => {
                 Err(Error::invalid("a block device cannot be replaced"))
             }
-            facts => facts.and_then(|facts| Ok(Some((facts, self.open_file(name, &facts, true)?)))),
+            // Its writers' commits would go to a file that has no name.
+            facts => facts.and_then(|facts| {
+                let file = self.open_file(name, &facts, true)?;
+                lock(&file).map(|()| Some((facts, file)))
+            }),
         }
     }
 }
@@ -241,7 +267,7 @@ impl Opened {
         let (own_name, name) =
             draft.as_ref().ok_or_else(|| Error::invalid("the pool has its name already"))?;
         self.check()?;
-        if let Some((facts, _)) = folder.replaceable(name)? {
+        if let Ok(facts) = folder.look_at(name).and_then(|facts| identity(&facts).map(|_| facts)) {
             // The umask may have taken some away.
             let _ = rustix::fs::fchmod(
                 &self.backing().file,
@@ -251,8 +277,6 @@ impl Opened {
         self.backing().sync_all()?;
         let mut writers = folder.writers.lock();
         let older = folder.replaceable(name)?;
-        // Its writers' commits would go to a file that has no name.
-        older.iter().try_for_each(|(_, file)| lock(file))?;
         rustix::fs::renameat(&folder.handle, own_name, &folder.handle, name).map_err(refused)?;
         let gone = older
             .as_ref()

@@ -59,6 +59,8 @@ pub(super) enum Request {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Reply {
+    /// The replies of a connection count from 0, which is a greeting.
+    pub(super) serial: u64,
     pub(super) fault: Option<Fault>,
     pub(super) len: u64,
     pub(super) grant: Option<Descriptor>,
@@ -73,10 +75,10 @@ impl From<Result<Reply>> for Reply {
 }
 
 /// Puts a message in the first half of `buffer`, and gives its length.
-pub(super) fn put(buffer: &Region, message: &impl Serialize) -> Result<u64> {
+pub(super) fn put(buffer: &Region, at: u64, message: &impl Serialize) -> Result<u64> {
     let mut bytes = Vec::new();
     codec::encode(message, &mut bytes);
-    buffer.copy_in(0, &bytes).map(|()| bytes.len() as u64)
+    buffer.copy_in(at, &bytes).map(|()| bytes.len() as u64)
 }
 
 /// Takes one of `len` bytes from the second half.

@@ -31,6 +31,9 @@ impl PoolServer {
     ///
     /// It takes all that [`Listener::accept`] would give. An engine can have one server.
     pub fn start(engine: &Engine, listener: &Listener, folder: impl AsRef<Path>) -> Result<Self> {
+        if listener.is_screened() {
+            return Err(Error::invalid("pools cannot be served at a screened listener"));
+        }
         let store = Store {
             engine: engine.clone(),
             folder: Folder::open(folder.as_ref())?,
@@ -107,12 +110,16 @@ async fn talk(
         }
     };
     let answering = async {
-        while let Some(reply) = replies.recv().await {
-            let reply = Reply::from(reply.await.unwrap_or_else(|_| Err(Error::engine_stopped())));
-            let len = messages::put(buffer, &reply)?;
+        let mut reply = Reply::default();
+        loop {
+            let len = messages::put(buffer, 0, &reply)?;
             connection.send(Blocks::single(buffer, 0, len)).timeout(Duration::MAX).await?;
+            let next = replies.recv().await.ok_or_else(Error::engine_stopped)?.await;
+            reply = Reply {
+                serial: reply.serial + 1,
+                ..next.unwrap_or_else(|_| Err(Error::engine_stopped())).into()
+            };
         }
-        Ok(())
     };
     tokio::select! {
         ended = listening => ended,

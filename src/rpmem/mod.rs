@@ -72,6 +72,12 @@ fn open(path: &Path) -> Result<Backing> {
             .map_err(|error| Error::io("cannot open it", &error))?,
         true,
     )?;
+    // Whoever gave it its name may not have made that durable.
+    let folder = path.canonicalize().ok().and_then(|path| File::open(path.parent()?).ok());
+    folder
+        .iter()
+        .try_for_each(File::sync_all)
+        .map_err(|error| Error::io("cannot sync its folder", &error))?;
     match backing.len()? {
         0 => return Err(Error::invalid("it is empty, and clients cannot make it grow")),
         len if len > i32::MAX as u64 => {
@@ -117,7 +123,7 @@ impl RpmemServer {
         let (address, mut threads) = (acceptor.address(), Threads::default());
         threads.spawn("towline-rpmem".into(), move || {
             let served = &served;
-            std::thread::scope(|scope| {
+            std::thread::scope(move |scope| {
                 while let Some(caller) = acceptor.next(&served.stop) {
                     let from = unmapped(caller.address());
                     let _ = served

@@ -177,10 +177,7 @@ fn run_here(name: &str) {
     }));
     std::thread::spawn(|| {
         // `scripts/test-rdma` takes a longer silence for a guest that has stopped.
-        std::thread::sleep(Duration::from_secs(
-            std::env::var("WD")
-                .map_or(if support::in_guest() { 80 } else { 180 }, |s| s.parse().unwrap()),
-        ));
+        std::thread::sleep(Duration::from_secs(if support::in_guest() { 80 } else { 180 }));
         panic!("the test hangs");
     });
     let runtime = || {
@@ -191,8 +188,8 @@ fn run_here(name: &str) {
     let baseline = support::descriptors_and_threads();
     let (_, path, scenario) = cases().find(|case| case.0 == name).unwrap();
     runtime().block_on((scenario.run)(*CURRENT.get_or_init(|| path)));
-    if path.memory == Memory::RealGpu {
-        // The driver keeps threads and descriptors of its own.
+    if path.memory == Memory::RealGpu || name.contains("::rpmem::") {
+        // The driver and librdmacm keep descriptors of their own.
         return;
     }
     // Threads for blocking calls end a moment after their engine, and nothing announces it.

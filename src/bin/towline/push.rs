@@ -2,22 +2,24 @@
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use indicatif::{HumanBytes, ProgressBar};
 use tokio::task::spawn_blocking;
-use towline::{Access, Batch, Config, Connection, Engine, Pool, Pools, Region};
+use towline::{Access, Batch, Config, Connection, Engine, ErrorKind, Pool, PoolMap, Pools, Region};
 
 use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
 
 /// Maps of this size, this many at a time, keep the network and both disks busy.
 const WINDOW: u64 = 16 << 20;
 const WINDOWS: u64 = 6;
+const PAUSE: Duration = Duration::from_millis(20);
 /// The file is read through a buffer of this size, which stays in the cache.
 const CHUNK: u64 = 512 << 10;
 
@@ -76,6 +78,10 @@ pub async fn run(Options { file, address, name }: Options) -> Result<()> {
     let (pools, bar) =
         (Pools::connect(&engine, &address).await?, progress_bar(source.len, BYTES_BAR)?);
     let pushed = async {
+        ensure!(
+            pools.connection().lookup(&name).await.is_err(),
+            "{name:?} is served there as a read-only file"
+        );
         let pool = pools.create(&name, source.len).await?;
         try_join_all(
             (0..WINDOWS)
@@ -108,11 +114,35 @@ async fn upload(
     for start in (first * WINDOW..source.len).step_by((WINDOWS * WINDOW) as usize) {
         let (len, from, to) = (WINDOW.min(source.len - start), Arc::clone(source), region.clone());
         let reading = spawn_blocking(move || from.read(start, len, &to));
-        let map = pool.map(start..start + len, Access::Write).await?;
+        let map =
+            map_when_there_is_room(pool, start..start + len, engine.config().timeout, bar).await?;
         reading.await??;
         peer.write(Batch::single(&region, 0, &map.descriptor(), 0, len)).await?;
         map.commit_all().await?;
         bar.inc(len);
     }
     Ok(())
+}
+
+/// The server's room for maps may be taken for a while, also by our own other windows.
+async fn map_when_there_is_room(
+    pool: &Pool,
+    range: Range<u64>,
+    patience: Duration,
+    bar: &ProgressBar,
+) -> Result<PoolMap> {
+    let (mut since, mut done) = (Instant::now(), bar.position());
+    loop {
+        match pool.map(range.clone(), Access::Write).await {
+            Err(error)
+                if error.kind() == ErrorKind::LimitExceeded && since.elapsed() < patience =>
+            {
+                tokio::time::sleep(PAUSE).await
+            }
+            mapped => return Ok(mapped?),
+        }
+        if std::mem::replace(&mut done, bar.position()) != done {
+            since = Instant::now();
+        }
+    }
 }

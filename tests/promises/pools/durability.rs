@@ -180,6 +180,7 @@ async fn a_pool_gets_its_name_between_two_syncs(path: Path) {
 
     draft.close().await.unwrap();
     disk::fail(Call::SyncAll, libc::EIO);
+    fails(store.pools.open("new", Access::Write).await, ErrorKind::Io);
     let draft = store.pools.create("new", 9).await.unwrap();
     fails(draft.publish().await, ErrorKind::Io);
     disk::mend();
@@ -259,7 +260,7 @@ async fn a_full_disk_is_reported(path: Path) {
     let _disk = SmallDisk::at(folder.path());
     let store = store.insert(Store::served_by(path, path.engine(), folder, KIB).await);
     assert!(
-        fails(store.pools.create("p", 8 * MIB).await, ErrorKind::Io)
+        fails(store.pools.create("new", 8 * MIB).await, ErrorKind::Io)
             .to_string()
             .contains("No space left")
     );

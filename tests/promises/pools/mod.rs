@@ -25,6 +25,7 @@ crate::scenarios![
     every_misuse_has_a_status_and_spoils_nothing on Once,
     mapped_bytes_are_limited on Once,
     a_dropped_call_takes_no_others_reply on Once,
+    nothing_succeeds_on_a_connection_that_has_dialled_again on Once,
     a_large_folder_is_listed_whole on Once,
     a_client_that_speaks_nonsense_is_answered on Once,
     two_servers_do_not_write_one_file on Once,
@@ -190,14 +191,17 @@ async fn a_client_that_vanishes_is_fenced_and_freed(path: Path) {
 async fn a_pool_is_replaced_whole_or_not_at_all(path: Path) {
     let store = Store::new(path, KIB).await;
     fs::set_permissions(store.path("p"), fs::Permissions::from_mode(0o662)).unwrap();
+    fails(store.pools.create("p", MIB).await, ErrorKind::AlreadyExists);
+    store.pool.close().await.unwrap();
     for is_published in [false, true] {
         let draft = store.pools.create("p", MIB).await.unwrap();
         let map = store.written(&draft, 0, &noise(1, MIB / 2)).await;
         map.commit_all().await.unwrap();
         assert!(store.file("p") == noise(2, KIB) && store.pools.list().await.unwrap().len() == 1);
         if is_published {
+            let older = store.pools.open("p", Access::Write).await.unwrap();
             fails(draft.publish().await, ErrorKind::AlreadyExists);
-            store.pool.close().await.unwrap();
+            older.close().await.unwrap();
             draft.publish().await.unwrap();
             fails(draft.publish().await, ErrorKind::InvalidInput);
             store.written(&draft, MIB - 3, b"end").await.commit_all().await.unwrap();
@@ -305,6 +309,16 @@ async fn every_misuse_has_a_status_and_spoils_nothing(path: Path) {
         PoolServer::start(&plain.target, &plain.listener, store.path("absent")),
         ErrorKind::NotFound,
     );
+    let screened = plain.target.listen_screened("127.0.0.1:0").await.unwrap();
+    fails(PoolServer::start(&plain.target, &screened, &store.folder), ErrorKind::InvalidInput);
+    let _elsewhere = PoolServer::start(
+        &plain.target,
+        &plain.target.listen("127.0.0.1:0").await.unwrap(),
+        &store.folder,
+    )
+    .unwrap();
+    let impatient = path.engine_with(|config| config.timeout = patience() / 2);
+    fails(Pools::connect(&impatient, plain.listener.local_addr()).await, ErrorKind::Unsupported);
 }
 
 async fn mapped_bytes_are_limited(path: Path) {
@@ -331,6 +345,21 @@ async fn a_dropped_call_takes_no_others_reply(path: Path) {
     assert_eq!(store.names(), ["p"]);
 }
 
+async fn nothing_succeeds_on_a_connection_that_has_dialled_again(path: Path) {
+    let store = Store::new(path, KIB).await;
+    let proxy = Proxy::to(store.address.parse().unwrap()).await;
+    let pools = Pools::connect(&store.engine, proxy.address).await.unwrap();
+    let pool = pools.open("p", Access::Write).await.unwrap();
+    let (kept, dropped) =
+        tokio::try_join!(pool.map(..5, Access::Write), pool.map(5.., Access::Write)).unwrap();
+    proxy.cut(0..=LANES);
+    pools.connection().wait_for_state(|state| state == ConnectionState::Idle).await;
+    // The new session answers this with a success.
+    drop(dropped);
+    fails(kept.commit_all().await, ErrorKind::ConnectionLost);
+    fails(pools.list().await, ErrorKind::Closed);
+}
+
 async fn a_large_folder_is_listed_whole(path: Path) {
     let store = Store::new(path, 7).await;
     (0..1000).for_each(|index| {
@@ -350,10 +379,12 @@ struct Raw {
 impl Raw {
     async fn connect(store: &Store) -> Self {
         let options = ConnectOptions::new().private_data(".towline-pools-1");
-        Self {
-            connection: store.engine.connect(&store.address, options).await.unwrap(),
-            engine: store.engine.clone(),
-        }
+        let (connection, greeting) = (
+            store.engine.connect(&store.address, options).await.unwrap(),
+            store.engine.alloc(KIB).unwrap(),
+        );
+        connection.recv(Blocks::single(&greeting, 0, KIB)).await.unwrap();
+        Self { connection, engine: store.engine.clone() }
     }
 
     async fn code_of(&mut self, request: &[u8]) -> Option<u64> {
@@ -419,7 +450,7 @@ async fn two_servers_do_not_write_one_file(path: Path) {
     assert_eq!(store.names(), ["new", "p"]);
     let pools = Pools::connect(&store.engine, listener.local_addr()).await.unwrap();
     fails(pools.open("p", Access::Write).await, ErrorKind::AlreadyExists);
-    fails(pools.create("p", 1).await.unwrap().publish().await, ErrorKind::AlreadyExists);
+    fails(pools.create("p", 1).await, ErrorKind::AlreadyExists);
     store.pool.close().await.unwrap();
     pools.open("p", Access::Write).await.unwrap();
 }

@@ -128,6 +128,7 @@ async fn every_address_and_length_is_checked(_: Path) {
     let served = Served::new(|_| {});
     let mut client = served.client();
     assert_eq!([COMMIT, UNMAP].map(|opcode| client.number(opcode, 0, 0)), [-1, -1]);
+    let with_one_client = descriptors_and_threads();
     let (key, start) = client.send(MAP, 5000, 0).unwrap();
     client.order(format!("write {key} {start} spoilt"));
     for (len, address) in [
@@ -160,6 +161,8 @@ async fn every_address_and_length_is_checked(_: Path) {
         assert_eq!(served.client().order(format!("send {order}")), "gone", "{order}");
     }
     assert!(served.client().send(MAP, LEN, 0).is_some());
+    until(|| descriptors_and_threads().iter().zip(with_one_client).all(|(&now, then)| now < then))
+        .await;
 }
 
 async fn the_map_is_exclusive_until_its_client_goes(_: Path) {

@@ -23,6 +23,7 @@ use crate::transport::verbs::failed;
 const TCP_PORT_SPACE: c_int = 0x0106;
 const CONNECT_REQUEST: c_int = 4;
 const ESTABLISHED: c_int = 9;
+const DEVICE_REMOVAL: c_int = 11;
 const BACKLOG: c_int = 64;
 
 /// These begin as `rdma/rdma_cma.h` declares them. Only the library makes them, except `Terms`.
@@ -172,7 +173,9 @@ impl Acceptor {
         let missing = |why: String| {
             Error::new(ErrorKind::Unsupported, format!("rpmem needs RDMA, and {why}"))
         };
+        // It must be the very library that librdmacm will link to.
         let verbs = Library::load(&config.rdma_library)
+            .and_then(|_| Library::load("libibverbs.so.1".as_ref()))
             .map_err(|why| missing(format!("libibverbs cannot be loaded: {why}")))?;
         let cm = Functions::load(verbs)
             .map_err(|why| missing(format!("librdmacm cannot be loaded: {why}")))?;
@@ -212,7 +215,12 @@ impl Acceptor {
         let channel = &self.0.channel;
         while !wait([stop.as_fd(), channel.fd()], None)[0] {
             let Ok((kind, raw)) = channel.next_event() else { continue };
-            if kind != CONNECT_REQUEST {
+            if kind == DEVICE_REMOVAL {
+                tracing::error!(
+                    "the RDMA device has gone, so no rpmem client can connect any more"
+                );
+                return None;
+            } else if kind != CONNECT_REQUEST {
                 tracing::debug!(kind, "rdma_cm event");
                 continue;
             }
