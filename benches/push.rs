@@ -34,7 +34,7 @@ fn measure(command: &mut Command) -> Result<(f64, f64)> {
 
 fn main() -> Result<()> {
     let mut numbers = std::env::args().filter_map(|argument| argument.parse::<usize>().ok());
-    let (rounds, gib) = (numbers.next().unwrap_or(5).max(1), numbers.next().unwrap_or(1));
+    let (rounds, gib) = (numbers.next().unwrap_or(15).max(1), numbers.next().unwrap_or(1));
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let (source, pools) = (folder.path().join("source"), folder.path().join("pools"));
     let (mut file, mut block, copy) =
@@ -48,8 +48,8 @@ fn main() -> Result<()> {
         fs::remove_file(&copy).and_then(|()| File::open(&pools)?.sync_all())
     });
 
-    println!("{gib} GiB; medians of {rounds} rounds, in GB/s and of each round's ratio; peak MiB");
-    println!("transport      dd  itself    push   ratio  client  server");
+    println!("{gib} GiB; medians of {rounds} rounds, in GB/s; peak MiB");
+    println!("transport      dd  itself    push   ratio  client  server  best dd  best push");
     for transport in ["local", "tcp"] {
         let towline = || {
             let mut command = Command::new(TOWLINE);
@@ -65,32 +65,38 @@ fn main() -> Result<()> {
             .lines()
             .next()
             .ok_or("no banner")??;
-        let round = |_| -> Result<[f64; 5]> {
-            let mut dd = Command::new("dd");
-            dd.args([format!("if={}", source.display()), format!("of={}", copy.display())]);
-            let dd = gigabytes / measure(dd.args(["bs=1M", "conv=fdatasync"]))?.0;
-            forget()?;
+        let (mut dd, mut push) = (Command::new("dd"), towline());
+        dd.args([format!("if={}", source.display()), format!("of={}", copy.display())]);
+        dd.args(["bs=1M", "conv=fdatasync"]);
+        push.arg("push").arg(&source).args(banner.rsplit(' ').next()).arg("copy");
+        let mut run = || -> Result<(f64, Vec<[(f64, f64); 2]>)> {
             let itself = common::rates(towline().args(["bench", "--workload", "weights"]))?[0];
-            let (seconds, peak) = measure(
-                towline().arg("push").arg(&source).args(banner.rsplit(' ').next()).arg("copy"),
-            )?;
+            measure(&mut push)?;
             output(Command::new("cmp").args([&source, &copy]))?;
-            forget()?;
-            Ok([dd, itself, gigabytes / seconds, gigabytes / seconds / dd.min(itself), peak])
+            let mut samples = vec![[(0.0, 0.0); 2]; rounds];
+            for (round, sample) in samples.iter_mut().enumerate() {
+                // Taking turns to go first keeps them out of step with the system's periodic work.
+                for which in [round % 2, 1 - round % 2] {
+                    forget()?;
+                    sample[which] = measure([&mut dd, &mut push][which])?;
+                }
+            }
+            Ok((itself, samples))
         };
-        let (samples, server_peak) =
-            ((0..rounds).map(round).collect::<Result<Vec<_>>>(), peak_mib(server.id()));
+        let (measured, server_peak) = (run(), peak_mib(server.id()));
         server.kill().and_then(|()| server.wait())?;
-        let samples = samples?;
-        let [dd, itself, push, ratio] =
-            [0, 1, 2, 3].map(|at| median(samples.iter().map(|sample| sample[at])));
-        let (client, server) = (
-            samples.iter().map(|sample| sample[4]).fold(0.0, f64::max),
-            server_peak.ok_or("the server has gone")?,
+        let ((itself, samples), server) = (measured?, server_peak.ok_or("the server has gone")?);
+        let [dd, push] =
+            [0, 1].map(|which| gigabytes / median(samples.iter().map(|sample| sample[which].0)));
+        let [best_dd, best_push] = [0, 1].map(|which| {
+            samples.iter().map(|sample| gigabytes / sample[which].0).fold(0.0, f64::max)
+        });
+        let (ratio, client) = (
+            100.0 * push / dd.min(itself),
+            samples.iter().map(|[_, push]| push.1).fold(0.0, f64::max),
         );
         println!(
-            "{transport:9}{dd:8.2}{itself:8.2}{push:8.2}{:7.0}%{client:8.0}{server:8.0}",
-            100.0 * ratio
+            "{transport:9}{dd:8.2}{itself:8.2}{push:8.2}{ratio:7.0}%{client:8.0}{server:8.0}{best_dd:9.2}{best_push:11.2}"
         );
     }
     Ok(())

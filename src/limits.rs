@@ -63,6 +63,9 @@ pub(crate) const SHARED_REGIONS: usize = 128;
 pub(crate) const OPEN_RESOLVES: usize = 128;
 /// The requests of a pool's client that are carried out, and not yet answered.
 pub(crate) const PIPELINED_REQUESTS: usize = 256;
+/// What a pool server keeps for a client's next maps.
+pub(crate) const SPARE_MAPS: usize = 8;
+pub(crate) const SPARE_MAP_BYTES: u64 = 64 * MIB as u64;
 pub(crate) const APPLICANTS: usize = 1024;
 pub(crate) const PEER_EVENTS: usize = 4096;
 /// The addresses that a listener offers for lanes.

@@ -1,5 +1,6 @@
 use std::any::Any;
 use std::fmt;
+use std::fs::File;
 use std::ops::{Deref, DerefMut, Range, RangeBounds};
 use std::sync::Arc;
 
@@ -154,6 +155,17 @@ impl Region {
     /// Fills `bytes` from `offset`. If a peer writes there at the same time, each byte is old or new.
     pub fn copy_out(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
         self.memory.copy_out(offset, bytes)
+    }
+
+    /// Fills `len` bytes at `offset` of host memory from `position` in a file. It blocks, and a file
+    /// that ends too soon is [`FileChanged`](ErrorKind::FileChanged).
+    pub fn copy_from_file(&self, offset: u64, len: u64, file: &File, position: u64) -> Result<()> {
+        self.memory.read_file(offset, len, file, position)
+    }
+
+    /// Writes `len` bytes at `offset` of host memory to `position` in a file. It blocks, and syncs nothing.
+    pub fn copy_to_file(&self, offset: u64, len: u64, file: &File, position: u64) -> Result<()> {
+        self.memory.write_file(offset, len, file, position)
     }
 
     /// Gives peers the right to use `range`. It sends nothing, and is cheap enough to do per request.

@@ -286,12 +286,16 @@ impl Memory {
         Ok(())
     }
 
-    fn enter(&self, offset: u64, len: usize) -> Result<(*mut u8, Lease)> {
-        if !fits(offset, len as u64, self.len) {
+    pub(super) fn check_bounds(&self, offset: u64, len: u64) -> Result<()> {
+        fits(offset, len, self.len).then_some(()).ok_or_else(|| {
             let message =
                 format!("{len} bytes at {offset} do not fit a region of {} bytes", self.len);
-            return Err(Error::new(ErrorKind::OutOfBounds, message));
-        }
+            Error::new(ErrorKind::OutOfBounds, message)
+        })
+    }
+
+    pub(super) fn enter(&self, offset: u64, len: usize) -> Result<(*mut u8, Lease)> {
+        self.check_bounds(offset, len as u64)?;
         let lease = self.gate.enter().ok_or_else(Self::deregistered)?;
         let start = self.base.wrapping_add(offset as usize);
         self.promote(&[libc::iovec { iov_base: start.cast(), iov_len: len }]);

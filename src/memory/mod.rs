@@ -3,6 +3,7 @@
 mod backing;
 mod copy;
 pub(crate) mod device;
+mod disk;
 mod file;
 mod grants;
 mod pages;

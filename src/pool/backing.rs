@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -12,13 +13,11 @@ use parking_lot::Mutex;
 use rustix::fs::{FlockOperation, SeekFrom};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::length_of;
-
-/// Bytes pass through a buffer of this size, which stays in the cache.
-const CHUNK: u64 = 512 << 10;
+use crate::memory::{Memory, length_of};
 
 pub(crate) struct Backing {
     pub(super) file: File,
+    direct: OnceLock<Option<File>>,
     /// The start and end of each writable map.
     claims: Mutex<BTreeMap<u64, u64>>,
     /// How many stores have ended. Each one's number is its ticket.
@@ -56,8 +55,8 @@ impl Backing {
         if writable {
             lock(&file)?;
         }
-        let (claims, stored, synced, failure, turn) = Default::default();
-        Ok(Self { file, claims, stored, synced, failure, turn })
+        let (direct, claims, stored, synced, failure, turn) = Default::default();
+        Ok(Self { file, direct, claims, stored, synced, failure, turn })
     }
 
     pub(crate) fn len(&self) -> Result<u64> {
@@ -87,52 +86,46 @@ impl Backing {
         }
     }
 
-    /// Gives `put` each part of `range`, with its place in it. It may leave out zeros.
-    pub(crate) fn load(
-        &self,
-        range: Range<u64>,
-        mut put: impl FnMut(u64, &[u8]) -> Result<()>,
-    ) -> Result<()> {
-        if self.len()? < range.end {
+    /// Fills `map` from `start` on. Gives how many bytes at its front it has left alone, which must be zeros.
+    pub(crate) fn load(&self, start: u64, map: &Memory) -> Result<u64> {
+        if self.len()? < start + map.len() {
             return Err(Error::new(
                 ErrorKind::FileChanged,
                 "the pool has shrunk since it was opened",
             ));
         }
         // Reading a new pool's holes would cost as much as writing it.
-        let first = match rustix::fs::seek(&self.file, SeekFrom::Data(range.start)) {
-            Err(rustix::io::Errno::NXIO) => range.end,
-            found => found.unwrap_or(range.start),
+        let hole = match rustix::fs::seek(&self.file, SeekFrom::Data(start)) {
+            Err(rustix::io::Errno::NXIO) => map.len(),
+            found => found.map_or(0, |data| data.saturating_sub(start).min(map.len())),
         };
-        let mut buffer = Vec::new();
-        (first..range.end).step_by(CHUNK as usize).try_for_each(|at| {
-            buffer.resize(CHUNK.min(range.end - at) as usize, 0);
-            self.file
-                .read_exact_at(&mut buffer, at)
-                .map_err(|error| Error::io("cannot read the pool", &error))?;
-            put(at - range.start, &buffer)
-        })
+        map.read_file(hole, map.len() - hole, &self.file, start + hole).map(|()| hole)
     }
 
-    /// Writes ranges of a map that begins at `start`, which `get` reads. Gives the ticket for `sync`.
-    pub(crate) fn store(
-        &self,
-        start: u64,
-        ranges: &[(u64, u64)],
-        mut get: impl FnMut(u64, &mut [u8]) -> Result<()>,
-    ) -> Result<u64> {
+    /// Writes ranges of a map that begins at `start`. Gives the ticket for `sync`.
+    pub(crate) fn store(&self, start: u64, map: &Memory, ranges: &[(u64, u64)]) -> Result<u64> {
         self.check()?;
-        let mut buffer = Vec::new();
-        for &(offset, len) in ranges {
-            for at in (offset..offset + len).step_by(CHUNK as usize) {
-                buffer.resize(CHUNK.min(offset + len - at) as usize, 0);
-                get(at, &mut buffer)?;
-                self.file
-                    .write_all_at(&buffer, start + at)
-                    .map_err(|error| disk("cannot write the pool", &error))?;
-            }
-        }
+        ranges.iter().try_for_each(|&(offset, len)| {
+            map.write_file(offset, len, &self.file, start + offset)
+        })?;
         Ok(self.stored.fetch_add(1, Ordering::AcqRel) + 1)
+    }
+
+    /// Writes a whole map round the page cache, which spares a copy and the cache's memory. False if
+    /// that cannot be done, for whatever reason.
+    pub(super) fn store_directly(&self, start: u64, map: &Memory) -> bool {
+        let reopen = || {
+            let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+            File::options().write(true).custom_flags(libc::O_DIRECT).open(path).ok()
+        };
+        // Whole pages, so that none is shared with another map's bytes in the cache.
+        (start | map.len()).is_multiple_of(rustix::param::page_size() as u64)
+            && self.check().is_ok()
+            && self
+                .direct
+                .get_or_init(reopen)
+                .as_ref()
+                .is_some_and(|file| map.write_file(0, map.len(), file, start).is_ok())
     }
 
     /// Ends once the store with this ticket is durable. One sync covers all that ended before it began.

@@ -272,6 +272,12 @@ impl PoolMap {
         self.commit(std::iter::once(0..self.descriptor.len())).await
     }
 
+    /// Writes the whole map to its file, and waits for no sync. The bytes are durable once a later
+    /// commit to this pool, or its publishing, has succeeded.
+    pub async fn write_out(&self) -> Result<()> {
+        self.held.calls.ask(Request::WriteOut { map: self.held.id }).await.map(drop)
+    }
+
     /// Revokes the grant and frees the map. What was not committed is lost.
     pub async fn unmap(&self) -> Result<()> {
         self.held.give_up().await

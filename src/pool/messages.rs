@@ -51,6 +51,9 @@ pub(super) enum Request {
         map: u64,
         ranges: Vec<(u64, u64)>,
     },
+    WriteOut {
+        map: u64,
+    },
     Unmap {
         map: u64,
     },

@@ -16,6 +16,8 @@ use super::messages::{ROWS_PER_PAGE, Reply, Request};
 use crate::memory::fits;
 use crate::{Access, Engine, Error, ErrorKind, Grant, Region, Result, limits};
 
+static ZEROS: [u8; 64 << 10] = [0; _];
+
 /// What all sessions share.
 pub(super) struct Store {
     pub(super) engine: Engine,
@@ -29,6 +31,8 @@ pub(super) struct Session {
     /// Before the pools, which must outlive their claims.
     maps: HashMap<u64, Map>,
     pools: HashMap<u64, (Arc<Opened>, Option<Grant>)>,
+    /// Of maps that have ended, oldest first. Fresh pages cost more than clearing these.
+    spare: Vec<Region>,
     listing: std::vec::IntoIter<(String, u64)>,
 }
 
@@ -94,8 +98,8 @@ fn free(maps: impl Iterator<Item = (u64, Map)>) {
 
 impl Session {
     pub(super) fn new(store: Arc<Store>) -> Self {
-        let (maps, pools, listing) = Default::default();
-        Self { store, maps, pools, listing }
+        let (maps, pools, spare, listing) = Default::default();
+        Self { store, maps, pools, spare, listing }
     }
 
     pub(super) fn obey(&mut self, request: Request) -> Result<Step> {
@@ -131,12 +135,14 @@ impl Session {
             Request::Close { pool } => {
                 free(self.maps.extract_if(|_, map| map.pool == pool));
                 self.pools.remove(&pool);
+                self.spare.clear();
             }
             Request::Map { map, pool, offset, len, access } => {
                 reply = self.map(map, pool, (offset, len), access)?
             }
             Request::Commit { map, ranges } => return self.commit(map, &ranges),
-            Request::Unmap { map } => free(self.maps.remove_entry(&map).into_iter()),
+            Request::WriteOut { map } => self.write_out(map)?,
+            Request::Unmap { map } => self.unmap(map),
         }
         Ok(Step::Done(reply))
     }
@@ -172,7 +178,7 @@ impl Session {
         (offset, len): (u64, u64),
         access: Access,
     ) -> Result<Reply> {
-        let (opened, writes) = (self.pool(pool)?, access.allows(Access::Write));
+        let (opened, writes) = (Arc::clone(self.pool(pool)?), access.allows(Access::Write));
         if self.maps.contains_key(&id) {
             return Err(Error::protocol("a map's number was used twice"));
         } else if !fits(offset, len, opened.len) {
@@ -183,8 +189,7 @@ impl Session {
             return Err(Error::new(ErrorKind::AccessDenied, "the pool is open only for reading"));
         }
         let _claim = if writes { opened.backing().claim(offset..offset + len)? } else { None };
-        let (_share, region) = (Share::take(&self.store, len)?, self.store.engine.alloc(len)?);
-        opened.backing().load(offset..offset + len, |at, bytes| region.copy_in(at, bytes))?;
+        let (_share, region) = (Share::take(&self.store, len)?, self.load(&opened, offset, len)?);
         let grant = region.grant(.., access)?;
         Ok(granted(
             &self
@@ -195,24 +200,58 @@ impl Session {
         ))
     }
 
+    fn load(&mut self, opened: &Opened, offset: u64, len: u64) -> Result<Region> {
+        let spare = self.spare.extract_if(.., |region| region.len() == len).next();
+        let (is_used, region) =
+            (spare.is_some(), spare.map_or_else(|| self.store.engine.alloc(len), Ok)?);
+        let stale = opened.backing().load(offset, &region.memory)? * u64::from(is_used);
+        for at in (0..stale).step_by(ZEROS.len()) {
+            region.copy_in(at, &ZEROS[..ZEROS.len().min((stale - at) as usize)])?;
+        }
+        Ok(region)
+    }
+
+    fn unmap(&mut self, id: u64) {
+        let Some(map) = self.maps.remove(&id) else { return };
+        block_on(map.grant.revoke());
+        self.spare.push(map.region);
+        while self.spare.len() > limits::SPARE_MAPS
+            || self.spare.iter().map(Region::len).sum::<u64>() > limits::SPARE_MAP_BYTES
+        {
+            self.spare.remove(0);
+        }
+    }
+
+    fn write_out(&self, id: u64) -> Result<()> {
+        let (Map { offset, region, .. }, opened) = self.writable(id)?;
+        if !opened.backing().store_directly(*offset, &region.memory) {
+            self.commit(id, &[(0, region.len())])?;
+        }
+        Ok(())
+    }
+
+    fn writable(&self, id: u64) -> Result<(&Map, &Arc<Opened>)> {
+        let map = self.maps.get(&id).ok_or_else(|| gone("map"))?;
+        if !map.grant.descriptor().access().allows(Access::Write) {
+            return Err(Error::new(ErrorKind::AccessDenied, "the map is only for reading"));
+        }
+        let opened = self.pool(map.pool)?;
+        opened.check().map(|()| (map, opened))
+    }
+
     fn commit(&self, id: u64, ranges: &[(u64, u64)]) -> Result<Step> {
-        let Map { pool, offset, grant, region, .. } =
-            self.maps.get(&id).ok_or_else(|| gone("map"))?;
-        let opened = self.pool(*pool)?;
+        let (Map { offset, region, .. }, opened) = self.writable(id)?;
         // The ranges are in order and apart, so that a request cannot ask for more work than its map has bytes.
         let mut ends = ranges.iter().scan(0, |end, &(at, len)| {
             Some(fits(at, len, region.len()) && std::mem::replace(end, at + len) <= at)
         });
-        if !grant.descriptor().access().allows(Access::Write) {
-            return Err(Error::new(ErrorKind::AccessDenied, "the map is only for reading"));
-        } else if !ends.all(|is_sound| is_sound) {
+        if !ends.all(|is_sound| is_sound) {
             return Err(Error::new(
                 ErrorKind::OutOfBounds,
                 "a range is outside the map, or out of order",
             ));
         }
-        opened.check()?;
-        match opened.backing().store(*offset, ranges, |at, bytes| region.copy_out(at, bytes)) {
+        match opened.backing().store(*offset, &region.memory, ranges) {
             Ok(ticket) => Ok(Step::Sync(Arc::clone(opened), ticket)),
             Err(error) => {
                 tracing::warn!(%error, "a commit has failed");

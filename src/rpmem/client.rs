@@ -82,7 +82,7 @@ impl<'a> Client<'a> {
             .try_lock()
             .ok_or_else(|| Error::new(ErrorKind::AlreadyExists, "the file is mapped already"))?;
         let memory = Arc::new(Memory::allocate(grants, len as u64)?);
-        backing.load(0..len as u64, |at, bytes| memory.copy_in(at, bytes))?;
+        backing.load(0, &memory)?;
         let exposed = self.endpoint.expose(memory)?;
         let response =
             Response::Map { key: exposed.key(), address: exposed.memory().base() as u64 };
@@ -109,7 +109,7 @@ impl<'a> Client<'a> {
             return Err(Error::new(ErrorKind::Io, "so has an earlier one"));
         }
         let (backing, memory) = (&self.served.backing, map.exposed.memory());
-        let stored = backing.store(0, &[range], |at, bytes| memory.copy_out(at, bytes));
+        let stored = backing.store(0, memory, &[range]);
         self.has_failed = stored.is_err();
         backing.sync(stored?)
     }

@@ -22,6 +22,7 @@ crate::scenarios![
     a_large_table_is_listed_whole,
     allocated_bytes_are_taken_back_without_a_copy on Host,
     a_file_is_read_until_it_changes,
+    a_region_is_copied_to_and_from_a_file on Once,
     flush_awaits_detached_transfers_and_reports_their_failure,
     statistics_count_what_happened,
     smaller_transfers_pass_a_million_blocks on Lanes,
@@ -263,6 +264,18 @@ async fn allocated_bytes_are_taken_back_without_a_copy(path: Path) {
     fails(pair.remote.grant(.., Access::Read), ErrorKind::Deregistered);
     fails(pair.remote.clone().into_allocation().await, ErrorKind::InvalidInput);
     assert!(*bytes == noise(1, MIB));
+}
+
+async fn a_region_is_copied_to_and_from_a_file(path: Path) {
+    let (pair, file, len) = (path.pair(9 * MIB).await, tempfile::tempfile().unwrap(), 9 * MIB - 3);
+    pair.local.copy_to_file(3, len, &file, 100).unwrap();
+    pair.remote.copy_from_file(1, len, &file, 100).unwrap();
+    let (old, end) = (noise(2, 9 * MIB), len as usize + 1);
+    assert_holds(&pair.remote, &[&old[..1], &noise(1, 9 * MIB)[3..], &old[end..]].concat());
+    fails(pair.remote.copy_from_file(0, len, &file, 101), ErrorKind::FileChanged);
+    fails(pair.remote.copy_from_file(0, 1, &file, u64::MAX), ErrorKind::Io);
+    fails(pair.local.copy_to_file(4, len, &file, 1 << 30), ErrorKind::OutOfBounds);
+    assert_eq!(file.metadata().unwrap().len(), len + 100);
 }
 
 async fn a_file_is_read_until_it_changes(path: Path) {

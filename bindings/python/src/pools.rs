@@ -115,6 +115,10 @@ impl PoolMap {
         operation(&self.0, |map| async move { map.commit(ranges).await.map(none) })
     }
 
+    fn write_out(&self) -> PyResult<Operation> {
+        operation(&self.0, |map| async move { map.write_out().await.map(none) })
+    }
+
     fn unmap(&self) -> PyResult<Operation> {
         operation(&self.0, |map| async move { map.unmap().await.map(none) })
     }

@@ -40,7 +40,7 @@ def test_a_new_pool_is_filled_side_by_side_and_published(pair, pools, tmp_path):
     async def fill(client, pool, offset):
         async with await pool.map_async(offset, SIZE // 8) as mapped:
             await client.connection.write(pair.local, mapped.descriptor, offset, 0, SIZE // 8)
-            await mapped.commit_async()
+            await (mapped.commit_async() if offset else mapped.write_out_async())
 
     async def push():
         async with (

@@ -166,6 +166,13 @@ class PoolMap(_Closing):
     async def commit_async(self, offsets: Numbers = 0, lengths: Numbers | None = None) -> None:
         await wait_async(self._commit(offsets, lengths))
 
+    def write_out(self) -> None:
+        """Writes the map to its file. It is durable once a later commit or `publish` succeeds."""
+        wait(self._native.write_out())
+
+    async def write_out_async(self) -> None:
+        await wait_async(self._native.write_out())
+
     def unmap(self) -> None:
         """Frees the map. What was not committed is lost."""
         wait(self._give_up())

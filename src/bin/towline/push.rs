@@ -12,16 +12,14 @@ use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use indicatif::{HumanBytes, ProgressBar};
 use tokio::task::spawn_blocking;
-use towline::{Access, Batch, Config, Connection, Engine, ErrorKind, Pool, PoolMap, Pools, Region};
+use towline::{Access, Batch, Config, Connection, Engine, ErrorKind, Pool, PoolMap, Pools};
 
 use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
 
-/// Maps of this size, this many at a time, keep the network and both disks busy.
-const WINDOW: u64 = 16 << 20;
-const WINDOWS: u64 = 6;
+/// This many maps of this size are filled at a time, while as many are written to the disk.
+const WINDOW: u64 = 8 << 20;
+const WINDOWS: u64 = 3;
 const PAUSE: Duration = Duration::from_millis(20);
-/// The file is read through a buffer of this size, which stays in the cache.
-const CHUNK: u64 = 512 << 10;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -47,16 +45,6 @@ impl Source {
         ensure!(kind.is_file() || kind.is_block_device(), "it is not a regular file");
         let mut file = File::open(path)?;
         Ok(Self { modified: file.metadata()?.modified()?, len: file.seek(SeekFrom::End(0))?, file })
-    }
-
-    fn read(&self, start: u64, len: u64, to: &Region) -> Result<()> {
-        let mut bytes = Vec::new();
-        for at in (0..len).step_by(CHUNK as usize) {
-            bytes.resize(CHUNK.min(len - at) as usize, 0);
-            self.file.read_exact_at(&mut bytes, start + at).context("cannot read the file")?;
-            to.copy_in(at, &bytes)?;
-        }
-        Ok(())
     }
 
     fn check_unchanged(&self) -> Result<()> {
@@ -111,17 +99,26 @@ async fn upload(
     bar: &ProgressBar,
 ) -> Result<()> {
     let region = engine.alloc(WINDOW.min(source.len.saturating_sub(first * WINDOW)))?;
-    for start in (first * WINDOW..source.len).step_by((WINDOWS * WINDOW) as usize) {
+    let fill = async |start: u64| {
         let (len, from, to) = (WINDOW.min(source.len - start), Arc::clone(source), region.clone());
-        let reading = spawn_blocking(move || from.read(start, len, &to));
+        let reading = spawn_blocking(move || to.copy_from_file(0, len, &from.file, start));
         let map =
             map_when_there_is_room(pool, start..start + len, engine.config().timeout, bar).await?;
         reading.await??;
         peer.write(Batch::single(&region, 0, &map.descriptor(), 0, len)).await?;
-        map.commit_all().await?;
-        bar.inc(len);
+        anyhow::Ok(map)
+    };
+    let store = async |filled: Option<PoolMap>| {
+        let Some(map) = filled else { return Ok(()) };
+        map.write_out().await?;
+        bar.inc(map.descriptor().len());
+        anyhow::Ok(())
+    };
+    let mut filled = None;
+    for start in (first * WINDOW..source.len).step_by((WINDOWS * WINDOW) as usize) {
+        filled = Some(tokio::try_join!(biased; fill(start), store(filled))?.0);
     }
-    Ok(())
+    store(filled).await
 }
 
 /// The server's room for maps may be taken for a while, also by our own other windows.

@@ -172,6 +172,8 @@ async fn a_pool_gets_its_name_between_two_syncs(path: Path) {
     disk::intercept(move |call, file, make| {
         (log.lock().unwrap().push((call, file.is_dir(), named.exists())), make()).1
     });
+    store.written(&draft, 0, &[0; 5]).await.write_out().await.unwrap();
+    assert_eq!(syncs.lock().unwrap().remove(0).0, Call::Write);
     draft.publish().await.unwrap();
     assert_eq!(
         *syncs.lock().unwrap(),

@@ -219,6 +219,8 @@ async fn offsets_past_32_bits_are_exact(path: Path) {
     file.write_all_at(b"before", offset + MIB).unwrap();
     let pool = store.pools.open("huge", Access::ReadWrite).await.unwrap();
     assert_eq!(pool.len(), offset + MIB + 6);
+    // It leaves its bytes in memory that the next map of this length takes over.
+    drop(store.written(&pool, 0, &noise(1, 2 * MIB + 6)).await);
     store.written(&pool, offset, b"after").await.commit_all().await.unwrap();
     let map = pool.map(offset - MIB.., Access::Read).await.unwrap();
     let zeros = vec![0; 1 << 20];
