@@ -17,8 +17,10 @@ fn peak_mib(pid: u32) -> Option<f64> {
     Some(peak.trim_end_matches("kB").trim().parse::<f64>().ok()? / 1024.0)
 }
 
-/// Its time in seconds, and the most memory that it was seen to have.
-fn measure(command: &mut Command) -> Result<(f64, f64)> {
+/// A command's time in seconds, and the most memory that it was seen to have.
+type Run = (f64, f64);
+
+fn measure(command: &mut Command) -> Result<Run> {
     let (began, mut child, mut peak) =
         (Instant::now(), command.stderr(Stdio::null()).spawn()?, 0.0);
     while child.try_wait()?.is_none() {
@@ -69,7 +71,7 @@ fn main() -> Result<()> {
         dd.args([format!("if={}", source.display()), format!("of={}", copy.display())]);
         dd.args(["bs=1M", "conv=fdatasync"]);
         push.arg("push").arg(&source).args(banner.rsplit(' ').next()).arg("copy");
-        let mut run = || -> Result<(f64, Vec<[(f64, f64); 2]>)> {
+        let mut run = || -> Result<(f64, Vec<[Run; 2]>)> {
             let itself = common::rates(towline().args(["bench", "--workload", "weights"]))?[0];
             measure(&mut push)?;
             output(Command::new("cmp").args([&source, &copy]))?;
