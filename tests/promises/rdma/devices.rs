@@ -321,8 +321,9 @@ async fn a_dead_device_stops_no_other(path: Path) {
 
 /// The stalled one is from a region that could not be pinned, and so takes a lane that is held.
 async fn a_stall_times_out_beside_transfers_that_move(path: Path) {
-    let (spy, any) =
-        (Spy::new(path), |config: &mut Config| config.transports = Transport::ALL.to_vec());
+    let (spy, any) = (Spy::new(path), |config: &mut Config| {
+        config.transports = vec![Transport::Verbs, Transport::Tcp]
+    });
     let pair = Pair::new(spy.engine(any), path.engine_with(any), 64, true).await;
     pair.warm_up().await;
     spy.set("fail_in", 1);
@@ -336,8 +337,9 @@ async fn a_stall_times_out_beside_transfers_that_move(path: Path) {
 }
 
 async fn a_small_memlock_limit_is_named_and_tcp_works(path: Path) {
-    let [any, other] =
-        [(); 2].map(|()| path.engine_with(|config| config.transports = Transport::ALL.to_vec()));
+    let [any, other] = [(); 2].map(|()| {
+        path.engine_with(|config| config.transports = vec![Transport::Verbs, Transport::Tcp])
+    });
     let (only, pair) = (path.engine(), Pair::new(any, other, MIB, false).await);
     pair.warm_up().await;
     let back = pair.listener.accept().await.unwrap();

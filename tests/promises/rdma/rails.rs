@@ -24,7 +24,7 @@ fn as_shipped(config: &mut Config) {
 
 fn with_tcp(config: &mut Config) {
     as_shipped(config);
-    config.transports = Transport::ALL.to_vec();
+    config.transports = vec![Transport::Verbs, Transport::Tcp];
 }
 
 async fn over(path: Path, wires: &[usize], len: u64, change: fn(&mut Config)) -> Pair {
