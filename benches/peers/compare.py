@@ -1,0 +1,91 @@
+"""The engines side by side on one path, in alternating rounds."""
+
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median
+
+import hosts
+from engines import OURS, PEERS
+from hosts import Sample
+from workloads import WORKLOADS
+
+Case = tuple[str, str]
+
+
+@dataclass
+class Results:
+    """Medians. An engine that failed in any round has none for that case."""
+
+    path: str
+    engines: list[str]
+    cases: list[Case]
+    samples: dict[tuple[str, Case], Sample]
+    idle: dict[str, float]
+
+    def is_whole(self) -> bool:
+        return len(self.samples) == len(self.engines) * len(self.cases)
+
+    def lead(self, name: str, case: Case) -> float | None:
+        """How many times as fast as the faster peer."""
+        peers = [self.samples[peer, case].seconds for peer in PEERS if (peer, case) in self.samples]
+        ours = self.samples.get((name, case))
+        return min(peers) / ours.seconds if peers and ours else None
+
+
+def run(path: str, engines: list[str], cases: list[Case], rounds: int, seconds: float) -> Results:
+    samples: dict[tuple[str, Case], list[Sample]] = defaultdict(list)
+    idle: dict[str, list[float]] = defaultdict(list)
+    with hosts.network(path) as network:
+        for name in engines * rounds:
+            try:
+                with hosts.pair(name, path, network) as pair:
+                    for workload, op in cases:
+                        sample = pair.measure(WORKLOADS[workload], op, seconds)
+                        samples[name, (workload, op)].append(sample)
+                    idle[name].append(pair.idle_share(seconds))
+            except (RuntimeError, EOFError, OSError) as error:
+                print(f"{name}: {error!r}", file=sys.stderr)
+    medians = {
+        key: Sample(median(each.seconds for each in taken), median(each.cpu for each in taken))
+        for key, taken in samples.items()
+        if len(taken) == rounds
+    }
+    return Results(path, engines, cases, medians, {name: median(idle[name]) for name in idle})
+
+
+def speed(workload: str, sample: Sample | None) -> str:
+    if sample is None:
+        return "failed"
+    if workload == "ping":
+        return f"{sample.seconds * 1e6:.1f} us"
+    return f"{WORKLOADS[workload].gigabytes / sample.seconds:.3f} GB/s"
+
+
+def cost(workload: str, sample: Sample | None) -> str:
+    if sample is None:
+        return "failed"
+    if workload == "ping":
+        return f"{sample.cpu * 1e6:.1f} us"
+    return f"{sample.cpu / WORKLOADS[workload].gigabytes:.3f} s/GB"
+
+
+def show(results: Results) -> None:
+    def row(label: str, cells: list[str]) -> None:
+        print(f"{label:16}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
+
+    def cells(case: Case) -> list[Sample | None]:
+        return [results.samples.get((name, case)) for name in results.engines]
+
+    ours = [name for name in results.engines if name in OURS]
+    row(results.path, [*results.engines, *(["to faster peer"] if ours else [])])
+    for case in results.cases:
+        leads = [lead for name in ours if (lead := results.lead(name, case))]
+        speeds = [speed(case[0], sample) for sample in cells(case)]
+        row(" ".join(case), [*speeds, " ".join(f"{lead:.2f}x" for lead in leads)])
+    row(f"\n{results.path}: CPU ", results.engines)
+    for case in results.cases:
+        row(" ".join(case), [cost(case[0], sample) for sample in cells(case)])
+    idle = [results.idle.get(name) for name in results.engines]
+    row("idle", ["failed" if share is None else f"{share:.2%}" for share in idle])
+    print()

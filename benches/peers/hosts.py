@@ -1,0 +1,135 @@
+"""Network namespaces, and the processes in them. The peers listen on every interface, so
+nothing runs in the machine's own namespace."""
+
+import contextlib
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from workloads import Workload
+
+PATHS = ("tcp", "local", "veth")
+PATIENCE_S = 120
+# Reno for every engine: a pacing default such as BBR slows a single loopback stream severalfold.
+SET_UP = "ip link set lo up && echo reno >/proc/sys/net/ipv4/tcp_congestion_control"
+
+
+class Host(NamedTuple):
+    pid: int
+    address: str
+    device: str
+
+    def command(self, *words: str) -> list[str]:
+        return ["nsenter", f"--net=/proc/{self.pid}/ns/net", *words]
+
+
+@contextlib.contextmanager
+def namespace(address: str, device: str) -> Iterator[Host]:
+    """It lasts as long as a process that waits for its input to close."""
+    command = ["unshare", "--net", "sh", "-c", f"{SET_UP} && echo && exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as keeper:
+        if not (keeper.stdout and keeper.stdout.readline()):
+            sys.exit("cannot make a network namespace: it needs root, util-linux and iproute2")
+        yield Host(keeper.pid, address, device)
+
+
+@contextlib.contextmanager
+def network(path: str) -> Iterator[dict[str, Host]]:
+    """The host of each role."""
+    if path != "veth":
+        with namespace("127.0.0.1", "lo") as host:
+            yield {"initiator": host, "target": host}
+        return
+    with namespace("192.0.2.1", "near") as near, namespace("192.0.2.2", "far") as far:
+        wire = f"ip link add near type veth peer name far netns {far.pid}"
+        subprocess.run(near.command(*wire.split()), check=True)
+        for host in (near, far):
+            script = "ip address add $0/24 dev $1 && ip link set $1 mtu 1500 up"
+            subprocess.run(host.command("sh", "-c", script, host.address, host.device), check=True)
+        yield {"initiator": near, "target": far}
+
+
+class Process:
+    """One `end.End`, killed on leaving a `with` block."""
+
+    def __init__(self, name: str, path: str, role: str, host: Host) -> None:
+        self.pipe, far = multiprocessing.Pipe()
+        script = str(Path(__file__).with_name("end.py"))
+        arguments = str(far.fileno()), name, path, role, host.address, host.device
+        # An idle BLAS thread spins for a while after NumPy loads.
+        self.process = subprocess.Popen(
+            host.command(sys.executable, script, *arguments),
+            pass_fds=[far.fileno()],
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+        )
+        far.close()
+
+    def begin(self, request: str, *arguments: object) -> None:
+        self.pipe.send((request, arguments))
+
+    def answer(self) -> Any:
+        if not self.pipe.poll(PATIENCE_S):
+            raise RuntimeError(f"no answer in {PATIENCE_S} s")
+        if isinstance(answer := self.pipe.recv(), Exception):
+            raise answer
+        return answer
+
+    def ask(self, request: str, *arguments: object) -> Any:
+        self.begin(request, *arguments)
+        return self.answer()
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.pipe.close()
+
+
+class Sample(NamedTuple):
+    """For one transfer. The CPU is that of both processes."""
+
+    seconds: float
+    cpu: float
+
+
+class Pair(NamedTuple):
+    initiator: Process
+    target: Process
+
+    def cpu(self) -> float:
+        return sum(float(end.ask("cpu")) for end in self)
+
+    def measure(self, workload: Workload, op: str, seconds: float, threads: int = 1) -> Sample:
+        """The source gets fresh bytes after the warm-up, and both ends must hold them later."""
+        self.initiator.ask("prepare", workload, op)
+        (self.initiator if op == "write" else self.target).ask("fill", workload, time.time_ns())
+        before = self.cpu()
+        count, start, end = self.initiator.ask("measure", seconds, threads)
+        cpu = self.cpu() - before
+        if self.initiator.ask("checksum", workload) != self.target.ask("checksum", workload):
+            raise RuntimeError("the two ends hold different bytes")
+        return Sample((end - start) / count, cpu / count)
+
+    def idle_share(self, seconds: float) -> float:
+        """Of one core, for both processes together."""
+        before = self.cpu()
+        time.sleep(seconds)
+        return (self.cpu() - before) / seconds
+
+
+@contextlib.contextmanager
+def pair(name: str, path: str, hosts: dict[str, Host]) -> Iterator[Pair]:
+    """Keep only one engine alive at a time, as some poll while idle."""
+    with (
+        Process(name, path, "initiator", hosts["initiator"]) as initiator,
+        Process(name, path, "target", hosts["target"]) as target,
+    ):
+        initiator.ask("meet", target.ask("card"))
+        yield Pair(initiator, target)
