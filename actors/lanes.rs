@@ -91,8 +91,14 @@ impl Lanes {
     fn start(&mut self, lane: usize, generation: u32, stream: Stream, now: Instant) {
         let (context, worker) = (Arc::clone(&self.context), self.worker + lane);
         let (grants, blocking) = (Arc::clone(&context.grants), context.accept_runtime.clone());
-        let (shard, task) =
-            lane::open(stream, (lane, generation), grants, Arc::clone(&self.ledger), blocking);
+        let (shard, task) = lane::open(
+            stream,
+            (lane, generation),
+            context.config.tcp_zero_copy,
+            grants,
+            Arc::clone(&self.ledger),
+            blocking,
+        );
         let name = format!("lane {lane} {}", self.ledger.peer);
         let started =
             async move { context.workers.spawn(worker, name, |driver| task.run(driver)).await };

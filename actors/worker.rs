@@ -83,7 +83,8 @@ async fn work(driver: Rc<Driver>, orders: flume::Receiver<Order>, stop: Cancella
     let tasks = TaskTracker::new();
     while let Some(Ok(Order { name, start })) = stop.run_until_cancelled(orders.recv_async()).await
     {
-        task::spawn_local(&name, tasks.track_future(start(Rc::clone(&driver))));
+        let task = driver.runnable.clone().count(start(Rc::clone(&driver)));
+        task::spawn_local(&name, tasks.track_future(task));
     }
     tasks.close();
     tasks.wait().await;

@@ -45,6 +45,7 @@ compile_error!("Towline runs on 64-bit Linux only");
 
 mod allow;
 mod batch;
+mod blocking;
 mod config;
 mod connect;
 mod connection;
@@ -62,6 +63,7 @@ mod region;
 mod secret;
 mod state;
 mod stats;
+mod table;
 mod transfer;
 
 #[path = "../actors/mod.rs"]
@@ -77,6 +79,7 @@ pub mod model;
 mod pool;
 mod protocol;
 mod rpmem;
+mod spin;
 mod stripes;
 mod sync;
 mod threads;
@@ -85,6 +88,7 @@ mod wire;
 
 pub use allow::Allow;
 pub use batch::{Batch, Blocks};
+pub use blocking::wait_for;
 pub use config::{AddressFamily, Config, IoDriver, Transport};
 pub use connect::{ConnectOptions, ConnectRequest};
 pub use connection::Connection;
@@ -105,4 +109,5 @@ pub use rpmem::RpmemServer;
 pub use secret::Secret;
 pub use state::ConnectionState;
 pub use stats::{Latency, RailStats, Stats};
+pub use table::BlockTable;
 pub use transfer::{Progress, Transfer};

@@ -2,8 +2,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::Result;
@@ -87,22 +86,7 @@ impl Transfer {
 
     /// Blocks this thread until the transfer ends, or gives `None` after `limit` and lets it go on.
     pub fn wait_for(&mut self, limit: Duration) -> Option<Result<u64>> {
-        struct Unpark(Thread);
-
-        impl Wake for Unpark {
-            fn wake(self: Arc<Self>) {
-                self.0.unpark();
-            }
-        }
-
-        let (waker, began) = (Waker::from(Arc::new(Unpark(thread::current()))), Instant::now());
-        loop {
-            if let Poll::Ready(result) = Pin::new(&mut *self).poll(&mut Context::from_waker(&waker))
-            {
-                return Some(result);
-            }
-            thread::park_timeout(limit.checked_sub(began.elapsed())?);
-        }
+        crate::wait_for(self, limit)
     }
 
     /// Lets the transfer go on without a handle. If it fails, the next

@@ -34,8 +34,16 @@ impl Streaming {
     #[inline]
     pub(super) unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) {
         #[cfg(target_arch = "x86_64")]
-        if (to.addr() | len).is_multiple_of(CACHE_LINE) && from.addr().abs_diff(to.addr()) >= len {
-            for line in (0..len).step_by(CACHE_LINE) {
+        if let (head, lines @ 1..) = whole_lines(to, len)
+            && from.addr().abs_diff(to.addr()) >= len
+        {
+            let end = head + lines * CACHE_LINE;
+            for (start, len) in [(0, head), (end, len - end)].into_iter().filter(|part| part.1 > 0)
+            {
+                // SAFETY: both parts are within the ranges.
+                unsafe { racy_copy(from.add(start), to.add(start), len) };
+            }
+            for line in (head..end).step_by(CACHE_LINE) {
                 if line + STREAM_AHEAD < len {
                     prefetch_line(from.wrapping_add(line + STREAM_AHEAD));
                 }
@@ -71,10 +79,33 @@ impl Drop for Streaming {
     }
 }
 
-/// Asks for four cache lines. Past those the processor's own prefetcher takes over.
+/// How far it is to the first whole cache line, and how many there are.
+#[cfg(target_arch = "x86_64")]
 #[inline]
-pub(super) fn prefetch(start: *const u8) {
+fn whole_lines(start: *const u8, len: usize) -> (usize, usize) {
+    let head = start.addr().wrapping_neg() % CACHE_LINE;
+    (head, len.saturating_sub(head) / CACHE_LINE)
+}
+
+/// Asks for a span's first four cache lines, and its last. Past those the processor's own prefetcher
+/// takes over.
+#[inline]
+pub(super) fn prefetch(span: &libc::iovec) {
+    let start = span.iov_base.cast::<u8>();
     (0..4).for_each(|line| prefetch_line(start.wrapping_add(line * CACHE_LINE)));
+    prefetch_line(start.wrapping_add(span.iov_len).wrapping_sub(1));
+}
+
+/// Asks for the lines that a streamed copy to this span will write only in part. NumPy's arrays, and
+/// whatever else is from malloc, begin 16 bytes into a line.
+#[inline]
+pub(super) fn prefetch_edges(span: &libc::iovec) {
+    let start = span.iov_base.cast::<u8>();
+    for edge in [start, start.wrapping_add(span.iov_len)] {
+        if !edge.addr().is_multiple_of(CACHE_LINE) {
+            prefetch_line(edge);
+        }
+    }
 }
 
 #[inline]

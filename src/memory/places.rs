@@ -25,8 +25,8 @@ pub(super) struct Places {
 }
 
 impl Places {
-    pub(super) fn expecting(blocks: usize) -> Self {
-        Self { places: Vec::new(), expected: blocks, home: None }
+    pub(super) fn expect(&mut self, blocks: usize) {
+        self.expected = self.expected.max(blocks);
     }
 
     #[inline]

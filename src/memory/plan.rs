@@ -29,7 +29,14 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn with_capacity(blocks: usize) -> Self {
-        Self { places: Places::expecting(blocks.min(limits::BATCH_BLOCKS)), ..Self::default() }
+        let mut plan = Self::default();
+        plan.expect(blocks);
+        plan
+    }
+
+    /// Says how many more blocks will come.
+    pub(crate) fn expect(&mut self, blocks: usize) {
+        self.places.expect(self.places.len().saturating_add(blocks).min(limits::BATCH_BLOCKS));
     }
 
     /// Adds a block of a batch or, without `remote`, the next block of a message.
@@ -79,14 +86,16 @@ impl Plan {
 
     #[cold]
     fn out_of_bounds(&mut self, place: &str, offset: u64, len: u64, size: u64) {
+        let why = format_args!("{len} bytes at {offset} do not fit a {place} of {size} bytes");
+        self.refuse(ErrorKind::OutOfBounds, why);
+    }
+
+    /// Counts a bad block.
+    #[cold]
+    pub(crate) fn refuse(&mut self, kind: ErrorKind, why: std::fmt::Arguments) {
         let block = self.pushed();
         self.left_out += 1;
-        self.fault.get_or_insert_with(|| {
-            let message = format!(
-                "block {block}: {len} bytes at {offset} do not fit a {place} of {size} bytes"
-            );
-            Error::new(ErrorKind::OutOfBounds, message)
-        });
+        self.fault.get_or_insert_with(|| Error::new(kind, format!("block {block}: {why}")));
     }
 
     #[cold]

@@ -11,7 +11,7 @@ mod shared;
 
 pub(crate) use counter::Counter;
 pub(crate) use doze::{Completions, spin_then_sleep};
-pub(crate) use gate::{Gate, Lease, Watch};
+pub(crate) use gate::{FirstClosed, Gate, Lease, Watch};
 pub(crate) use pipeline::{Cost, Pipeline, SendQueue};
 pub(crate) use shared::{LoanSlot, Mark};
 

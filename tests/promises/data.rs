@@ -14,7 +14,9 @@ crate::scenarios![
     blocks_of_every_size_arrive,
     both_ends_write_and_read_at_once,
     one_batch_mixes_regions_and_grants,
+    blocks_of_tables_are_paired_by_index on Once,
     many_threads_share_a_connection,
+    a_stream_of_pings_starves_no_lane_of_its_thread on Lanes,
     overlapping_blocks_move_as_if_all_were_read_first on OneProcess,
     a_bad_block_moves_nothing,
     rights_and_ownership_are_checked,
@@ -50,6 +52,57 @@ async fn blocks_of_every_size_arrive(path: Path) {
         pair.connection.read(Batch::single(&pair.local, 1, &pair.descriptor, 1, 0)).await.unwrap(),
         0
     );
+}
+
+async fn blocks_of_tables_are_paired_by_index(path: Path) {
+    let pair = path.pair(64).await;
+    let (second, far) = (filled(&pair.initiator, &noise(3, 64)), pair.target.alloc(64).unwrap());
+    let grant = far.grant(32.., Access::Write).unwrap();
+    let (mut here, mut there) = (BlockTable::<Region>::new(), BlockTable::<Descriptor>::new());
+    for (region, offset, len) in [(&pair.local, 8, 8), (&second, 56, 8), (&pair.local, 0, 4)] {
+        here.push(region, offset, len).unwrap();
+    }
+    there.push(&pair.descriptor, 0, 8).unwrap();
+    there.push(&grant.descriptor(), 24, 8).unwrap();
+    fails(here.push(&second, 60, 8), ErrorKind::OutOfBounds);
+    fails(there.push(&grant.descriptor(), u64::MAX, 2), ErrorKind::OutOfBounds);
+    assert_eq!((here.len(), there.len()), (3, 2));
+
+    let write = |pairs: [(usize, usize); 2]| {
+        let mut batch = Batch::new();
+        batch.push_indexed(&here, &there, pairs);
+        pair.connection.write(batch)
+    };
+    for (bad, kind, words) in [
+        ((3, 0), ErrorKind::OutOfBounds, "block 1: the local table of 3 blocks has no index 3"),
+        ((0, 2), ErrorKind::OutOfBounds, "remote table"),
+        ((2, 0), ErrorKind::InvalidInput, "has 4 bytes"),
+    ] {
+        let error = fails(write([(0, 0), bad]).await, kind);
+        assert!(error.to_string().contains(words), "{error}");
+    }
+    assert_holds(&pair.remote, &noise(2, 64));
+    assert_eq!(write([(1, 0), (0, 1)]).await.unwrap(), 16);
+    assert_holds(&pair.remote, &[&noise(3, 64)[56..], &noise(2, 64)[8..]].concat());
+    assert_holds(&far, &[&[0; 56], &noise(1, 64)[8..16]].concat());
+}
+
+/// The lane that they take spins, and tokio-uring submits nothing while a task does.
+async fn a_stream_of_pings_starves_no_lane_of_its_thread(path: Path) {
+    let engine = || path.engine_with(|config| config.workers = 1);
+    let pair = Pair::new(engine(), engine(), 4 * MIB, false).await;
+    let ping = || {
+        pair.connection.read(Batch::single(&pair.local, 0, &pair.descriptor, 0, 64)).wait().unwrap()
+    };
+    for _ in 0..shrunk(20, 5) {
+        (0..20).for_each(|_| assert_eq!(ping(), 64));
+        let long = pair.connection.read(pair.all());
+        while long.result().is_none() {
+            ping();
+        }
+        long.await.unwrap();
+    }
+    assert_holds(&pair.local, &noise(2, 4 * MIB));
 }
 
 /// Far more than the sockets hold, so that a reader that waited for its writer would deadlock.

@@ -61,11 +61,18 @@ async fn revoke_in_the_middle_of_a_frame_spares_other_grants(path: Path) {
 }
 
 async fn a_frozen_reader_never_sees_later_contents(path: Path) {
+    freeze_a_reader(path, "on").await;
+    if path.transport == Transport::Tcp {
+        freeze_a_reader(path, "off").await;
+    }
+}
+
+async fn freeze_a_reader(path: Path, zero_copy: &str) {
     let (len, engine) = (shrunk(64 * MIB, 8), path.engine());
     let region = filled(&engine, &noise(1, len));
     let grant = region.grant(.., Access::Read).unwrap().publish("kv").unwrap();
     let listener = engine.listen("127.0.0.1:0").await.unwrap();
-    let mut reader = Peer::start(path, len);
+    let mut reader = Peer::start_with(path, len, &[("TOWLINE_TCP_ZERO_COPY", zero_copy)]);
     reader.read_in_a_loop(listener.local_addr());
     let connection = listener.accept().await.unwrap();
     until(|| connection.stats().bytes_sent > 0).await;

@@ -19,6 +19,7 @@ mod oracle;
 mod pools;
 mod quiet;
 mod rdma;
+mod references;
 mod sessions;
 mod support;
 
@@ -86,6 +87,7 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         rdma::gpu::ALL,
         rdma::mock_peer::ALL,
         rdma::rails::ALL,
+        references::ALL,
         sessions::ALL,
     ];
     PATHS.into_iter().flat_map(move |path| {

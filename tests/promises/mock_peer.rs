@@ -61,6 +61,7 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
         header(READ, 0, 0, 0, 0),
         header(DONE, 0, 0, 0, 5),
         header(DATA, 0, 0, 1, 5),
+        header(COPIED, 0, 0, 0, 5),
         lying_table,
         request(READ, &key, 0, 4 << 20).repeat(200),
     ];

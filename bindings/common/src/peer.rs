@@ -252,8 +252,13 @@ impl Peer {
             transfer.await.map(drop)
         };
         if request.bytes() <= SHORT_BYTES {
-            let batch =
-                unless_stopped(stop, self.resolve(&self.known(), registry, request)).await?;
+            let known = self.known();
+            let batch = match known.batch(registry, request)?.filter(|_| !stop.is_cancelled()) {
+                Some(batch) => batch,
+                None => {
+                    Box::pin(unless_stopped(stop, self.resolve(&known, registry, request))).await?
+                }
+            };
             let (sent_at, outcome) = (Instant::now(), attempt(batch).await);
             match outcome.as_ref().map_err(Error::kind) {
                 Err(ErrorKind::PeerRestarted) => {}
@@ -265,6 +270,7 @@ impl Peer {
                 _ => return outcome,
             }
         }
-        attempt(unless_stopped(stop, self.resolve_afresh(registry, request)).await?).await
+        // Boxed, as above: malloc is much slower for a future of more than 1 KiB.
+        attempt(Box::pin(unless_stopped(stop, self.resolve_afresh(registry, request))).await?).await
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -176,7 +177,9 @@ impl Conn {
         if request.bytes() == 0 {
             return Ok(());
         }
-        block_on(self.peer.transfer(&self.node.registry, &request, &CancellationToken::new()))
+        let never = CancellationToken::new();
+        let mut transfer = pin!(self.peer.transfer(&self.node.registry, &request, &never));
+        towline::wait_for(&mut transfer, Duration::MAX).expect("there is no limit")
     }
 
     pub(crate) fn send(&self, locals: impl Iterator<Item = Local>) -> Result<u64> {

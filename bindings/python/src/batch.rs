@@ -6,12 +6,10 @@ use crate::errors::invalid;
 use crate::numbers::Numbers;
 use crate::region::Region;
 
-fn count_blocks(lists: &[&Numbers]) -> PyResult<usize> {
+pub(crate) fn count_blocks(lists: &[&Numbers]) -> PyResult<usize> {
     let counts: Vec<usize> = lists.iter().filter_map(|list| list.count()).collect();
     if counts.windows(2).any(|pair| pair[0] != pair[1]) {
-        return Err(invalid(format!(
-            "the lists of offsets and lengths differ in length: {counts:?}"
-        )));
+        return Err(invalid(format!("the lists differ in length: {counts:?}")));
     }
     Ok(counts.first().copied().unwrap_or(1))
 }

@@ -17,6 +17,7 @@ mod operation;
 mod owner;
 mod pools;
 mod region;
+mod table;
 mod transfer;
 
 #[pyo3::pymodule(name = "_native", gil_used = true)]
@@ -37,6 +38,7 @@ mod native {
         owner::take_released,
         pools::{Pool, PoolMap, PoolServer, Pools},
         region::{Grant, Region},
+        table::BlockTable,
         transfer::Transfer,
     };
 

@@ -33,9 +33,12 @@ fn is_connected(peer: &Peer) -> bool {
 }
 
 impl Inner {
+    fn connected(&self, name: &str) -> Option<Arc<Peer>> {
+        self.peers.lock().get(name).filter(|peer| is_connected(peer)).cloned()
+    }
+
     async fn peer(&self, name: &str) -> Result<Arc<Peer>> {
-        let known = self.peers.lock().get(name).filter(|peer| is_connected(peer)).cloned();
-        if let Some(peer) = known {
+        if let Some(peer) = self.connected(name) {
             return Ok(peer);
         }
         // Peers come back under other names, so the lost ones must not pile up.
@@ -172,7 +175,10 @@ impl Mooncake {
         let inner = Arc::clone(self.inner.get()?);
         let request = inner.request(writes, lists.into(), notice)?;
         Ok(Operation::stoppable(async move |stop| {
-            let peer = unless_stopped(&stop, inner.peer(&target)).await?;
+            let peer = match inner.connected(&target) {
+                Some(peer) => peer,
+                None => Box::pin(unless_stopped(&stop, inner.peer(&target))).await?,
+            };
             peer.transfer(&inner.node.registry, &request, &stop).await
         }))
     }

@@ -2,6 +2,7 @@
 
 use pyo3::buffer::{Element, PyUntypedBuffer};
 use pyo3::exceptions::PyOverflowError;
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList};
 
@@ -53,26 +54,45 @@ fn number(object: &Bound<'_, PyAny>) -> PyResult<u64> {
     }
 }
 
-fn items(list: &Bound<'_, PyList>) -> PyResult<Vec<u64>> {
-    // A tuple's items can be borrowed, which under the stable ABI spares three calls for each.
-    let tuple = list.to_tuple();
-    let (mut numbers, mut last) = (Vec::with_capacity(tuple.len()), (std::ptr::null_mut(), 0));
-    for item in tuple.iter_borrowed() {
-        // Lengths are mostly one object, repeated.
-        if item.as_ptr() != last.0 {
-            last = (item.as_ptr(), number(&item)?);
+/// `None` unless every item is an int below 2**64 - 1. It borrows the items, since writing to each
+/// one's reference count took longer than all the rest.
+#[allow(unsafe_code)]
+fn plain_items(list: &Bound<'_, PyList>) -> Option<Vec<u64>> {
+    let (mut numbers, mut last) = (Vec::with_capacity(list.len()), (std::ptr::null_mut(), 0));
+    for index in 0..list.len() {
+        // SAFETY: we hold the GIL, and neither call runs Python code before the loop ends, so the list
+        // keeps its length and its items. The second fails on whatever is not an int.
+        unsafe {
+            let item = ffi::PyList_GetItem(list.as_ptr(), index as ffi::Py_ssize_t);
+            // Lengths are mostly one object, repeated.
+            if item != last.0 {
+                last = (item, ffi::PyLong_AsSize_t(item));
+            }
+            if last.1 == usize::MAX {
+                ffi::PyErr_Clear();
+                return None;
+            }
         }
-        numbers.push(last.1);
+        numbers.push(last.1 as u64);
     }
-    Ok(numbers)
+    Some(numbers)
+}
+
+fn items(list: &Bound<'_, PyList>) -> PyResult<Vec<u64>> {
+    plain_items(list)
+        .map_or_else(|| list.to_tuple().iter_borrowed().map(|item| number(&item)).collect(), Ok)
 }
 
 fn array_of<T>(py: Python<'_>, buffer: &PyUntypedBuffer) -> Option<PyResult<Vec<u64>>>
 where
     T: Element + TryInto<u64> + std::fmt::Display,
 {
-    let items = buffer.as_typed::<T>().ok()?.to_vec(py).ok()?.into_iter();
-    Some(items.map(|item| item.try_into().map_err(|_| out_of_range(item))).collect())
+    let items = buffer.as_typed::<T>().ok()?.to_vec(py).ok()?;
+    // Two loops without an exit are vectorised.
+    if !items.iter().fold(true, |all, &item| all & item.try_into().is_ok()) {
+        return items.into_iter().find(|&item| item.try_into().is_err()).map(out_of_range).map(Err);
+    }
+    Some(Ok(items.into_iter().map(|item| item.try_into().unwrap_or_default()).collect()))
 }
 
 fn array(object: &Bound<'_, PyAny>) -> Option<PyResult<Vec<u64>>> {

@@ -1,9 +1,7 @@
 //! A Rust future, for one Python thread or task to wait for.
 
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures::future::{BoxFuture, FutureExt, MaybeDone};
@@ -21,14 +19,6 @@ const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
 
 type Output = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 type State = Mutex<MaybeDone<BoxFuture<'static, Output>>>;
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
 
 #[pyclass(frozen, generic, module = "towline._native")]
 pub(crate) struct Operation {
@@ -63,9 +53,11 @@ impl Operation {
     }
 }
 
-fn advance(state: &State, waker: &Waker) -> bool {
-    let state = &mut *state.lock();
-    matches!(state, MaybeDone::Gone) || state.poll_unpin(&mut Context::from_waker(waker)).is_ready()
+fn advance(state: &State, cx: &mut Context<'_>) -> Poll<()> {
+    match &mut *state.lock() {
+        MaybeDone::Gone => Poll::Ready(()),
+        state => state.poll_unpin(cx),
+    }
 }
 
 #[pymethods]
@@ -74,17 +66,12 @@ impl Operation {
     fn wait(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
         let (state, began) = (self.state.get()?, Instant::now());
         let limit = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
-        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        let mut ended = std::future::poll_fn(|cx| advance(state, cx));
         loop {
-            let until = limit.min(began.elapsed() + SIGNAL_PERIOD);
-            let has_ended = py.detach(|| {
-                while !advance(state, &waker) {
-                    let Some(rest) = until.checked_sub(began.elapsed()) else { return false };
-                    thread::park_timeout(rest);
-                }
-                true
-            });
-            if has_ended || until == limit {
+            let rest = limit.saturating_sub(began.elapsed());
+            let has_ended =
+                py.detach(|| towline::wait_for(&mut ended, rest.min(SIGNAL_PERIOD))).is_some();
+            if has_ended || rest <= SIGNAL_PERIOD {
                 return Ok(has_ended);
             }
             py.check_signals()?;
@@ -93,7 +80,7 @@ impl Operation {
 
     /// If it has not ended, the doorbell will ring with `token` when it may have.
     fn poll(&self, doorbell: &Doorbell, token: u64) -> PyResult<bool> {
-        Ok(advance(self.state.get()?, &doorbell.waker(token)))
+        Ok(advance(self.state.get()?, &mut Context::from_waker(&doorbell.waker(token))).is_ready())
     }
 
     /// Makes it end soon.

@@ -22,6 +22,7 @@ from ._memory import Grant, Region
 from ._native import Descriptor
 from ._notifications import Arrived, Failed, Notification, Notifications, PeerLost
 from ._pools import Pool, PoolMap, Pools
+from ._table import BlockTable
 from ._transfer import Progress, Transfer
 
 __version__: str = _native.VERSION
@@ -31,6 +32,7 @@ __all__ = [
     "AccessError",
     "Arrived",
     "Batch",
+    "BlockTable",
     "CancelledError",
     "ClosedError",
     "Connection",

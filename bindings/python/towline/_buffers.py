@@ -34,6 +34,9 @@ def numbers(value: Numbers) -> Numbers:
     """As an int, a list or a NumPy array, which the native code reads without running Python."""
     if isinstance(value, (list, int)):
         return value
+    array: Any = value
+    if _is_a(array, "numpy", "ndarray") and array.ndim == 1 and array.dtype.kind in "iu":
+        return value
     if isinstance(value, Set | Mapping | bytes) or _is_mask(value):
         raise TypeError("offsets and lengths must be integers in order, not a set, map or mask")
     if getattr(value, "ndim", 1) > 1:

@@ -6,6 +6,7 @@ from . import _native
 from ._buffers import Access, Numbers, Payload, count, numbers, payload
 from ._memory import Region, native_region
 from ._native import Descriptor
+from ._table import BlockTable, pair
 from ._transfer import Transfer
 from ._waiting import seconds, wait, wait_async
 
@@ -39,6 +40,12 @@ class Batch:
         blocks = numbers(local_offsets), numbers(remote_offsets), _lengths(lengths)
         self._native.add(native_region(local), remote, *blocks)
         return self
+
+
+def _checked(batch: Batch) -> _native.Batch:
+    if not isinstance(batch, Batch):
+        raise TypeError(f"expected a Batch, not {type(batch).__name__}")
+    return batch._native
 
 
 @dataclass(frozen=True)
@@ -93,13 +100,15 @@ class Connection:
         return transfer
 
     def _start(
-        self, writes: bool, batch: Batch, keep: bool, notify: Payload | None, timeout: float | None
+        self,
+        writes: bool,
+        batch: _native.Batch,
+        keep: bool,
+        notify: Payload | None,
+        timeout: float | None,
     ) -> Transfer:
-        if not isinstance(batch, Batch):
-            raise TypeError(f"expected a Batch, not {type(batch).__name__}")
         notice = None if notify is None else payload(notify)
-        started = self._native.start(writes, batch._native, keep, notice, seconds(timeout))
-        return self._track(started)
+        return self._track(self._native.start(writes, batch, keep, notice, seconds(timeout)))
 
     def write(
         self,
@@ -117,7 +126,7 @@ class Connection:
         The peer gets `notify`, of up to 64 KiB, once every byte is in place, or hears why not.
         """
         batch = Batch().add(local, remote, local_offsets, remote_offsets, lengths)
-        return self._start(True, batch, False, notify, timeout)
+        return self._start(True, batch._native, False, notify, timeout)
 
     def read(
         self,
@@ -132,19 +141,47 @@ class Connection:
     ) -> Transfer:
         """Like `write`, but the bytes come from the peer."""
         batch = Batch().add(local, remote, local_offsets, remote_offsets, lengths)
-        return self._start(False, batch, False, notify, timeout)
+        return self._start(False, batch._native, False, notify, timeout)
 
     def write_batch(
         self, batch: Batch, *, notify: Payload | None = None, timeout: float | None = None
     ) -> Transfer:
         """Like `write`, for blocks of several regions or grants."""
-        return self._start(True, batch, True, notify, timeout)
+        return self._start(True, _checked(batch), True, notify, timeout)
 
     def read_batch(
         self, batch: Batch, *, notify: Payload | None = None, timeout: float | None = None
     ) -> Transfer:
         """Like `read`, for blocks of several regions or grants."""
-        return self._start(False, batch, True, notify, timeout)
+        return self._start(False, _checked(batch), True, notify, timeout)
+
+    def write_indexed(
+        self,
+        local: BlockTable,
+        remote: BlockTable,
+        local_indices: Numbers,
+        remote_indices: Numbers,
+        *,
+        notify: Payload | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Like `write`, for blocks of two tables. Each pair must have one length."""
+        batch = pair(local, remote, local_indices, remote_indices)
+        return self._start(True, batch, False, notify, timeout)
+
+    def read_indexed(
+        self,
+        local: BlockTable,
+        remote: BlockTable,
+        local_indices: Numbers,
+        remote_indices: Numbers,
+        *,
+        notify: Payload | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Like `read`, for blocks of two tables. Each pair must have one length."""
+        batch = pair(local, remote, local_indices, remote_indices)
+        return self._start(False, batch, False, notify, timeout)
 
     def send(
         self,

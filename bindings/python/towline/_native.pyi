@@ -11,6 +11,7 @@ _Lists: TypeAlias = tuple[Numbers, Numbers, Numbers]
 __all__ = [
     "VERSION",
     "Batch",
+    "BlockTable",
     "Connection",
     "Descriptor",
     "Doorbell",
@@ -93,6 +94,13 @@ class Batch:
         there: Numbers,
         lengths: Numbers | None,
     ) -> None: ...
+
+@final
+class BlockTable:
+    def __len__(self) -> int: ...
+    def add_local(self, region: Region, offsets: Numbers, lengths: Numbers) -> None: ...
+    def add_remote(self, grant: Descriptor, offsets: Numbers, lengths: Numbers) -> None: ...
+    def pair(self, far: BlockTable, here: Numbers, there: Numbers) -> Batch: ...
 
 @final
 class Transfer:

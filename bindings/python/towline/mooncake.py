@@ -327,7 +327,8 @@ class TransferEngine:
 
 
 def _writes(opcode: int) -> bool:
-    return TransferOpcode(opcode) is Write
+    # Calling an enum is slow.
+    return opcode is Write or (opcode is not Read and TransferOpcode(opcode) is Write)
 
 
 def install() -> None:

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{PREFETCH_SPANS, Scatter};
 use crate::error::Result;
-use crate::memory::copy::{Streaming, prefetch, racy_copy};
+use crate::memory::copy::{Streaming, prefetch, prefetch_edges, racy_copy};
 use crate::memory::device::{Accelerator, Moves};
 
 /// The kernel takes 1,024 iovecs, and the witness needs one.
@@ -37,8 +37,8 @@ impl Cursor<'_> {
     }
 
     #[inline]
-    fn prefetch(&self) {
-        self.spans.get(PREFETCH_SPANS).inspect(|ahead| prefetch(ahead.iov_base.cast()));
+    fn ahead(&self, ask: impl Fn(&libc::iovec)) {
+        self.spans.get(PREFETCH_SPANS).inspect(|span| ask(span));
     }
 
     /// Appends as much of the next `most` bytes as one call takes, and says how much that is.
@@ -82,14 +82,15 @@ impl Scatter {
         if self.is_worth_streaming() {
             let streaming = Streaming;
             pair(&mut from, &mut to, |from, to, len| {
-                from.prefetch();
+                from.ahead(prefetch);
+                to.ahead(prefetch_edges);
                 // SAFETY: as below, and `streaming` is dropped before the leases can be.
                 unsafe { streaming.copy(from.take(len), to.take(len), len) }
             });
         } else {
             pair(&mut from, &mut to, |from, to, len| {
-                from.prefetch();
-                to.prefetch();
+                from.ahead(prefetch);
+                to.ahead(prefetch);
                 // SAFETY: both stretches are leased host memory, and the second is writable.
                 unsafe { racy_copy(from.take(len), to.take(len), len) }
             });

@@ -5,12 +5,12 @@ mod between;
 
 use std::sync::Arc;
 
-use super::copy::{CACHE_LINE, Streaming, prefetch, racy_copy};
+use super::copy::{CACHE_LINE, Streaming, prefetch, prefetch_edges, racy_copy};
 use super::device::Accelerator;
 use super::{Memory, fits};
 use crate::interner::Interner;
 use crate::limits;
-use crate::sync::{Gate, Lease};
+use crate::sync::{FirstClosed, Gate, Lease};
 
 /// How many spans ahead to prefetch when copying. It made 256-byte blocks about a sixth faster.
 const PREFETCH_SPANS: usize = 16;
@@ -18,6 +18,9 @@ const PREFETCH_SPANS: usize = 16;
 /// A slice this long is part of a transfer that would only flush the cache, so it goes round it.
 /// That made 256-byte blocks about a tenth faster.
 const STREAMED_BYTES: usize = 512 << 10;
+/// Shorter spans are streamed only if they are whole cache lines. At 256 bytes, the ragged ends cost
+/// a tenth more than streaming saved.
+const STREAMED_RAGGED_SPAN: usize = 4 << 10;
 /// What an idle lane keeps room for.
 const KEPT_SPANS: usize = 64;
 
@@ -158,8 +161,15 @@ impl Scatter {
         self.leases.clear();
     }
 
+    /// A second hold on its memory and gates, with no spans. `None` if a gate has closed.
+    pub(crate) fn share_leases(&self) -> Option<Self> {
+        let (memories, permits) = (self.memories.clone(), self.permits.clone());
+        let mut twin = Self { memories, permits, ..Self::default() };
+        twin.enter().then_some(twin)
+    }
+
     /// Ends when somebody wants the leases back.
-    pub(crate) fn recalled(&self) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn recalled(&self) -> FirstClosed {
         Gate::first_closed(self.gates())
     }
 
@@ -177,7 +187,7 @@ impl Scatter {
 
     /// Steps over bytes that the kernel has copied.
     pub(crate) fn advance(&mut self, len: usize) {
-        self.walk::<false>(len, |_, _, _| {});
+        self.walk(len, |_| {}, |_, _, _| {});
     }
 
     /// Appends the next `len` bytes to `out`.
@@ -198,7 +208,7 @@ impl Scatter {
     pub(crate) unsafe fn gather(&mut self, to: *mut u8, len: usize) {
         self.source();
         // SAFETY: the span is leased, and `done + len` stays within what the caller vouches for.
-        self.walk::<true>(len, |span, done, len| unsafe { racy_copy(span, to.add(done), len) });
+        self.walk(len, prefetch, |span, done, len| unsafe { racy_copy(span, to.add(done), len) });
     }
 
     /// Writes `bytes` to the next places.
@@ -218,35 +228,39 @@ impl Scatter {
         if self.streamed {
             let streaming = Streaming;
             // SAFETY: as below, and `streaming` is dropped before the leases can be.
-            return self.walk::<false>(len, |span, done, len| unsafe {
+            return self.walk(len, prefetch_edges, |span, done, len| unsafe {
                 streaming.copy(from.add(done), span, len)
             });
         }
         // SAFETY: the span is leased and writable, and `done + len` stays within what the caller
         // vouches for.
-        self.walk::<true>(len, |span, done, len| unsafe { racy_copy(from.add(done), span, len) });
+        self.walk(len, prefetch, |span, done, len| unsafe { racy_copy(from.add(done), span, len) });
     }
 
     fn is_worth_streaming(&self) -> bool {
-        let whole_lines =
-            |span: &libc::iovec| (span.iov_base.addr() | span.iov_len).is_multiple_of(CACHE_LINE);
+        let suits = |span: &libc::iovec| {
+            span.iov_len >= STREAMED_RAGGED_SPAN
+                || (span.iov_base.addr() | span.iov_len).is_multiple_of(CACHE_LINE)
+        };
         Streaming::AVAILABLE
             && self.remaining >= STREAMED_BYTES
-            && self.spans.last().is_some_and(whole_lines)
+            && self.spans.last().is_some_and(suits)
     }
 
-    /// Uses up `total` bytes, calling `visit` with each part's address, position and length.
+    /// Uses up `total` bytes, calling `visit` with each part's address, position and length, and
+    /// `ahead` with a span that is to come.
     #[inline]
-    fn walk<const PREFETCH: bool>(
+    fn walk(
         &mut self,
         total: usize,
+        ahead: impl Fn(&libc::iovec),
         mut visit: impl FnMut(*mut u8, usize, usize),
     ) {
         self.remaining = self.remaining.checked_sub(total).expect("within the slice");
         let (spans, mut next, mut done) = (self.spans.as_mut_slice(), self.next, 0);
         while done < total {
-            if PREFETCH && let Some(ahead) = spans.get(next + PREFETCH_SPANS) {
-                prefetch(ahead.iov_base.cast());
+            if let Some(span) = spans.get(next + PREFETCH_SPANS) {
+                ahead(span);
             }
             let span = &mut spans[next];
             let (start, len) = (span.iov_base, span.iov_len.min(total - done));

@@ -1,11 +1,11 @@
 //! What carries a lane's frames: a TCP socket, or a ring on this host.
 
 use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Buffer;
-use crate::config::IoDriver;
+use super::{Buffer, Driver};
 use crate::memory::Scatter;
 use crate::transport::local::{End, Local, Ring};
 use crate::transport::tcp::Socket;
@@ -49,7 +49,7 @@ impl Channel {
     pub(super) fn new(
         socket: Arc<socket2::Socket>,
         ring: Option<(Ring, Arc<Local>)>,
-        driver: IoDriver,
+        driver: &Rc<Driver>,
     ) -> io::Result<Self> {
         if let Some((ring, local)) = ring {
             return Ok(Self::Local(Box::new(End::new(socket, ring, local)?)));
@@ -57,6 +57,11 @@ impl Channel {
         // Without lingering, closing discards what is unsent, which is stale by then.
         socket.set_linger(Some(Duration::ZERO))?;
         Socket::new(socket, driver).map(Self::Tcp)
+    }
+
+    pub(super) fn socket(&self) -> Option<&Socket> {
+        let Self::Tcp(socket) = self else { return None };
+        Some(socket)
     }
 
     pub(super) fn local(&self) -> Option<&End> {
@@ -79,28 +84,46 @@ impl Channel {
     }
 
     /// Sends the buffer's bytes and then the scatter's, as far as it can without waiting.
-    pub(super) async fn send(
-        &self,
-        buffer: &mut Buffer,
-        scatter: &mut Scatter,
-    ) -> io::Result<Moved> {
+    pub(super) fn send(&self, buffer: &mut Buffer, scatter: &mut Scatter) -> io::Result<Moved> {
         match self {
-            Self::Tcp(socket) => socket.send(buffer, scatter).await,
+            Self::Tcp(socket) => socket.send(buffer, scatter),
             Self::Local(end) => end.send(buffer, scatter),
         }
     }
 
-    /// Receives into the scatter, and then up to `room` bytes into the buffer. It may wait for the
-    /// peer only if the scatter is empty.
-    pub(super) async fn receive(
+    /// Receives into the scatter, and then up to `room` bytes into the buffer, without waiting.
+    pub(super) fn receive(
         &self,
         scatter: &mut Scatter,
         buffer: &mut Buffer,
         room: usize,
     ) -> io::Result<Moved> {
         match self {
-            Self::Tcp(socket) => socket.receive(scatter, buffer, room).await,
+            Self::Tcp(socket) => socket.receive(scatter, buffer, room),
             Self::Local(end) => end.receive(scatter, buffer, room),
+        }
+    }
+
+    /// Waits for the peer, and then receives up to `room` bytes, or none. Await it to the end.
+    pub(super) async fn wait_and_receive(
+        &self,
+        buffer: &mut Buffer,
+        room: usize,
+    ) -> io::Result<Moved> {
+        match self {
+            Self::Tcp(socket) => socket.wait_and_receive(buffer, room).await,
+            Self::Local(end) => {
+                end.ready(Direction::In).await?;
+                end.receive(&mut Scatter::default(), buffer, room)
+            }
+        }
+    }
+
+    /// Whether a receive would give something. Asking does not make the peer wake us.
+    pub(super) fn has_news(&self) -> bool {
+        match self {
+            Self::Tcp(socket) => socket.has_news(),
+            Self::Local(end) => end.has_news(),
         }
     }
 }

@@ -1,12 +1,14 @@
-//! What the lanes on one thread share: its runtime, of either kind, and its spare buffers.
+//! What the lanes on one thread share: its runtime, of either kind, its spare buffers and its pipes.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 
 use super::buffer::LARGE;
+use super::runnable::Runnable;
 use crate::config::IoDriver;
 use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
 use crate::transport::tcp;
 use crate::wire::frame::ALIGNMENT;
 
@@ -17,17 +19,25 @@ const SPARE_BUFFERS: usize = 8;
 
 pub(crate) struct Driver {
     kind: IoDriver,
+    pub(crate) runnable: Runnable,
     spare_buffers: RefCell<Vec<Vec<u8>>>,
+    /// Each pipe has a clone.
+    pipes: Rc<()>,
+    /// How many operations have been queued for the ring, and how many are known to have reached it.
+    queued: Cell<u64>,
+    submitted: Cell<u64>,
 }
 
 impl Driver {
     /// Runs `main` on this thread, which must not be in a runtime already.
     pub(crate) fn run<T>(kind: IoDriver, main: impl AsyncFnOnce(Rc<Driver>) -> T) -> Result<T> {
-        let main = main(Rc::new(Self { kind, spare_buffers: RefCell::default() }));
+        let (runnable, spare_buffers, pipes, queued, submitted) = Default::default();
+        let driver = Rc::new(Self { kind, runnable, spare_buffers, pipes, queued, submitted });
+        let main = main(Rc::clone(&driver));
         let result = match kind {
             IoDriver::Uring => ring_runtime().and_then(|runtime| {
                 runtime.block_on(async {
-                    tcp::try_ring().await?;
+                    tcp::try_ring(&driver).await?;
                     Ok(main.await)
                 })
             }),
@@ -51,7 +61,7 @@ impl Driver {
         })
     }
 
-    pub(super) fn kind(&self) -> IoDriver {
+    pub(in crate::transport) fn kind(&self) -> IoDriver {
         self.kind
     }
 
@@ -59,9 +69,36 @@ impl Driver {
     /// parks, which it does not do for `yield_now`.
     pub(crate) async fn breathe(&self) {
         match self.kind {
-            IoDriver::Uring => drop(tokio_uring::no_op().await),
+            IoDriver::Uring => drop(self.through_ring(tokio_uring::no_op()).await),
             IoDriver::Epoll => tokio::task::yield_now().await,
         }
+    }
+
+    /// Like `breathe`, but cheaper while the ring has nothing to submit.
+    pub(super) async fn glance(&self) {
+        if self.submitted.get() < self.queued.get() {
+            self.breathe().await;
+        } else {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Every operation on the ring is awaited through this.
+    pub(in crate::transport) async fn through_ring<T>(
+        &self,
+        operation: impl Future<Output = T>,
+    ) -> T {
+        let number = self.queued.get() + 1;
+        self.queued.set(number);
+        let output = operation.await;
+        self.submitted.set(self.submitted.get().max(number));
+        output
+    }
+
+    /// A pipe, and what counts it. `None` if there is none to be had.
+    pub(super) fn pipe(&self) -> Option<(tcp::Pipe, Rc<()>)> {
+        let pipe = (Rc::strong_count(&self.pipes) <= limits::PIPES).then(tcp::Pipe::new)?;
+        Some((pipe.ok()?, Rc::clone(&self.pipes)))
     }
 
     pub(super) fn take_buffer(&self) -> Vec<u8> {

@@ -6,11 +6,13 @@ mod buffer;
 mod channel;
 mod copying;
 mod driver;
+mod pledges;
 mod reader;
+mod runnable;
 mod writer;
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::net::Shutdown;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -28,6 +30,7 @@ pub(super) use channel::{Direction, Moved};
 pub(crate) use driver::Driver;
 
 use self::channel::Channel;
+use self::pledges::Pledges;
 use self::reader::Reader;
 use self::writer::Writer;
 use super::local::{Local, Ring};
@@ -101,6 +104,7 @@ pub(crate) struct Task {
     blocking: tokio::runtime::Handle,
     /// Its number and generation.
     name: (usize, u32),
+    zero_copy: bool,
     exit: oneshot::Sender<Vec<Slice>>,
 }
 
@@ -108,6 +112,7 @@ pub(crate) struct Task {
 pub(crate) fn open(
     Stream { socket, ring }: Stream,
     name: (usize, u32),
+    zero_copy: bool,
     grants: Arc<Grants>,
     ledger: Arc<Ledger>,
     blocking: tokio::runtime::Handle,
@@ -123,7 +128,7 @@ pub(crate) fn open(
         unsent: slices.clone(),
         exited: Some(exited),
     };
-    (shard, Task { status, ring, slices, grants, ledger, blocking, name, exit })
+    (shard, Task { status, ring, slices, grants, ledger, blocking, name, zero_copy, exit })
 }
 
 impl Task {
@@ -136,9 +141,10 @@ impl Task {
             ledger,
             blocking,
             name: (shard, generation),
+            zero_copy,
             exit,
         } = self;
-        let channel = match Channel::new(Arc::clone(&status.socket), ring, driver.kind()) {
+        let channel = match Channel::new(Arc::clone(&status.socket), ring, &driver) {
             Ok(channel) => channel,
             Err(error) => {
                 return ledger.tell(Event::ShardLost { shard, generation, error: broken(error) });
@@ -154,14 +160,29 @@ impl Task {
             lane.status.stop();
         };
         // Both halves run to their end, so no operation is left in the ring.
-        let (mut reader, mut writer) = (Reader::new(&lane), Writer::new(&lane, slices));
+        let pledges = lane.channel.socket().filter(|_| zero_copy).map(Pledges::new);
+        let mut reader = Reader::new(&lane, pledges.as_ref(), shard == 0);
+        let mut writer = Writer::new(&lane, pledges.as_ref(), slices);
+        let pledged = pledges.as_ref().map(async |pledges| {
+            lane.status.stopped.run_until_cancelled(pledges.attend().map(report)).await
+        });
         let local = lane.channel.local().map(async |end| {
             tokio::join!(end.listen(&lane.driver), end.attend(&lane.status.stopped, &lane.owing))
         });
-        tokio::join!(reader.run().map(report), writer.run().map(report), OptionFuture::from(local));
+        // The reader comes last, since it may spin.
+        tokio::join!(
+            biased;
+            writer.run().map(report),
+            OptionFuture::from(local),
+            OptionFuture::from(pledged),
+            reader.run().map(report),
+        );
         drop((reader, writer));
-        let sent = lane.sent.take().slices.into_iter().map(|(_, (_, slice))| slice);
-        let _ = exit.send(sent.chain(lane.owed.take().again).collect());
+        drop(pledges);
+        let Sent { slices, unconfirmed, .. } = lane.sent.take();
+        let sent = slices.into_iter().map(|(_, (_, slice))| slice);
+        let landed = unconfirmed.into_values().map(|(slice, _)| slice);
+        let _ = exit.send(sent.chain(landed).chain(lane.owed.take().again).collect());
     }
 }
 
@@ -197,7 +218,15 @@ struct Owed {
     /// Our own slices, whose loans were declined.
     again: VecDeque<Slice>,
     forgotten: Vec<u64>,
+    /// The tags of our own reads, whose data came by reference.
+    copied: Vec<u64>,
     sign_of_life: bool,
+}
+
+impl Owed {
+    fn has_requests(&self) -> bool {
+        !(self.done.is_empty() && self.reads.is_empty())
+    }
 }
 
 impl Lane {
@@ -228,6 +257,8 @@ impl Lane {
 struct Sent {
     slices: Slab<(u64, Slice)>,
     serial: u32,
+    /// Reads whose data came by reference, each with its result if the peer confirms that data.
+    unconfirmed: HashMap<u64, (Slice, Result<()>)>,
 }
 
 impl Sent {

@@ -1,17 +1,44 @@
 //! The half of a lane that writes frames: our requests, and our answers to the peer's.
 
 use std::pin::pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::buffer::LARGE;
+use super::pledges::{Pledges, Tag};
 use super::{Buffer, Direction, Lane, Owed, broken};
 use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
 use crate::protocol::Slice;
+use crate::transport::tcp::{Pipe, Socket};
 use crate::wire::fault;
-use crate::wire::frame::{self, DECLINED, Header, LENT, Table};
+use crate::wire::frame::{self, BY_REFERENCE, DECLINED, Header, LENT, Table};
+
+/// Below this length, a copy costs less than a pipe and the wait for the peer's answer.
+const SPLICED_PAYLOAD: usize = 512 << 10;
+/// Below this mean block length, it costs less than taking each block's pages.
+const SPLICED_BLOCK: usize = 4 << 10;
+
+/// How a payload leaves.
+enum Way {
+    Copied,
+    /// The frame of its loan.
+    Lent(Vec<u8>),
+    /// By reference, unless the kernel refuses.
+    Spliced,
+}
+
+impl Way {
+    fn flags(&self) -> u8 {
+        match self {
+            Self::Copied => 0,
+            Self::Lent(_) => LENT,
+            Self::Spliced => BY_REFERENCE,
+        }
+    }
+}
 
 pub(super) struct Writer<'a> {
     lane: &'a Lane,
@@ -19,11 +46,20 @@ pub(super) struct Writer<'a> {
     buffer: Buffer,
     /// The rest of the payload under way, leased.
     scatter: Scatter,
+    /// `None` if no payload may go by reference.
+    pledges: Option<&'a Pledges<'a>>,
+    /// Empty between payloads, and given up when the lane is idle.
+    pipe: Option<(Pipe, Rc<()>)>,
 }
 
 impl<'a> Writer<'a> {
-    pub(super) fn new(lane: &'a Lane, slices: flume::Receiver<Slice>) -> Self {
-        Self { lane, slices, buffer: Buffer::default(), scatter: Scatter::default() }
+    pub(super) fn new(
+        lane: &'a Lane,
+        pledges: Option<&'a Pledges<'a>>,
+        slices: flume::Receiver<Slice>,
+    ) -> Self {
+        let (buffer, scatter, pipe) = Default::default();
+        Self { lane, slices, buffer, scatter, pledges, pipe }
     }
 
     /// Small frames gather in the buffer until there is nothing more to add, and leave together.
@@ -46,6 +82,7 @@ impl<'a> Writer<'a> {
                 self.flush(false).await?;
             } else if idle {
                 self.buffer.shrink(&self.lane.driver);
+                self.pipe = None;
                 let slice = tokio::select! {
                     biased;
                     Ok(slice) = self.slices.recv_async() => slice,
@@ -60,9 +97,10 @@ impl<'a> Writer<'a> {
     fn add_short_answers(&mut self) {
         let mut owed = self.lane.owed.borrow_mut();
         let moving = std::mem::take(&mut owed.sign_of_life).then_some(Header::MOVING);
-        let Owed { done, forgotten, .. } = &mut *owed;
-        for header in done.drain(..).chain(forgotten.drain(..).map(Header::forgotten)).chain(moving)
-        {
+        let Owed { done, forgotten, copied, .. } = &mut *owed;
+        let notes =
+            forgotten.drain(..).map(Header::forgotten).chain(copied.drain(..).map(Header::copied));
+        for header in done.drain(..).chain(notes).chain(moving) {
             self.buffer.bytes.extend_from_slice(&header.encode());
         }
         if let Some(end) = self.lane.channel.local() {
@@ -89,26 +127,49 @@ impl<'a> Writer<'a> {
         let open = !slice.job.gate().is_closed() && self.scatter.enter();
         let prepared =
             if open { self.prepare(slice.declined).await } else { Err(Memory::deregistered()) };
-        let loan = match prepared {
-            Ok(loan) => loan,
+        let mut way = match prepared {
+            Ok(way) => way,
             Err(error) => {
                 self.scatter.clear();
                 slice.finish(Err(error));
                 return Ok(());
             }
         };
-        let start = self.buffer.bytes.len();
-        slice.encode_request(self.lane.sent.borrow().next_tag(), &mut self.buffer.bytes);
-        let flags = if slice.declined && !writes { DECLINED } else { flags_of(&loan) };
+        let (start, tag) = (self.buffer.bytes.len(), self.lane.sent.borrow().next_tag());
+        slice.encode_request(tag, &mut self.buffer.bytes);
+        self.pledge(&mut way, Tag::OurWrite(tag), 0);
+        let flags = match self.pledges {
+            _ if writes => way.flags(),
+            Some(_) => BY_REFERENCE,
+            None if slice.declined => DECLINED,
+            None => 0,
+        };
         frame::set_flags(&mut self.buffer.bytes[start..], flags);
         self.lane.sent.borrow_mut().insert(slice);
-        self.add_payload(loan).await
+        self.add_payload(way).await
     }
 
-    /// Lends the leased scatter and gives the loan, or else brings its bytes to the host. This comes
-    /// before the frame begins, so that a failure is an ordinary one.
-    async fn prepare(&mut self, declined: bool) -> Result<Option<Vec<u8>>> {
+    /// Settles whether a payload that could go by reference does. `ahead` bytes of its frame are not yet
+    /// in the buffer.
+    fn pledge(&mut self, way: &mut Way, tag: Tag, ahead: usize) {
+        let Way::Spliced = way else { return };
+        self.pipe = self.pipe.take().or_else(|| self.lane.driver.pipe());
+        let pledges = self.pledges.filter(|_| self.pipe.is_some());
+        if !pledges
+            .is_some_and(|pledges| pledges.give(tag, &self.scatter, self.buffer.len() + ahead))
+        {
+            *way = Way::Copied;
+        }
+    }
+
+    /// Chooses the leased scatter's way, and lends it or brings it to the host. This comes before the
+    /// frame begins, so that a failure is an ordinary one.
+    async fn prepare(&mut self, declined: bool) -> Result<Way> {
         let len = self.scatter.remaining();
+        let splices = self.pledges.is_some()
+            && len >= SPLICED_PAYLOAD
+            && self.scatter.mean_span() >= SPLICED_BLOCK
+            && self.scatter.accelerator().is_none();
         let lender = self.lane.channel.local().filter(|_| !declined);
         let loan = lender.and_then(|end| end.lend(&mut self.scatter, &mut self.buffer.bytes));
         if self.scatter.accelerator().is_some() {
@@ -119,7 +180,7 @@ impl<'a> Writer<'a> {
             .ledger
             .bytes_sent
             .fetch_add(if declined { 0 } else { len as u64 }, Ordering::Relaxed);
-        Ok(loan)
+        Ok(loan.map_or(if splices { Way::Spliced } else { Way::Copied }, Way::Lent))
     }
 
     async fn answer_read(&mut self, header: Header, table: Vec<u8>) -> Result<()> {
@@ -149,16 +210,18 @@ impl<'a> Writer<'a> {
             self.scatter.clear();
             return Ok(Err(ErrorKind::Revoked));
         }
-        let loan = match self.prepare(header.flags & DECLINED != 0).await {
-            Ok(loan) => loan,
+        let mut way = match self.prepare(header.flags & DECLINED != 0).await {
+            Ok(Way::Spliced) if header.flags & BY_REFERENCE == 0 => Way::Copied,
+            Ok(way) => way,
             Err(error) => {
                 tracing::warn!(%error, "cannot read granted memory");
                 return Ok(Err(ErrorKind::Io));
             }
         };
-        let data = Header::data(header.tag, header.bytes).with_flags(flags_of(&loan));
+        self.pledge(&mut way, Tag::TheirRead(header.tag), frame::HEADER);
+        let data = Header::data(header.tag, header.bytes).with_flags(way.flags());
         self.buffer.bytes.extend_from_slice(&data.encode());
-        self.add_payload(loan).await.map(Ok)
+        self.add_payload(way).await.map(Ok)
     }
 
     /// The whole payload is read before its header leaves, so a failure is an ordinary refusal.
@@ -186,10 +249,14 @@ impl<'a> Writer<'a> {
     }
 
     /// Sends the loan, or else the leased scatter's bytes. The last of those may stay in the buffer.
-    async fn add_payload(&mut self, loan: Option<Vec<u8>>) -> Result<()> {
-        if let Some(loan) = loan {
-            self.buffer.bytes.extend_from_slice(&loan);
-            return self.flush(false).await;
+    async fn add_payload(&mut self, way: Way) -> Result<()> {
+        match (way, self.lane.channel.socket()) {
+            (Way::Lent(loan), _) => {
+                self.buffer.bytes.extend_from_slice(&loan);
+                return self.flush(false).await;
+            }
+            (Way::Spliced, Some(socket)) => self.splice(socket).await?,
+            _ => {}
         }
         let buffered = self.lane.channel.buffers(&self.scatter);
         while self.scatter.remaining() > 0 {
@@ -206,6 +273,28 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
+    /// Sends the buffer, and then the scatter by reference. What the kernel will not take so is left in them.
+    async fn splice(&mut self, socket: &Socket) -> Result<()> {
+        self.flush(false).await?;
+        let Some((mut pipe, counted)) = self.pipe.take() else { return Ok(()) };
+        while self.scatter.remaining() > 0 || !pipe.is_empty() {
+            let filled = if pipe.is_empty() { pipe.fill(&mut self.scatter) } else { Ok(()) };
+            match filled.and_then(|()| socket.splice(&mut pipe, self.scatter.remaining() > 0)) {
+                Ok(moved) if moved.drained => socket.ready(Direction::Out).await.map_err(broken)?,
+                Ok(moved) => self.lane.share_thread(moved.bytes).await,
+                // If it is the socket that has broken, the copy will find out.
+                Err(error) => {
+                    tracing::debug!(%error, "copying a payload that cannot be spliced");
+                    // Only these pages may be out of reach, as a driver's are.
+                    self.pledges.take_if(|_| error.raw_os_error() != Some(libc::EFAULT));
+                    return pipe.copy_out(&mut self.buffer.bytes).map_err(broken);
+                }
+            }
+        }
+        self.pipe = Some((pipe, counted));
+        Ok(())
+    }
+
     /// Sends the buffer, and the scatter too if `in_place`.
     async fn flush(&mut self, in_place: bool) -> Result<()> {
         let channel = &self.lane.channel;
@@ -214,7 +303,7 @@ impl<'a> Writer<'a> {
         while unsent(self) {
             let mut nothing = Scatter::default();
             let scatter = if in_place { &mut self.scatter } else { &mut nothing };
-            let moved = channel.send(&mut self.buffer, scatter).await.map_err(broken)?;
+            let moved = channel.send(&mut self.buffer, scatter).map_err(broken)?;
             self.lane.share_thread(moved.bytes).await;
             if moved.drained {
                 self.wait_for_room().await?;
@@ -237,8 +326,4 @@ impl<'a> Writer<'a> {
         self.scatter.clear();
         room.await.map_err(broken)
     }
-}
-
-fn flags_of(loan: &Option<Vec<u8>>) -> u8 {
-    if loan.is_some() { LENT } else { 0 }
 }

@@ -63,6 +63,10 @@ impl End {
     }
 
     pub(in crate::transport) async fn ready(&self, direction: Direction) -> io::Result<()> {
+        // Asking would make the peer ring for nothing.
+        if direction == Direction::In && self.has_news() {
+            return Ok(());
+        }
         loop {
             let rung = self.rung.notified();
             let bytes = if direction == Direction::In {
@@ -79,6 +83,10 @@ impl End {
             }
             rung.await;
         }
+    }
+
+    pub(in crate::transport) fn has_news(&self) -> bool {
+        self.ring.readable() != Some(0)
     }
 
     pub(in crate::transport) fn send(

@@ -1,15 +1,17 @@
 //! TCP: the socket under a lane.
 //!
-//! **No lease waits for the peer.** The kernel is given registered memory only for calls that
-//! cannot block. So a fence takes one copy's time whatever the peer does, and cuts nobody off.
+//! The kernel is given registered memory only for calls that cannot block. Where it copies, no lease
+//! waits for the peer. Where it keeps references, the lane's pledges bound the wait.
 
 mod options;
 mod socket;
+mod splice;
 
 use socket2::{Domain, Type};
 
 pub(crate) use options::socket;
 pub(super) use socket::{Socket, try_ring, watch};
+pub(super) use splice::Pipe;
 
 use crate::error::{Error, Result};
 

@@ -2,67 +2,79 @@
 //! operations is here.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::io;
 use std::mem::{ManuallyDrop, take};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use io_uring::types::Fd;
 use io_uring::{cqueue, opcode, squeue};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio_uring::{OneshotOutputTransform, UnsubmittedOneshot};
 
+use super::splice::{self, Pipe};
 use crate::config::IoDriver;
 use crate::memory::Scatter;
-use crate::transport::lane::{Buffer, Direction, Moved};
+use crate::transport::lane::{Buffer, Direction, Driver, Moved};
 
 /// The kernel takes 1,024 iovecs, and the buffer needs one.
 const MAX_SPANS: usize = 1023;
-/// A call for more than this is made directly, and never waits. A trip through tokio-uring costs two
-/// system calls and a turn of the runtime, with caches that the last copy has just flushed.
-const LONG_CALL: usize = 64 << 10;
 
-pub(in crate::transport) enum Socket {
-    Uring(Arc<socket2::Socket>),
-    Epoll(AsyncFd<Arc<socket2::Socket>>),
+/// Calls that cannot block are made directly, and only waiting goes through the ring. A trip through
+/// tokio-uring costs two system calls and a turn of the runtime.
+pub(in crate::transport) struct Socket {
+    socket: Arc<socket2::Socket>,
+    waits: Waits,
+    sent: Cell<u64>,
 }
 
-/// A call's arguments, and everything that they point into.
-struct Call {
-    header: libc::msghdr,
-    iovecs: Vec<libc::iovec>,
-    buffer: Buffer,
-    scatter: Scatter,
+enum Waits {
+    Uring(Rc<Driver>),
+    Epoll(AsyncFd<Arc<socket2::Socket>>),
 }
 
 impl Socket {
     pub(in crate::transport) fn new(
         socket: Arc<socket2::Socket>,
-        driver: IoDriver,
+        driver: &Rc<Driver>,
     ) -> io::Result<Self> {
-        // Older kernels will not wait in the ring on a non-blocking socket.
-        socket.set_nonblocking(driver == IoDriver::Epoll)?;
-        Ok(match driver {
-            IoDriver::Uring => Self::Uring(socket),
-            IoDriver::Epoll => Self::Epoll(watch(socket, Interest::READABLE | Interest::WRITABLE)?),
-        })
+        socket.set_nonblocking(true)?;
+        let waits = match driver.kind() {
+            IoDriver::Uring => Waits::Uring(Rc::clone(driver)),
+            IoDriver::Epoll => {
+                Waits::Epoll(watch(Arc::clone(&socket), Interest::READABLE | Interest::WRITABLE)?)
+            }
+        };
+        Ok(Self { socket, waits, sent: Cell::new(0) })
     }
 
-    /// Waits until a call in this direction is worth making. Await it to the end.
+    /// Waits until a call in this direction is worth making. Await it to the end, and make the call
+    /// before waiting again.
     pub(in crate::transport) async fn ready(&self, direction: Direction) -> io::Result<()> {
-        match self {
-            Self::Uring(socket) => {
+        match &self.waits {
+            Waits::Uring(driver) => {
                 let events = if direction == Direction::In { libc::POLLIN } else { libc::POLLOUT };
-                let entry = opcode::PollAdd::new(Fd(socket.as_raw_fd()), events as u32).build();
-                submit(entry, ()).await.0.map(drop)
+                let entry =
+                    opcode::PollAdd::new(Fd(self.socket.as_raw_fd()), events as u32).build();
+                submit(driver, entry, ()).await.0.map(drop)
             }
-            Self::Epoll(socket) => socket.ready(interest(direction)).await.map(drop),
+            // An edge that is cleared before the call cannot be missed by it.
+            Waits::Epoll(socket) => Ok(socket.ready(interest(direction)).await?.clear_ready()),
         }
     }
 
+    /// Unlike a receive, this takes no lock that arriving packets need.
+    pub(in crate::transport) fn has_news(&self) -> bool {
+        let mut watched = [PollFd::new(&self.socket, PollFlags::IN)];
+        rustix::event::poll(&mut watched, Some(&Timespec::default())) != Ok(0)
+    }
+
     /// Sends the buffer's bytes and then the scatter's, as far as it can without waiting.
-    pub(in crate::transport) async fn send(
+    pub(in crate::transport) fn send(
         &self,
         buffer: &mut Buffer,
         scatter: &mut Scatter,
@@ -70,17 +82,31 @@ impl Socket {
         let (filled, spans) = (buffer.filled(), scatter.source());
         let own =
             libc::iovec { iov_base: filled.as_ptr().cast_mut().cast(), iov_len: filled.len() };
-        let iovecs = [&[own], &spans[..spans.len().min(MAX_SPANS)]].concat();
-        let moved = self.call(Direction::Out, iovecs, buffer, scatter).await?;
+        let moved = match spans {
+            // SAFETY: the buffer is borrowed.
+            [] => unsafe { self.call(Direction::Out, &[own]) },
+            // SAFETY: and the spans are leased.
+            _ => unsafe {
+                self.call(Direction::Out, &[&[own], &spans[..spans.len().min(MAX_SPANS)]].concat())
+            },
+        }?;
         let from_buffer = moved.bytes.min(own.iov_len);
         buffer.consume(from_buffer);
         scatter.advance(moved.bytes - from_buffer);
+        self.sent.set(self.sent.get() + moved.bytes as u64);
         Ok(moved)
     }
 
-    /// Receives into the scatter, and then up to `room` bytes into the buffer. It may wait for the
-    /// peer only if the scatter is empty. The end of the stream is an error.
-    pub(in crate::transport) async fn receive(
+    /// Sends what the pipe holds, as far as it can without waiting. `more` says that more will follow at once.
+    pub(in crate::transport) fn splice(&self, pipe: &mut Pipe, more: bool) -> io::Result<Moved> {
+        let bytes = moved(pipe.empty_into(&self.socket, more), 0)?.bytes;
+        self.sent.set(self.sent.get() + bytes as u64);
+        Ok(Moved { bytes, drained: bytes == 0 })
+    }
+
+    /// Receives into the scatter, and then up to `room` bytes into the buffer, without waiting. The end
+    /// of the stream is an error.
+    pub(in crate::transport) fn receive(
         &self,
         scatter: &mut Scatter,
         buffer: &mut Buffer,
@@ -90,11 +116,14 @@ impl Socket {
             iov_base: buffer.bytes.spare_capacity_mut()[..room].as_mut_ptr().cast(),
             iov_len: room,
         };
-        let iovecs = match scatter.destination() {
-            spans if spans.len() > MAX_SPANS => spans[..MAX_SPANS].to_vec(),
-            spans => [spans, &[own]].concat(),
-        };
-        let moved = self.call(Direction::In, iovecs, buffer, scatter).await?;
+        // SAFETY: the spans are leased and writable, and the rest is the buffer's spare capacity.
+        let moved = unsafe {
+            match scatter.destination() {
+                [] => self.call(Direction::In, &[own]),
+                spans if spans.len() > MAX_SPANS => self.call(Direction::In, &spans[..MAX_SPANS]),
+                spans => self.call(Direction::In, &[spans, &[own]].concat()),
+            }
+        }?;
         let in_place = moved.bytes.min(scatter.remaining());
         scatter.advance(in_place);
         // SAFETY: the kernel fills iovecs in order, so it wrote the rest to the spare capacity.
@@ -102,47 +131,82 @@ impl Socket {
         Ok(moved)
     }
 
-    /// `iovecs` must point into `buffer` and the leased `scatter`, and ask for at least one byte.
-    async fn call(
+    /// Waits for the peer, and then receives up to `room` bytes, or none. Await it to the end.
+    pub(in crate::transport) async fn wait_and_receive(
         &self,
-        direction: Direction,
-        iovecs: Vec<libc::iovec>,
         buffer: &mut Buffer,
-        scatter: &mut Scatter,
+        room: usize,
     ) -> io::Result<Moved> {
-        let asked: usize = iovecs.iter().map(|iovec| iovec.iov_len).sum();
-        // SAFETY: all zeros is a valid `msghdr`.
-        let header = unsafe { std::mem::zeroed() };
-        let mut call =
-            Box::new(Call { header, iovecs, buffer: take(buffer), scatter: take(scatter) });
-        call.header.msg_iov = call.iovecs.as_mut_ptr();
-        call.header.msg_iovlen = call.iovecs.len() as _;
-        let (result, call) = match self {
-            Self::Uring(socket) if asked > LONG_CALL => {
-                (directly(socket.as_raw_fd(), direction, &mut call), call)
+        if let Waits::Uring(driver) = &self.waits {
+            let to = buffer.bytes.spare_capacity_mut()[..room].as_mut_ptr().cast();
+            let entry = opcode::Recv::new(Fd(self.socket.as_raw_fd()), to, room as u32).build();
+            // The operation owns the buffer until it completes. A dying tokio-uring runtime frees an
+            // operation's data before it cancels the operation, so on that path the buffer must leak.
+            let (result, kept) = submit(driver, entry, ManuallyDrop::new(take(buffer))).await;
+            *buffer = ManuallyDrop::into_inner(kept);
+            let moved = moved(result, room)?;
+            // SAFETY: the kernel wrote that much of the spare capacity.
+            unsafe { buffer.bytes.set_len(buffer.bytes.len() + moved.bytes) };
+            // Older kernels will not wait in a receive on a non-blocking socket.
+            if moved.bytes > 0 {
+                return Ok(moved);
             }
-            Self::Uring(socket) => through_ring(socket.as_raw_fd(), direction, call).await,
-            Self::Epoll(socket) => (
-                socket.try_io(interest(direction), |socket| {
-                    directly(socket.as_raw_fd(), direction, &mut call)
-                }),
-                call,
-            ),
-        };
-        (*buffer, *scatter) = (call.buffer, call.scatter);
-        match result {
-            Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the peer")),
-            Ok(bytes) => Ok(Moved { bytes, drained: bytes < asked }),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-                ) =>
-            {
-                Ok(Moved { bytes: 0, drained: true })
-            }
-            Err(error) => Err(error),
         }
+        self.ready(Direction::In).await?;
+        self.receive(&mut Scatter::default(), buffer, room)
+    }
+
+    /// # Safety
+    ///
+    /// `iovecs` must be valid for reads to send, and for writes to receive.
+    unsafe fn call(&self, direction: Direction, iovecs: &[libc::iovec]) -> io::Result<Moved> {
+        // SAFETY: all zeros is a valid `msghdr`, and the caller vouches for what it then points to.
+        let result = unsafe {
+            let mut header: libc::msghdr = std::mem::zeroed();
+            (header.msg_iov, header.msg_iovlen) = (iovecs.as_ptr().cast_mut(), iovecs.len() as _);
+            let fd = self.socket.as_raw_fd();
+            match direction {
+                Direction::In => libc::recvmsg(fd, &raw mut header, 0),
+                Direction::Out => libc::sendmsg(fd, &raw const header, libc::MSG_NOSIGNAL),
+            }
+        };
+        let result = usize::try_from(result).map_err(|_| io::Error::last_os_error());
+        moved(result, iovecs.iter().map(|iovec| iovec.iov_len).sum())
+    }
+
+    /// The position in the stream that we have sent up to.
+    pub(in crate::transport) fn sent(&self) -> u64 {
+        self.sent.get()
+    }
+
+    /// The position up to which our kernel has let go of what we sent.
+    pub(in crate::transport) fn acknowledged(&self) -> u64 {
+        self.sent().saturating_sub(splice::unacknowledged(&self.socket).unwrap_or(0))
+    }
+
+    /// Empties the send queue at once, and tells the peer.
+    pub(in crate::transport) fn reset(&self) {
+        if let Err(error) = rustix::net::connect_unspec(&self.socket) {
+            tracing::debug!(%error, "cannot reset a lane");
+        }
+    }
+
+    /// Fails if the peer has reset the lane. A receive would first give all that is queued.
+    pub(in crate::transport) fn check_not_reset(&self) -> io::Result<()> {
+        self.socket.take_error()?.map_or(Ok(()), Err)
+    }
+}
+
+fn moved(result: io::Result<usize>, asked: usize) -> io::Result<Moved> {
+    match result {
+        Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the peer")),
+        Ok(bytes) => Ok(Moved { bytes, drained: bytes < asked }),
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
+        {
+            Ok(Moved { bytes: 0, drained: true })
+        }
+        Err(error) => Err(error),
     }
 }
 
@@ -159,49 +223,11 @@ fn interest(direction: Direction) -> Interest {
     if direction == Direction::In { Interest::READABLE } else { Interest::WRITABLE }
 }
 
-const SEND_FLAGS: libc::c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-
-fn directly(fd: RawFd, direction: Direction, call: &mut Call) -> io::Result<usize> {
-    // SAFETY: the header points only into what `call` owns or has leased.
-    let result = unsafe {
-        match direction {
-            Direction::In => libc::recvmsg(fd, &raw mut call.header, libc::MSG_DONTWAIT),
-            Direction::Out => libc::sendmsg(fd, &raw const call.header, SEND_FLAGS),
-        }
-    };
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
-/// The operation owns `call` until it completes, so the kernel's pointers stay valid.
-async fn through_ring(
-    fd: RawFd,
-    direction: Direction,
-    mut call: Box<Call>,
-) -> (io::Result<usize>, Box<Call>) {
-    let header = &raw mut call.header;
-    match direction {
-        Direction::Out => {
-            submit(opcode::SendMsg::new(Fd(fd), header).flags(SEND_FLAGS as u32).build(), call)
-                .await
-        }
-        Direction::In if call.scatter.remaining() > 0 => {
-            submit(
-                opcode::RecvMsg::new(Fd(fd), header).flags(libc::MSG_DONTWAIT as u32).build(),
-                call,
-            )
-            .await
-        }
-        // Only this one stays in the kernel. A dying tokio-uring runtime frees an operation's data
-        // before it cancels the operation, so on that path the data must leak.
-        Direction::In => {
-            let (result, call) =
-                submit(opcode::RecvMsg::new(Fd(fd), header).build(), ManuallyDrop::new(call)).await;
-            (result, ManuallyDrop::into_inner(call))
-        }
-    }
-}
-
-async fn submit<D: Unpin + 'static>(entry: squeue::Entry, data: D) -> (io::Result<usize>, D) {
+async fn submit<D: Unpin + 'static>(
+    driver: &Driver,
+    entry: squeue::Entry,
+    data: D,
+) -> (io::Result<usize>, D) {
     struct HandBack<D>(std::marker::PhantomData<D>);
 
     impl<D> OneshotOutputTransform for HandBack<D> {
@@ -213,16 +239,16 @@ async fn submit<D: Unpin + 'static>(entry: squeue::Entry, data: D) -> (io::Resul
         }
     }
 
-    let (result, data) =
-        UnsubmittedOneshot::new(data, HandBack(std::marker::PhantomData), entry).submit().await;
+    let operation = UnsubmittedOneshot::new(data, HandBack(std::marker::PhantomData), entry);
+    let (result, data) = driver.through_ring(operation.submit()).await;
     (usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)), data)
 }
 
-/// Sends a byte through the ring, since a sandbox may allow rings and refuse their socket calls.
-pub(in crate::transport) async fn try_ring() -> io::Result<()> {
-    let (near, _far) = std::os::unix::net::UnixStream::pair()?;
+/// Receives a byte through the ring, since a sandbox may allow rings and refuse their socket calls.
+pub(in crate::transport) async fn try_ring(driver: &Rc<Driver>) -> io::Result<()> {
+    let (near, mut far) = std::os::unix::net::UnixStream::pair()?;
+    io::Write::write_all(&mut far, &[0])?;
     let mut buffer = Buffer::default();
-    buffer.bytes.push(0);
-    let near = Socket::new(Arc::new(near.into()), IoDriver::Uring)?;
-    near.send(&mut buffer, &mut Scatter::default()).await.map(drop)
+    buffer.bytes.reserve(1);
+    Socket::new(Arc::new(near.into()), driver)?.wait_and_receive(&mut buffer, 1).await.map(drop)
 }

@@ -13,6 +13,10 @@ pub const READ: u8 = 2;
 pub const DATA: u8 = 3;
 pub const DONE: u8 = 4;
 const MOVING: u8 = 5;
+pub const COPIED: u8 = 10;
+/// Where a header has them.
+pub const FLAGS: usize = 12;
+pub const BY_REFERENCE: u8 = 4;
 
 pub fn map<const N: usize>(fields: [(&str, Value); N]) -> Value {
     Value::Map(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())

@@ -1,21 +1,22 @@
 //! The half of a lane that reads frames and lands their bytes.
 
 mod pulling;
+mod receiving;
 
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use self::receiving::Call;
 use super::buffer::{LARGE, SMALL};
+use super::pledges::{Pledges, Tag};
 use super::{Buffer, Direction, Lane, broken};
 use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
+use crate::spin::Spin;
 use crate::transport::local::Borrower;
-use crate::wire::frame::{DECLINED, HEADER, Header, Kind, LENT, Table};
+use crate::wire::frame::{BY_REFERENCE, DECLINED, HEADER, Header, Kind, LENT, Table};
 use crate::wire::{fault, field};
-
-/// While one frame takes longer than this to arrive, its sender is told that it is moving.
-const SIGN_OF_LIFE: Duration = Duration::from_millis(20);
 
 pub(super) struct Reader<'a> {
     lane: &'a Lane,
@@ -26,6 +27,12 @@ pub(super) struct Reader<'a> {
     drained: bool,
     /// On this host.
     borrower: Option<Borrower<'a>>,
+    pledges: Option<&'a Pledges<'a>>,
+    /// The payload under way was sent by reference.
+    by_reference: bool,
+    /// Only the lane of short transfers has it.
+    spin: Option<Spin>,
+    turns: u64,
 }
 
 /// What became of a payload.
@@ -42,9 +49,13 @@ enum Landing {
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(lane: &'a Lane) -> Self {
+    pub(super) fn new(lane: &'a Lane, pledges: Option<&'a Pledges<'a>>, spins: bool) -> Self {
         Self {
             lane,
+            pledges,
+            by_reference: false,
+            turns: 0,
+            spin: spins.then(Spin::default),
             buffer: Buffer::default(),
             scatter: Scatter::default(),
             waiting_since: None,
@@ -56,6 +67,7 @@ impl<'a> Reader<'a> {
     pub(super) async fn run(&mut self) -> Result<()> {
         loop {
             self.buffer.shrink(&self.lane.driver);
+            self.await_frame().await?;
             let header = self.next_header().await?;
             match header.kind {
                 Kind::Write => self.take_write(header).await?,
@@ -66,6 +78,7 @@ impl<'a> Reader<'a> {
                 }
                 Kind::Data => self.take_data(header).await?,
                 Kind::Done => self.take_done(header)?,
+                Kind::Copied => self.take_copied(header.tag)?,
                 Kind::Moving => {}
                 Kind::Origin => self.take_origin(header).await?,
                 Kind::Forget => self.take_forget(header.tag).await?,
@@ -128,19 +141,25 @@ impl<'a> Reader<'a> {
             return Err(Error::protocol("data that does not match its request"));
         }
         slice.place(&mut self.scatter);
-        match self.take_payload(header).await {
-            Ok(Landing::Whole) => slice.finish(Ok(())),
+        let result = match self.take_payload(header).await {
+            Ok(Landing::Whole) => Ok(()),
             // If it was the transfer's own gate that closed, it has its error already.
-            Ok(Landing::Fenced) => slice.finish(Err(Memory::deregistered())),
-            Ok(Landing::Withdrawn) => slice.finish(Err(fault::refused(ErrorKind::Revoked))),
-            Ok(Landing::Failed(error)) => slice.finish(Err(error)),
-            Ok(Landing::Declined) => self.go_again(slice)?,
+            Ok(Landing::Fenced) => Err(Memory::deregistered()),
+            Ok(Landing::Withdrawn) => Err(fault::refused(ErrorKind::Revoked)),
+            Ok(Landing::Failed(error)) => Err(error),
+            // The repeated request is the frame that the lender waits for.
+            Ok(Landing::Declined) => return self.go_again(slice),
             Err(error) => {
                 // It goes again on the lane's successor.
                 self.lane.sent.borrow_mut().insert(slice);
                 return Err(error);
             }
+        };
+        if header.flags & BY_REFERENCE != 0 {
+            self.lane.sent.borrow_mut().unconfirmed.insert(header.tag, (slice, result));
+            return self.lane.owe(|owed| owed.copied.push(header.tag));
         }
+        slice.finish(result);
         // The lender lets go of its memory when it next hears from us.
         if header.flags & LENT != 0 {
             self.lane.owe(|owed| owed.sign_of_life = true)
@@ -149,7 +168,28 @@ impl<'a> Reader<'a> {
         }
     }
 
+    fn take_copied(&self, tag: u64) -> Result<()> {
+        if !self.redeem(Tag::TheirRead(tag))? {
+            return Err(Error::protocol("a receipt for data that was not sent by reference"));
+        }
+        self.lane.owe(|owed| owed.done.push(Header::done(tag, 0)))
+    }
+
+    fn redeem(&self, tag: Tag) -> Result<bool> {
+        self.pledges.map_or(Ok(false), |pledges| pledges.redeem(tag))
+    }
+
     fn take_done(&mut self, header: Header) -> Result<()> {
+        let unconfirmed = self.lane.sent.borrow_mut().unconfirmed.remove(&header.tag);
+        if let Some((slice, result)) = unconfirmed {
+            slice.finish(if header.status == 0 {
+                result
+            } else {
+                Err(fault::refusal(header.status))
+            });
+            return Ok(());
+        }
+        self.redeem(Tag::OurWrite(header.tag))?;
         let slice = self.lane.sent.borrow_mut().take(header.tag)?;
         match (header.status, slice.job.remote_access()) {
             _ if header.flags & DECLINED != 0 => self.go_again(slice)?,
@@ -163,6 +203,7 @@ impl<'a> Reader<'a> {
     /// Moves a frame's payload to where `scatter` says. If that is nowhere, it is passed over.
     async fn take_payload(&mut self, header: Header) -> Result<Landing> {
         let len = header.bytes as usize;
+        self.by_reference = header.flags & BY_REFERENCE != 0;
         let landing = if header.flags & LENT != 0 {
             self.pull(len).await
         } else if self.scatter.accelerator().is_some() {
@@ -186,6 +227,11 @@ impl<'a> Reader<'a> {
                 self.fill_up_to(1, LARGE).await?;
             } else if self.buffer.len() == 0 && self.drained {
                 self.lane.channel.ready(Direction::In).await.map_err(broken)?;
+                self.drained = false;
+            }
+            // After a reset, pages that a peer on this host has queued here may hold anything.
+            if let Some(socket) = self.lane.channel.socket().filter(|_| self.by_reference) {
+                socket.check_not_reset().map_err(broken)?;
             }
             if !self.scatter.enter() {
                 break;
@@ -195,7 +241,7 @@ impl<'a> Reader<'a> {
                 self.scatter.copy_in(&self.buffer.filled()[..buffered]);
                 self.buffer.consume(buffered);
             } else {
-                self.receive(true, SMALL).await?;
+                self.receive(Call::InPlace, SMALL).await?;
             }
             self.scatter.leave();
         }
@@ -231,50 +277,6 @@ impl<'a> Reader<'a> {
             let part = self.buffer.len().min(len);
             self.buffer.consume(part);
             len -= part;
-        }
-        Ok(())
-    }
-
-    /// Reads little further than `len`, since a payload that follows may be bound straight for its place.
-    async fn fill(&mut self, len: usize) -> Result<()> {
-        self.fill_up_to(len, len.max(SMALL)).await
-    }
-
-    async fn fill_up_to(&mut self, least: usize, most: usize) -> Result<()> {
-        while self.buffer.len() < least {
-            self.receive(false, most).await?;
-            if self.buffer.len() < least && self.drained {
-                self.lane.channel.ready(Direction::In).await.map_err(broken)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// One call: into the leased scatter if `in_place`, then into the buffer until it holds `most`.
-    async fn receive(&mut self, in_place: bool, most: usize) -> Result<()> {
-        let Lane { channel, driver, status, .. } = self.lane;
-        // A socket that is shut down still gives what it had queued.
-        if status.stopped.is_cancelled() {
-            return Err(Error::engine_stopped());
-        }
-        let room = self.buffer.make_room(most, driver);
-        let mut nowhere = Scatter::default();
-        let scatter = if in_place { &mut self.scatter } else { &mut nowhere };
-        let moved = channel.receive(scatter, &mut self.buffer, room).await.map_err(broken)?;
-        self.scatter.leave();
-        self.drained = moved.drained;
-        self.lane.share_thread(moved.bytes).await;
-        if moved.bytes == 0 {
-            return Ok(());
-        }
-        status.bytes_in.fetch_add(moved.bytes as u64, Ordering::Relaxed);
-        // `most` is small only between frames, or in place.
-        if moved.drained && (in_place || most > SMALL) {
-            let now = Instant::now();
-            if now - *self.waiting_since.get_or_insert(now) >= SIGN_OF_LIFE {
-                self.waiting_since = Some(now);
-                self.lane.owe(|owed| owed.sign_of_life = true)?;
-            }
         }
         Ok(())
     }

@@ -1,0 +1,66 @@
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::batch::{Batch, count_blocks};
+use crate::descriptor::Descriptor;
+use crate::errors::{OrRaise, invalid};
+use crate::numbers::Numbers;
+use crate::region::Region;
+
+/// At most one of the two has blocks. The GIL is held throughout, so the locks never wait.
+#[pyclass(frozen, module = "towline._native")]
+#[derive(Default)]
+pub(crate) struct BlockTable {
+    local: Mutex<towline::BlockTable<towline::Region>>,
+    remote: Mutex<towline::BlockTable<towline::Descriptor>>,
+}
+
+/// Adds all the blocks or none.
+fn add<Owner: Clone>(
+    table: &Mutex<towline::BlockTable<Owner>>,
+    (offsets, lengths): (Numbers, Numbers),
+    other_side: usize,
+    push: impl Fn(&mut towline::BlockTable<Owner>, u64, u64) -> towline::Result<()>,
+) -> PyResult<()> {
+    if other_side > 0 {
+        return Err(invalid("a table lists blocks of regions or of descriptors, not of both"));
+    }
+    let count = count_blocks(&[&offsets, &lengths])?;
+    let fill =
+        |table: &mut _| (0..count).try_for_each(|at| push(table, offsets.at(at), lengths.at(at)));
+    fill(&mut towline::BlockTable::new()).and_then(|()| fill(&mut table.lock())).or_raise()
+}
+
+#[pymethods]
+impl BlockTable {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn __len__(&self) -> usize {
+        self.local.lock().len() + self.remote.lock().len()
+    }
+
+    fn add_local(&self, region: &Region, offsets: Numbers, lengths: Numbers) -> PyResult<()> {
+        let (region, others) = (region.0.get()?, self.remote.lock().len());
+        add(&self.local, (offsets, lengths), others, |table, at, len| table.push(region, at, len))
+    }
+
+    fn add_remote(&self, grant: &Descriptor, offsets: Numbers, lengths: Numbers) -> PyResult<()> {
+        let others = self.local.lock().len();
+        add(&self.remote, (offsets, lengths), others, |table, at, len| {
+            table.push(&grant.0, at, len)
+        })
+    }
+
+    fn pair(&self, far: &Self, here: Numbers, there: Numbers) -> PyResult<Batch> {
+        if !self.remote.lock().is_empty() || !far.local.lock().is_empty() {
+            return Err(invalid("the first table must list regions, and the second descriptors"));
+        }
+        let (count, mut batch) = (count_blocks(&[&here, &there])?, towline::Batch::new());
+        let pairs = (0..count).map(|at| (here.at(at) as usize, there.at(at) as usize));
+        batch.push_indexed(&self.local.lock(), &far.remote.lock(), pairs);
+        Ok(Batch(Mutex::new(batch)))
+    }
+}

@@ -1,0 +1,38 @@
+from typing import Self
+
+from . import _native
+from ._buffers import Numbers, numbers
+from ._memory import Region, native_region
+from ._native import Descriptor
+
+
+class BlockTable:
+    """Numbered blocks, listed once for `Connection.write_indexed` and `read_indexed` to name.
+
+    One table lists blocks of regions, and another blocks of a peer's descriptors.
+    """
+
+    def __init__(self) -> None:
+        self._native = _native.BlockTable()
+
+    def add(self, owner: Region | Descriptor, offsets: Numbers, lengths: Numbers) -> Self:
+        """Appends blocks, given as for `Batch.add`: all of them, or after an error none."""
+        blocks = numbers(offsets), numbers(lengths)
+        if isinstance(owner, Descriptor):
+            self._native.add_remote(owner, *blocks)
+        else:
+            self._native.add_local(native_region(owner), *blocks)
+        return self
+
+    def __len__(self) -> int:
+        return len(self._native)
+
+    def __repr__(self) -> str:
+        return f"<towline.BlockTable of {len(self)} blocks>"
+
+
+def pair(local: BlockTable, remote: BlockTable, here: Numbers, there: Numbers) -> _native.Batch:
+    for table in (local, remote):
+        if not isinstance(table, BlockTable):
+            raise TypeError(f"expected a BlockTable, not {type(table).__name__}")
+    return local._native.pair(remote._native, numbers(here), numbers(there))

@@ -1,0 +1,60 @@
+use std::cell::Cell;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use crate::spin::Spin;
+
+struct Unpark {
+    thread: Thread,
+    woken: AtomicBool,
+}
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.woken.store(true, Ordering::Release);
+        self.thread.unpark();
+    }
+}
+
+thread_local! {
+    static SPIN: Cell<Spin> = Cell::default();
+}
+
+/// Blocks this thread until `future` ends, or gives `None` after `limit` and leaves it as it is.
+///
+/// It serves any of Towline's futures where there is no executor. While answers come quickly, it looks
+/// for the next for up to 100 µs before it sleeps.
+pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F::Output> {
+    let unpark = Arc::new(Unpark { thread: thread::current(), woken: false.into() });
+    let (waker, began) = (Waker::from(Arc::clone(&unpark)), Instant::now());
+    let (mut spin, mut now) = (SPIN.get(), began);
+    let output = 'waiting: loop {
+        if let Poll::Ready(output) = Pin::new(&mut *future).poll(&mut Context::from_waker(&waker)) {
+            break Some(output);
+        }
+        let polled_at = now;
+        loop {
+            let Some(rest) = limit.checked_sub(now - began).filter(|rest| !rest.is_zero()) else {
+                break 'waiting None;
+            };
+            if spin.goes_on(polled_at, now) {
+                now = spin.turn();
+            } else {
+                thread::park_timeout(rest);
+                now = Instant::now();
+            }
+            if unpark.woken.swap(false, Ordering::Acquire) {
+                break;
+            }
+        }
+    };
+    if now > began {
+        spin.waited(now - began);
+        SPIN.set(spin);
+    }
+    output
+}
