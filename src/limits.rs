@@ -1,5 +1,7 @@
 //! Fixed limits. `docs/limits.md` lists them for users.
 
+use std::time::Duration;
+
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
@@ -10,6 +12,8 @@ pub(crate) const BATCH_BYTES: u64 = 1 << 62;
 pub(crate) const NOTIFICATION_BYTES: usize = 64 * KIB;
 pub(crate) const NAME_BYTES: usize = KIB;
 pub(crate) const GRANTS: usize = 1 << 22;
+/// How long a fence waits for a peer that may still read our memory through a lane.
+pub(crate) const FENCE_DRAIN: Duration = Duration::from_millis(500);
 pub(crate) const DETACHED_TRANSFERS: usize = 4096;
 pub(crate) const LISTENERS: usize = 256;
 pub(crate) const PRIVATE_DATA_BYTES: usize = 64 * KIB;

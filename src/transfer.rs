@@ -56,9 +56,10 @@ impl Transfer {
         self
     }
 
-    /// Ends the transfer without waiting for the peer. Awaiting it then gives
+    /// Ends the transfer, whatever the peer does. Awaiting it then gives
     /// [`Cancelled`](crate::ErrorKind::Cancelled), or its result if that was already decided.
-    /// RDMA requests that are under way get `TOWLINE_RDMA_DRAIN_TIMEOUT` to end by themselves.
+    /// Bytes that a NIC or the peer is still reading get up to half a second to leave, or by RDMA
+    /// `TOWLINE_RDMA_DRAIN_TIMEOUT`.
     pub fn cancel(&self) {
         self.job.cancel();
     }

@@ -176,8 +176,21 @@ async fn overlapping_registrations_are_independent(path: Path) {
     pair.connection.write(pair.all()).await.unwrap();
 }
 
+/// Runs a scenario in which a failed write is held in the network. It is told whether newer bytes must
+/// then wait for that write. If it went by reference they need not, since its lane has been replaced.
+async fn with_a_held_write(path: Path, len: u64, scenario: impl AsyncFn(Pair, bool)) {
+    let may_splice = path.transport == Transport::Tcp && path.memory == Memory::Host;
+    for zero_copy in [false].into_iter().chain(may_splice.then_some(true)) {
+        let initiator = path.engine_with(|config| config.tcp_zero_copy = zero_copy);
+        scenario(path.proxied(initiator, path.engine(), len).await, !zero_copy).await;
+    }
+}
+
 async fn a_retry_is_not_overtaken_by_the_write_that_failed(path: Path) {
-    let pair = path.proxied_pair(4 * MIB).await;
+    with_a_held_write(path, 4 * MIB, retry_behind_it).await;
+}
+
+async fn retry_behind_it(pair: Pair, must_wait: bool) {
     pair.proxy().hold([Flow::Up(2)]);
     let first = pair.connection.write(pair.all());
     pair.proxy().holding(MIB).await;
@@ -191,7 +204,11 @@ async fn a_retry_is_not_overtaken_by_the_write_that_failed(path: Path) {
     };
     let mut retries: Vec<Transfer> =
         (0..64).map(|index| pair.connection.write(piece(index))).collect();
-    assert_pending(&mut retries[0]);
+    if must_wait {
+        assert_pending(&mut retries[0]);
+    } else {
+        futures::future::try_join_all(&mut retries).await.unwrap();
+    }
     pair.proxy().release();
     futures::future::try_join_all(retries).await.unwrap();
     pair.proxy().drained().await;
@@ -199,7 +216,10 @@ async fn a_retry_is_not_overtaken_by_the_write_that_failed(path: Path) {
 }
 
 async fn a_message_is_not_overtaken_by_a_write_that_failed(path: Path) {
-    let pair = path.proxied_pair(2 * MIB).await;
+    with_a_held_write(path, 2 * MIB, send_behind_it).await;
+}
+
+async fn send_behind_it(pair: Pair, must_wait: bool) {
     let back = pair.listener.accept().await.unwrap();
     pair.proxy().hold([Flow::Up(3)]);
     let write = pair.connection.write(pair.all());
@@ -209,7 +229,11 @@ async fn a_message_is_not_overtaken_by_a_write_that_failed(path: Path) {
     let message = filled(&pair.initiator, b"fresh");
     let _send = pair.connection.send(Blocks::single(&message, 0, 5));
     let mut receive = back.recv(Blocks::single(&pair.remote, MIB, 5));
-    assert_pending(&mut receive);
+    if must_wait {
+        assert_pending(&mut receive);
+    } else {
+        (&mut receive).await.unwrap();
+    }
     pair.proxy().release();
     receive.await.unwrap();
     pair.proxy().drained().await;

@@ -5,7 +5,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::time::Duration;
 
 use futures::channel::{mpsc, oneshot};
 use futures::{StreamExt, TryStreamExt};
@@ -15,9 +14,6 @@ use crate::limits;
 use crate::memory::Scatter;
 use crate::sync::FirstClosed;
 use crate::transport::tcp::Socket;
-
-/// How long a fence waits. A reset costs only a new lane, so it can be short.
-const DRAIN: Duration = Duration::from_millis(100);
 
 /// The tag of the request that a payload belongs to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -77,7 +73,7 @@ impl<'a> Pledges<'a> {
         let keep = async |(recalled, redeemed): Duty| {
             let overdue = async {
                 recalled.await;
-                tokio::time::sleep(DRAIN).await;
+                tokio::time::sleep(limits::FENCE_DRAIN).await;
             };
             tokio::select! {
                 biased;

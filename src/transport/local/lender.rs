@@ -30,8 +30,6 @@ use crate::wire::origin::{ADDRESSES, Origin};
 const SHORT_PAYLOAD: usize = 16 << 10;
 /// Below this mean block length, the ring beats cross-memory attach, which pins each block's pages.
 const ATTACHED_BLOCK: usize = 8 << 10;
-/// How long a fence waits for a copy that the peer has begun.
-const DRAIN: Duration = Duration::from_millis(500);
 
 enum Duty {
     Loan {
@@ -214,7 +212,7 @@ impl End {
                     lender.leaving.borrow_mut().insert(number, line);
                     owing.notify_one();
                     if lease.is_some() {
-                        let _ = tokio::time::timeout(DRAIN, confirmed).await;
+                        let _ = tokio::time::timeout(limits::FENCE_DRAIN, confirmed).await;
                     }
                 };
                 ending.run_until_cancelled(watching).await;
@@ -245,7 +243,7 @@ impl End {
         let mut due = None;
         while !slot.withdraw(tag) {
             // A thread of this process cannot be frozen alone, and would read freed memory.
-            if *due.get_or_insert_with(|| Instant::now() + DRAIN) < Instant::now()
+            if *due.get_or_insert_with(|| Instant::now() + limits::FENCE_DRAIN) < Instant::now()
                 && !self.ring.is_within_process()
             {
                 if slot.seize() {
@@ -267,7 +265,7 @@ struct Recall<'a>(&'a End);
 
 impl Drop for Recall<'_> {
     fn drop(&mut self) {
-        let (ring, due) = (&self.0.ring, Instant::now() + DRAIN);
+        let (ring, due) = (&self.0.ring, Instant::now() + limits::FENCE_DRAIN);
         ring.close();
         for (_, &tag) in self.0.lender.slots.borrow().iter() {
             while !ring.our_loan(tag).withdraw(tag) && Instant::now() < due {

@@ -193,7 +193,10 @@ impl Socket {
 
     /// Fails if the peer has reset the lane. A receive would first give all that is queued.
     pub(in crate::transport) fn check_not_reset(&self) -> io::Result<()> {
-        self.socket.take_error()?.map_or(Ok(()), Err)
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        // Others may be soft, as from ICMP. A receive finds out about those that are not.
+        let is_reset = |error: &io::Error| matches!(error.kind(), ConnectionReset | BrokenPipe);
+        self.socket.take_error()?.filter(is_reset).map_or(Ok(()), Err)
     }
 }
 

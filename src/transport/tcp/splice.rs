@@ -51,7 +51,10 @@ impl Pipe {
     pub(super) fn empty_into(&mut self, socket: &Socket, more: bool) -> io::Result<usize> {
         let flags =
             SpliceFlags::NONBLOCK | if more { SpliceFlags::MORE } else { SpliceFlags::empty() };
-        let sent = pipe::splice(&self.outlet, None, socket, None, self.held, flags)?;
+        // A signal interrupts it even though it cannot block.
+        let sent = rustix::io::retry_on_intr(|| {
+            pipe::splice(&self.outlet, None, socket, None, self.held, flags)
+        })?;
         self.held -= sent;
         Ok(sent)
     }
