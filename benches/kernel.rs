@@ -14,7 +14,7 @@ const LIMIT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/limit");
 /// Each has a transport, a kind of memory, and the methods of `limit.c` that it is held against, for
 /// `token` and for the rest.
 const CASES: [[&str; 4]; 3] = [
-    ["tcp", "allocated", "tcp,staged", "tcp,staged"],
+    ["tcp", "allocated", "tcp,staged", "tcp,staged,splice"],
     ["local", "lent", "staged", "cma"],
     ["local", "allocated", "staged", "memcpy"],
 ];
@@ -49,7 +49,7 @@ fn main() -> Result<()> {
         congestion.trim()
     );
     println!(
-        "{:17}{:10}{:12}{:>6}{:>16}{:>16}",
+        "{:17}{:10}{:18}{:>6}{:>16}{:>16}",
         "path", "workload", "against", "limit", "write", "read"
     );
     let named = |case: &[&str; 4]| std::env::args().any(|argument| argument == case[0]);
@@ -62,7 +62,7 @@ fn main() -> Result<()> {
             .map(|_| Ok((limit(workload, methods)?, towline(workload, transport, memory)?)))
             .collect::<Result<_>>()?;
         print!(
-            "{transport:6}{memory:11}{workload:10}{methods:12}{:6.2}",
+            "{transport:6}{memory:11}{workload:10}{methods:18}{:6.2}",
             median(samples.iter().map(|sample| sample.0))
         );
         for op in 0..2 {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::actors::{Command, Handle};
-use crate::protocol::Job;
+use crate::protocol::{Job, Patience};
 use crate::sync::Watch;
 
 /// A started transfer. It runs whether or not it is polled, and gives the number of bytes moved.
@@ -44,15 +44,23 @@ impl Transfer {
     /// Fails the transfer once it has made no progress for this long, in place of
     /// [`Config::timeout`](crate::Config::timeout).
     pub fn timeout(self, without_progress: Duration) -> Self {
-        self.job.patience.lock().stall = Some(without_progress);
-        self.connection.send(Command::Retime(self.job.id));
-        self
+        self.retime(|patience| patience.stall = Some(without_progress))
     }
 
     /// Fails the transfer if it has not ended by `at`, however well it is going.
     pub fn deadline(self, at: Instant) -> Self {
-        self.job.patience.lock().deadline = Some(at);
-        self.connection.send(Command::Retime(self.job.id));
+        self.retime(|patience| patience.deadline = Some(at))
+    }
+
+    fn retime(self, change: impl FnOnce(&mut Patience)) -> Self {
+        let is_known = {
+            let mut patience = self.job.patience.lock();
+            change(&mut patience);
+            patience.is_known
+        };
+        if is_known {
+            self.connection.send(Command::Retime(self.job.id));
+        }
         self
     }
 

@@ -27,10 +27,14 @@ class Results:
         return len(self.samples) == len(self.engines) * len(self.cases)
 
     def lead(self, name: str, case: Case) -> float | None:
-        """How many times as fast as the faster peer."""
-        peers = [self.samples[peer, case].seconds for peer in PEERS if (peer, case) in self.samples]
-        ours = self.samples.get((name, case))
-        return min(peers) / ours.seconds if peers and ours else None
+        """How many times as fast as the faster peer, unless one of them failed."""
+        peers = [peer for peer in PEERS if peer in self.engines]
+        if not peers or any((each, case) not in self.samples for each in [name, *peers]):
+            return None
+        return (
+            min(self.samples[peer, case].seconds for peer in peers)
+            / self.samples[name, case].seconds
+        )
 
 
 def run(path: str, engines: list[str], cases: list[Case], rounds: int, seconds: float) -> Results:

@@ -16,7 +16,9 @@ from workloads import Workload
 PATHS = ("tcp", "local", "veth")
 PATIENCE_S = 120
 # Reno for every engine: a pacing default such as BBR slows a single loopback stream severalfold.
-SET_UP = "ip link set lo up && echo reno >/proc/sys/net/ipv4/tcp_congestion_control"
+RENO = "echo reno >/proc/sys/net/ipv4/tcp_congestion_control"
+# UCX finds its devices in sysfs, which shows the namespace of whoever mounted it.
+SET_UP = f"mount -t sysfs sysfs /sys && ip link set lo up && {RENO}"
 
 
 class Host(NamedTuple):
@@ -25,13 +27,13 @@ class Host(NamedTuple):
     device: str
 
     def command(self, *words: str) -> list[str]:
-        return ["nsenter", f"--net=/proc/{self.pid}/ns/net", *words]
+        return ["nsenter", f"--target={self.pid}", "--net", "--mount", "--wd", *words]
 
 
 @contextlib.contextmanager
 def namespace(address: str, device: str) -> Iterator[Host]:
     """It lasts as long as a process that waits for its input to close."""
-    command = ["unshare", "--net", "sh", "-c", f"{SET_UP} && echo && exec cat"]
+    command = ["unshare", "--net", "--mount", "sh", "-c", f"{SET_UP} && echo && exec cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as keeper:
         if not (keeper.stdout and keeper.stdout.readline()):
             sys.exit("cannot make a network namespace: it needs root, util-linux and iproute2")

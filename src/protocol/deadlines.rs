@@ -116,6 +116,7 @@ impl Protocol {
     /// Makes sure that a sweep comes in time for the job as it is now.
     pub(crate) fn watch(&mut self, id: JobId, now: Instant) {
         let Some(record) = self.records.get(&id) else { return };
+        record.ticket.patience.lock().is_known = true;
         let look =
             self.stall_limit(record).and_then(|limit| now.checked_add(limit / LOOKS_PER_TIMEOUT));
         let deadline = record.ticket.patience.lock().deadline;

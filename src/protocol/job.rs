@@ -95,6 +95,8 @@ pub(crate) enum Work {
 pub(crate) struct Patience {
     pub(crate) stall: Option<Duration>,
     pub(crate) deadline: Option<Instant>,
+    /// The actor has read the two, and must be told if they change.
+    pub(crate) is_known: bool,
 }
 
 pub(crate) struct Job {

@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::OwnedSemaphorePermit;
 
 pub(crate) use deadlines::Rhythm;
-pub(crate) use job::{Event, Job, JobId, Ledger, Slice, Ticket, Work};
+pub(crate) use job::{Event, Job, JobId, Ledger, Patience, Slice, Ticket, Work};
 pub(crate) use notices::{Delivery, notice_cost};
 pub(crate) use scheduler::Shape;
 

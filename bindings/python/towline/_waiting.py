@@ -29,8 +29,7 @@ def seconds(timeout: float | None) -> float | None:
 def wait(operation: Operation[T], timeout: float | None = None) -> T:
     has_ended = False
     try:
-        limit = seconds(timeout)
-        has_ended = operation.wait(math.inf if limit is None else limit)
+        has_ended = operation.wait(math.inf if timeout is None else seconds(timeout) or 0)
     finally:
         if not has_ended:
             operation.stop()
