@@ -242,9 +242,11 @@ impl End {
         }
         let mut due = None;
         while !slot.withdraw(tag) {
+            let is_late =
+                *due.get_or_insert_with(|| Instant::now() + limits::FENCE_DRAIN) < Instant::now();
             // A thread of this process cannot be frozen alone, and would read freed memory.
-            if *due.get_or_insert_with(|| Instant::now() + limits::FENCE_DRAIN) < Instant::now()
-                && !self.ring.is_within_process()
+            if (is_late && !self.ring.is_within_process())
+                || (ending.is_cancelled() && self.ring.is_peer_dead())
             {
                 if slot.seize() {
                     tracing::debug!(

@@ -148,6 +148,12 @@ impl Ring {
         to.copy_from_process(self.pid, from, (there, self.witness))
     }
 
+    /// True only if the kernel says that its process has no memory any more.
+    pub(super) fn is_peer_dead(&self) -> bool {
+        let has_gone = |error: io::Error| error.raw_os_error() == Some(libc::ESRCH);
+        self.can_pull(way::ATTACH) && self.attach(&Scatter::default(), &[]).is_err_and(has_gone)
+    }
+
     /// A tag's low byte is its slot.
     pub(super) fn our_loan(&self, tag: u64) -> &LoanSlot {
         &self.ours().loans[tag as usize % limits::OPEN_LOANS]
