@@ -28,6 +28,14 @@ thread_local! {
 ///
 /// It serves any of Towline's futures where there is no executor. While answers come quickly, it looks
 /// for the next for up to 100 µs before it sleeps.
+///
+/// ```
+/// # use std::{pin::pin, time::Duration};
+/// # let engine = towline::Engine::new(Default::default())?;
+/// let listening = towline::wait_for(&mut pin!(engine.listen("127.0.0.1:0")), Duration::MAX);
+/// let listener = listening.expect("there is no limit")?;
+/// # towline::Result::Ok(())
+/// ```
 pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F::Output> {
     let unpark = Arc::new(Unpark { thread: thread::current(), woken: false.into() });
     let (waker, began) = (Waker::from(Arc::clone(&unpark)), Instant::now());

@@ -373,6 +373,8 @@ fn bad_input_gets_one_clear_line() {
     );
     fails(run(&["info"]).env("TOWLINE_IO", "kqueue"), "TOWLINE_IO");
     fails(run(&["info"]).env("TOWLINE_LOG", "loud"), "TOWLINE_LOG");
+    let misspelt = run(&["ls", &server.address]).env("TOWLINE_ZERO_COPY", "off").output().unwrap();
+    assert!(String::from_utf8_lossy(&misspelt.stderr).contains("not a setting"));
 }
 
 #[test]

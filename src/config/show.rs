@@ -61,9 +61,10 @@ impl Show for RangeInclusive<u16> {
     }
 }
 
-impl Show for Vec<Allow> {
+impl Show for Option<Vec<Allow>> {
     fn show(&self) -> String {
-        let rules: Vec<String> = self.iter().map(Allow::to_string).collect();
+        let Some(rules) = self else { return "all".into() };
+        let rules: Vec<String> = rules.iter().map(Allow::to_string).collect();
         if rules.is_empty() { "none".into() } else { rules.join(", ") }
     }
 }

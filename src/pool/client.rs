@@ -56,6 +56,10 @@ pub struct PoolInfo {
 pub struct Pool {
     held: Arc<Held>,
     len: u64,
+    is_new: bool,
+    was_mapped_for_writing: AtomicBool,
+    /// A commit or `write_out` of one of its maps has begun.
+    was_stored: Arc<AtomicBool>,
 }
 
 /// A range of a pool, in the server's memory. Dropping it unmaps it.
@@ -63,6 +67,7 @@ pub struct PoolMap {
     held: Held,
     descriptor: Descriptor,
     _pool: Arc<Held>,
+    was_stored: Arc<AtomicBool>,
 }
 
 /// A pool or a map that the server keeps for us.
@@ -165,8 +170,16 @@ impl Pools {
     async fn pool(&self, name: &str, request: impl FnOnce(u64, String) -> Request) -> Result<Pool> {
         check_name(name)?;
         let held = Arc::new(Held::new(&self.calls, |pool| Request::Close { pool }));
-        let len = self.calls.ask(request(held.id, name.into())).await?.len;
-        Ok(Pool { held, len })
+        let request = request(held.id, name.into());
+        let is_new = matches!(request, Request::Create { .. });
+        let len = self.calls.ask(request).await?.len;
+        Ok(Pool {
+            held,
+            len,
+            is_new,
+            was_mapped_for_writing: false.into(),
+            was_stored: Arc::default(),
+        })
     }
 }
 
@@ -201,7 +214,9 @@ impl Pool {
             access,
         };
         let descriptor = grant_in(held.calls.ask(request).await?)?;
-        Ok(PoolMap { held, descriptor, _pool: Arc::clone(&self.held) })
+        self.was_mapped_for_writing.fetch_or(access.allows(Access::Write), Ordering::Relaxed);
+        let (_pool, was_stored) = (Arc::clone(&self.held), Arc::clone(&self.was_stored));
+        Ok(PoolMap { held, descriptor, _pool, was_stored })
     }
 
     /// A grant for reading the whole pool straight from its file, as [`Engine::grant_file`] makes
@@ -213,8 +228,17 @@ impl Pool {
     /// Gives a pool from [`Pools::create`] its name, in place of any older pool, in one durable step.
     /// It stays open.
     ///
-    /// It fails if a commit to it has failed, or while the older pool is open for writing.
+    /// It commits nothing. It fails if the pool was mapped for writing and nothing was committed or
+    /// written out, if a commit to it has failed, or while the older pool is open for writing.
     pub async fn publish(&self) -> Result<()> {
+        if self.is_new
+            && self.was_mapped_for_writing.load(Ordering::Relaxed)
+            && !self.was_stored.load(Ordering::Relaxed)
+        {
+            return Err(Error::invalid(
+                "nothing was committed, so the pool holds only zeros; commit its maps first",
+            ));
+        }
         self.held.calls.ask(Request::Publish { pool: self.held.id }).await.map(drop)
     }
 
@@ -251,6 +275,7 @@ impl PoolMap {
             }
             merged.push((start, end - start));
         }
+        self.was_stored.store(true, Ordering::Relaxed);
         merged.sort_unstable();
         merged.dedup_by(|&mut (start, len), (first, total)| {
             (start <= *first + *total)
@@ -275,6 +300,7 @@ impl PoolMap {
     /// Writes the whole map to its file, and waits for no sync. The bytes are durable once a later
     /// commit to this pool, or its publishing, has succeeded.
     pub async fn write_out(&self) -> Result<()> {
+        self.was_stored.store(true, Ordering::Relaxed);
         self.held.calls.ask(Request::WriteOut { map: self.held.id }).await.map(drop)
     }
 

@@ -39,8 +39,33 @@ pub(crate) fn message(
     Ok(blocks)
 }
 
+#[derive(Clone, Default)]
+pub(crate) struct Blocks {
+    pub(crate) batch: towline::Batch,
+    /// Several blocks were given one place: here, and at the peer.
+    piled_up: [bool; 2],
+}
+
+impl Blocks {
+    pub(crate) fn note(&mut self, here: &Numbers, there: &Numbers, count: usize) {
+        for (piled_up, places) in self.piled_up.iter_mut().zip([here, there]) {
+            *piled_up |= count > 1 && places.count().is_none();
+        }
+    }
+
+    pub(crate) fn for_direction(self, writes: bool) -> PyResult<towline::Batch> {
+        if self.piled_up[usize::from(writes)] {
+            let side = if writes { "remote" } else { "local" };
+            return Err(invalid(format!(
+                "several blocks have one {side} destination; give a list"
+            )));
+        }
+        Ok(self.batch)
+    }
+}
+
 #[pyclass(frozen, module = "towline._native")]
-pub(crate) struct Batch(pub(crate) Mutex<towline::Batch>);
+pub(crate) struct Batch(pub(crate) Mutex<Blocks>);
 
 #[pymethods]
 impl Batch {
@@ -60,9 +85,10 @@ impl Batch {
         let local = local.0.get()?;
         let lengths = lengths_or_rest(lengths, local, &here)?;
         let count = count_blocks(&[&here, &there, &lengths])?;
-        let mut batch = self.0.lock();
+        let mut blocks = self.0.lock();
+        blocks.note(&here, &there, count);
         for index in 0..count {
-            batch.push(local, here.at(index), &remote.0, there.at(index), lengths.at(index));
+            blocks.batch.push(local, here.at(index), &remote.0, there.at(index), lengths.at(index));
         }
         Ok(())
     }

@@ -67,7 +67,7 @@ impl Connection {
         let connection = self.0.get()?;
         let batch =
             if keep { batch.0.lock().clone() } else { std::mem::take(&mut *batch.0.lock()) };
-        let batch = notice.into_iter().fold(batch, towline::Batch::notify);
+        let batch = notice.into_iter().fold(batch.for_direction(writes)?, towline::Batch::notify);
         Ok(Transfer::new(
             if writes { connection.write(batch) } else { connection.read(batch) },
             timeout,

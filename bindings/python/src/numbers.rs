@@ -1,10 +1,10 @@
 //! Offsets, addresses and lengths, from an int, a list or an array.
 
 use pyo3::buffer::{Element, PyUntypedBuffer};
-use pyo3::exceptions::PyOverflowError;
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyFloat, PyInt, PyList};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyList};
 
 use crate::errors::invalid;
 
@@ -36,7 +36,9 @@ impl Numbers {
 }
 
 fn out_of_range(number: impl std::fmt::Display) -> PyErr {
-    invalid(format!("an offset, address or length must be from 0 to 2**64 - 1, not {number}"))
+    invalid(format!(
+        "an offset, address, length or index must be from 0 to 2**64 - 1, not {number}"
+    ))
 }
 
 #[inline]
@@ -79,6 +81,9 @@ fn plain_items(list: &Bound<'_, PyList>) -> Option<Vec<u64>> {
 }
 
 fn items(list: &Bound<'_, PyList>) -> PyResult<Vec<u64>> {
+    if list.iter().next().is_some_and(|first| first.is_instance_of::<PyBool>()) {
+        return Err(PyTypeError::new_err("expected a list of integers, not a mask"));
+    }
     plain_items(list)
         .map_or_else(|| list.to_tuple().iter_borrowed().map(|item| number(&item)).collect(), Ok)
 }

@@ -27,7 +27,8 @@ def test_blocks_are_paired_by_index_each_way(pair, tables):
 @pytest.mark.parametrize(
     ("here", "there", "words"),
     [
-        ([0, 5], 0, "no index 5"),
+        ([0, 5], [0, 1], "no index 5"),
+        ([0, 1], 0, "one remote destination"),
         (0, 2, "no index 2"),
         ([0, 4], [0, 1], "has 3 bytes"),
         ([0], [0, 1], "differ in length"),

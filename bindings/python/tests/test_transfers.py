@@ -59,7 +59,9 @@ def test_blocks_come_in_any_list_of_integers(pair, listed):
         (({0, 8}, 0, 1), TypeError, "in order"),
         ((np.array([True]), 0, 1), TypeError, "mask"),
         (("12", 0, 1), TypeError, "str"),
-        (([0, SIZE], 0, 1), towline.InvalidInputError, "block 1"),
+        (([0, 1], 0, 1), ValueError, "one remote destination"),
+        (([True, False], [0, 1], 1), TypeError, "mask"),
+        (([0, SIZE], [0, 1], 1), towline.InvalidInputError, "block 1"),
         ((0, (1 << 64) - 1, 2), towline.InvalidInputError, "block 0"),
     ],
 )

@@ -38,9 +38,9 @@ def numbers(value: Numbers) -> Numbers:
     if _is_a(array, "numpy", "ndarray") and array.ndim == 1 and array.dtype.kind in "iu":
         return value
     if isinstance(value, Set | Mapping | bytes) or _is_mask(value):
-        raise TypeError("offsets and lengths must be integers in order, not a set, map or mask")
+        raise TypeError("expected integers in order, not a set, map or mask")
     if getattr(value, "ndim", 1) > 1:
-        raise TypeError("offsets and lengths must have one dimension; use reshape(-1)")
+        raise TypeError("expected an array of one dimension; use reshape(-1)")
     if _is_a(value, "numpy", "ndarray"):
         return value
     if hasattr(value, "tolist"):
@@ -65,7 +65,10 @@ def size(value: SupportsIndex | str) -> int:
 
 
 def payload(value: Payload) -> bytes:
-    return value.encode() if isinstance(value, str) else bytes(memoryview(value))
+    try:
+        return value.encode() if isinstance(value, str) else bytes(memoryview(value))
+    except TypeError:
+        raise TypeError(f"expected a str or bytes, not {type(value).__name__}") from None
 
 
 def _check_tensor(tensor: Any) -> None:

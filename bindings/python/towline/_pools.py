@@ -122,7 +122,10 @@ class Pool(_Closing):
         return await wait_async(self._native.contents())
 
     def publish(self) -> None:
-        """Gives a new pool its name, in place of any older pool, in one durable step."""
+        """Gives a new pool its name, in place of any older pool, in one durable step.
+
+        It commits nothing, so commit the maps first.
+        """
         wait(self._native.publish())
 
     async def publish_async(self) -> None:

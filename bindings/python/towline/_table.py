@@ -20,8 +20,10 @@ class BlockTable:
         blocks = numbers(offsets), numbers(lengths)
         if isinstance(owner, Descriptor):
             self._native.add_remote(owner, *blocks)
-        else:
+        elif isinstance(owner, Region):
             self._native.add_local(native_region(owner), *blocks)
+        else:
+            raise TypeError(f"expected a Region or a Descriptor, not {type(owner).__name__}")
         return self
 
     def __len__(self) -> int:

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// A client is silent by default, so that its failure is one line.
+/// A client is silent by default, so that its failure is one line. It does warn of a misspelt setting.
 pub fn start(is_server: bool, is_diagnosis: bool) -> Result<()> {
     let typed = std::env::var_os("TOWLINE_LOG").unwrap_or_default();
     let level = match typed.to_string_lossy().trim() {
@@ -19,8 +19,10 @@ pub fn start(is_server: bool, is_diagnosis: bool) -> Result<()> {
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal());
-    let subscriber = tracing_subscriber::registry()
-        .with(lines.with_filter(Targets::new().with_target("towline", level)));
+    let of_settings = if typed.is_empty() { LevelFilter::WARN } else { level };
+    let targets =
+        Targets::new().with_target("towline", level).with_target("towline::config", of_settings);
+    let subscriber = tracing_subscriber::registry().with(lines.with_filter(targets));
     // Only a server, since two processes on one host cannot share the console's port.
     #[cfg(all(feature = "console", tokio_unstable))]
     let subscriber = subscriber.with(is_server.then(console_subscriber::spawn));

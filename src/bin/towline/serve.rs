@@ -75,7 +75,7 @@ pub async fn run(options: Options) -> Result<()> {
 fn publish(engine: &Engine, path: &Path) -> Result<Grant> {
     // Before opening, which for a FIFO would wait for a writer.
     let metadata = path.metadata()?;
-    ensure!(!metadata.is_dir(), "it is a directory; name the files in it");
+    ensure!(!metadata.is_dir(), "it is a directory; name the files in it, or use --pools");
     ensure!(metadata.is_file(), "it is not a regular file");
     let name = path.file_name().and_then(|name| name.to_str()).context("its name is not UTF-8")?;
     match engine.grant_file(File::open(path)?)?.publish(name) {

@@ -63,7 +63,9 @@ impl Socket {
                 submit(driver, entry, ()).await.0.map(drop)
             }
             // An edge that is cleared before the call cannot be missed by it.
-            Waits::Epoll(socket) => Ok(socket.ready(interest(direction)).await?.clear_ready()),
+            Waits::Epoll(socket) => {
+                socket.ready(interest(direction)).await.map(|mut edge| edge.clear_ready())
+            }
         }
     }
 

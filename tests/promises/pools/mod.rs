@@ -196,6 +196,9 @@ async fn a_pool_is_replaced_whole_or_not_at_all(path: Path) {
     for is_published in [false, true] {
         let draft = store.pools.create("p", MIB).await.unwrap();
         let map = store.written(&draft, 0, &noise(1, MIB / 2)).await;
+        assert!(
+            fails(draft.publish().await, ErrorKind::InvalidInput).to_string().contains("commit")
+        );
         map.commit_all().await.unwrap();
         assert!(store.file("p") == noise(2, KIB) && store.pools.list().await.unwrap().len() == 1);
         if is_published {
