@@ -34,7 +34,7 @@ thread_local! {
 /// # let engine = towline::Engine::new(Default::default())?;
 /// let listening = towline::wait_for(&mut pin!(engine.listen("127.0.0.1:0")), Duration::MAX);
 /// let listener = listening.expect("there is no limit")?;
-/// # towline::Result::Ok(())
+/// # towline::Result::<()>::Ok(())
 /// ```
 pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F::Output> {
     let unpark = Arc::new(Unpark { thread: thread::current(), woken: false.into() });
