@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
@@ -58,17 +59,13 @@ def run(path: str, engines: list[str], cases: list[Case], rounds: int, seconds: 
     return Results(path, engines, cases, medians, {name: median(idle[name]) for name in idle})
 
 
-def speed(workload: str, sample: Sample | None) -> str:
-    if sample is None:
-        return "failed"
+def speed(workload: str, sample: Sample) -> str:
     if workload == "ping":
         return f"{sample.seconds * 1e6:.1f} us"
     return f"{WORKLOADS[workload].gigabytes / sample.seconds:.3f} GB/s"
 
 
-def cost(workload: str, sample: Sample | None) -> str:
-    if sample is None:
-        return "failed"
+def cost(workload: str, sample: Sample) -> str:
     if workload == "ping":
         return f"{sample.cpu * 1e6:.1f} us"
     return f"{sample.cpu / WORKLOADS[workload].gigabytes:.3f} s/GB"
@@ -78,18 +75,18 @@ def show(results: Results) -> None:
     def row(label: str, cells: list[str]) -> None:
         print(f"{label:16}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
 
-    def cells(case: Case) -> list[Sample | None]:
-        return [results.samples.get((name, case)) for name in results.engines]
+    def cells(case: Case, figure: Callable[[str, Sample], str]) -> list[str]:
+        samples = (results.samples.get((name, case)) for name in results.engines)
+        return ["failed" if sample is None else figure(case[0], sample) for sample in samples]
 
     ours = [name for name in results.engines if name in OURS]
     row(results.path, [*results.engines, *(["to faster peer"] if ours else [])])
     for case in results.cases:
         leads = [lead for name in ours if (lead := results.lead(name, case))]
-        speeds = [speed(case[0], sample) for sample in cells(case)]
-        row(" ".join(case), [*speeds, " ".join(f"{lead:.2f}x" for lead in leads)])
+        row(" ".join(case), [*cells(case, speed), " ".join(f"{lead:.2f}x" for lead in leads)])
     row(f"\n{results.path}: CPU ", results.engines)
     for case in results.cases:
-        row(" ".join(case), [cost(case[0], sample) for sample in cells(case)])
+        row(" ".join(case), cells(case, cost))
     idle = [results.idle.get(name) for name in results.engines]
     row("idle", ["failed" if share is None else f"{share:.2%}" for share in idle])
     print()

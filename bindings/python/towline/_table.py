@@ -2,7 +2,7 @@ from typing import Self
 
 from . import _native
 from ._buffers import Numbers, numbers
-from ._memory import Region, native_region
+from ._memory import Region
 from ._native import Descriptor
 
 
@@ -21,7 +21,7 @@ class BlockTable:
         if isinstance(owner, Descriptor):
             self._native.add_remote(owner, *blocks)
         elif isinstance(owner, Region):
-            self._native.add_local(native_region(owner), *blocks)
+            self._native.add_local(owner._native, *blocks)
         else:
             raise TypeError(f"expected a Region or a Descriptor, not {type(owner).__name__}")
         return self
