@@ -25,8 +25,8 @@ use super::link::Link;
 use super::{Command, Context, Handle, task};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
-use crate::protocol::{Event, Ledger, Protocol, Rhythm};
-use crate::transport::lane::Driver;
+use crate::protocol::{Event, Ledger, Protocol, Rhythm, Terms};
+use crate::transport::lane::{Driver, SHORTCUT_PATROL, Shortcut};
 use crate::wire::control::Control;
 use crate::wire::fault::Fault;
 use crate::{ConnectionState, PeerEvent};
@@ -51,6 +51,10 @@ struct Actor {
     worker: usize,
     ledger: Arc<Ledger>,
     protocol: Protocol,
+    shortcut: Arc<Shortcut>,
+    /// As the shortcut has them.
+    terms: Option<Terms>,
+    next_patrol: Option<Instant>,
     spent: usize,
     timer: Pin<Box<Sleep>>,
     lost_lanes: Vec<(usize, u32, Error)>,
@@ -71,6 +75,9 @@ pub(super) async fn run(
     let mut actor = Actor {
         protocol: Protocol::new(Arc::clone(&context.grants), &context.config),
         ledger: Arc::clone(&handle.ledger),
+        shortcut: Arc::clone(&handle.shortcut),
+        terms: None,
+        next_patrol: None,
         timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
         spent: 0,
         lost_lanes: Vec::new(),
@@ -171,10 +178,11 @@ impl Actor {
             self.announce(PeerEvent::Restarted { peer, previous, address: Arc::clone(&address) });
         }
         self.announce(PeerEvent::Connected { peer, address: Arc::clone(&address) });
-        let error = match Link::open(&self.context, &self.ledger, self.worker, established) {
+        let error = match Link::open(&self.context, handle, self.worker, established) {
             Ok(mut link) => {
                 self.protocol.link_up(peer, link.shape(), patience, rhythm, Instant::now());
                 let Err(error) = self.serve(handle, &mut link).await;
+                self.set_terms(None, Instant::now());
                 // What was settled before the end still counts.
                 self.protocol.out.control.push(Control::Close { fault: Fault::new(&error) });
                 let _ = self.carry_out(handle, &mut link);
@@ -242,11 +250,15 @@ impl Actor {
                 self.protocol.sweep_by(now + FULL_INBOX);
             }
             link.report(&mut self.protocol, now)?;
+            self.set_terms(self.protocol.terms().filter(|_| link.has_shortcut()), now);
             self.lost_lanes.drain(..).try_for_each(|(lane, generation, error)| {
                 link.lane_lost(lane, generation, error, now)
             })?;
             if self.protocol.is_draining() {
                 handle.enter(ConnectionState::Disconnecting);
+            }
+            if self.next_patrol.is_some_and(|due| due <= now) {
+                self.next_patrol = self.shortcut.patrol().then(|| now + SHORTCUT_PATROL);
             }
             self.protocol.advance(now)?;
             link.dispatch(&mut self.protocol.out, now)?;
@@ -254,7 +266,14 @@ impl Actor {
                 self.ledger.tally.lock().link = Some((link.peer, link.transport()));
             }
             self.carry_out(handle, link)?;
-            self.wait(link.wake_at(), link.ready()).await;
+            self.wait(link.wake_at().into_iter().chain(self.next_patrol).min(), link.ready()).await;
+        }
+    }
+
+    fn set_terms(&mut self, terms: Option<Terms>, now: Instant) {
+        if std::mem::replace(&mut self.terms, terms) != terms {
+            self.shortcut.set_terms(terms);
+            self.take_events(now);
         }
     }
 
@@ -311,7 +330,8 @@ impl Actor {
     }
 
     fn obey(&mut self, command: Command, now: Instant) {
-        // A cancel that came before this command must be known before it is.
+        // A cancel or a transfer that came before this command must be known before it is.
+        self.shortcut.declare();
         self.take_events(now);
         self.spent += 1;
         match command {
@@ -337,6 +357,8 @@ impl Actor {
                 self.lost_lanes.push((shard, generation, error))
             }
             Event::Cancelled(job) => self.protocol.cancelled(job),
+            Event::Departed(ticket) => self.protocol.departed(ticket, now),
+            Event::ShortcutTaken => self.next_patrol = Some(now + SHORTCUT_PATROL),
             Event::Nudge => {}
         }
     }

@@ -13,6 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::memory::Plan;
 use crate::protocol::{Event, Job, JobId, Ledger, Ticket, Work};
+use crate::transport::lane::Shortcut;
 
 pub(crate) enum Command {
     Start(Ticket),
@@ -25,6 +26,7 @@ pub(crate) enum Command {
 
 pub(crate) struct Handle {
     pub(crate) ledger: Arc<Ledger>,
+    pub(crate) shortcut: Arc<Shortcut>,
     pub(super) serial: u64,
     pub(crate) state: watch::Sender<ConnectionState>,
     pub(crate) introduction: Mutex<Introduction>,
@@ -53,6 +55,13 @@ pub(super) struct Mailbox {
     _exited: DropGuard,
 }
 
+impl Drop for Mailbox {
+    fn drop(&mut self) {
+        // After a panic a ticket may lie there, and keep its own channel alive.
+        self.events.drain();
+    }
+}
+
 struct Closed(watch::Sender<ConnectionState>);
 
 impl Drop for Closed {
@@ -75,6 +84,7 @@ impl Handle {
         let (introduction, dial, successor, leaving, parted) = Default::default();
         let handle = Self {
             serial,
+            shortcut: Arc::default(),
             state: watch::Sender::new(ConnectionState::Connecting),
             introduction,
             dial,
@@ -93,7 +103,13 @@ impl Handle {
         (Arc::new(handle), Mailbox { commands, events, _keep_open, _closed, _exited })
     }
 
-    pub(crate) fn start(&self, work: Work, plan: Plan, notice: Option<Vec<u8>>) -> Arc<Job> {
+    /// Also says whether the job took the shortcut.
+    pub(crate) fn start(
+        &self,
+        work: Work,
+        plan: Plan,
+        notice: Option<Vec<u8>>,
+    ) -> (Arc<Job>, bool) {
         let id = self.next_job.fetch_add(1, Ordering::Relaxed);
         let job = Arc::new(Job::new(id, work, plan, notice, Arc::clone(&self.ledger)));
         let ticket = Ticket(Arc::clone(&job));
@@ -102,9 +118,13 @@ impl Handle {
             Some(end) if end.kind() == ErrorKind::Cancelled => {
                 _ = ticket.decide(Err(Error::new(ErrorKind::Closed, end.message())))
             }
+            None if !self.is_leaving() => match self.shortcut.start(ticket) {
+                Ok(()) => return (job, true),
+                Err(ticket) => self.send(Command::Start(ticket)),
+            },
             _ => self.send(Command::Start(ticket)),
         }
-        job
+        (job, false)
     }
 
     /// Makes known who is at the other end of a new link.

@@ -17,10 +17,10 @@ use futures::{FutureExt, StreamExt};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::handshake::{Joining, Renewal};
-use super::{Context, task as named};
+use super::{Context, Handle, task as named};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::{Ledger, Slice};
-use crate::transport::lane::{self, Shard, Stream};
+use crate::transport::lane::{self, Shard, Shortcut, Stream};
 use crate::wire::control::Control;
 
 /// A slice under which this many lanes are lost will never get through.
@@ -32,6 +32,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct Lanes {
     context: Arc<Context>,
     ledger: Arc<Ledger>,
+    shortcut: Arc<Shortcut>,
     worker: usize,
     renewal: Renewal,
     slots: Vec<Slot>,
@@ -68,19 +69,21 @@ enum State {
 impl Lanes {
     pub(super) fn new(
         context: &Arc<Context>,
-        ledger: &Arc<Ledger>,
+        handle: &Handle,
         worker: usize,
         renewal: Renewal,
         streams: Vec<Stream>,
     ) -> Self {
-        let (context, ledger, now) = (Arc::clone(context), Arc::clone(ledger), Instant::now());
+        let (context, now) = (Arc::clone(context), Instant::now());
+        let (ledger, shortcut) = (Arc::clone(&handle.ledger), Arc::clone(&handle.shortcut));
         let down = |_| {
             let (generation, pause, held, offer, activity) = Default::default();
             Slot { state: State::Down, generation, since: now, pause, held, offer, activity }
         };
         let (slots, (settling, dials, news)) =
             (streams.iter().map(down).collect(), Default::default());
-        let mut lanes = Self { context, ledger, worker, renewal, slots, settling, dials, news };
+        let mut lanes =
+            Self { context, ledger, shortcut, worker, renewal, slots, settling, dials, news };
         streams
             .into_iter()
             .enumerate()
@@ -95,6 +98,7 @@ impl Lanes {
             stream,
             (lane, generation),
             context.config.tcp_zero_copy,
+            (lane == 0).then(|| Arc::clone(&self.shortcut)),
             grants,
             Arc::clone(&self.ledger),
             blocking,

@@ -11,15 +11,15 @@ use serde::Serialize;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 
-use super::Context;
 use super::handshake::Established;
 use super::lanes::Lanes;
 use super::registry::Registration;
+use super::{Context, Handle};
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::limits;
-use crate::protocol::{Ledger, Outbox, Protocol, Shape, Slice};
+use crate::protocol::{Outbox, Protocol, Shape, Slice};
 use crate::transport::lane::Stream;
 use crate::transport::verbs;
 use crate::wire::codec;
@@ -53,7 +53,7 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn open(
         context: &Arc<Context>,
-        ledger: &Arc<Ledger>,
+        handle: &Handle,
         worker: usize,
         established: Established,
     ) -> Result<Self> {
@@ -63,10 +63,16 @@ impl Link {
         registration.check_current()?;
         let control = TcpStream::from_std(control).map_err(broken)?;
         let within_process = lanes.iter().any(Stream::is_within_process);
-        let lanes = Lanes::new(context, ledger, worker, renewal, lanes);
+        let lanes = Lanes::new(context, handle, worker, renewal, lanes);
         let fabric = context.transports.fabric.as_ref().filter(|_| transport == Transport::Verbs);
         let mut verbs = fabric.map(|fabric| {
-            verbs::Link::new(fabric, ledger, &context.accept_runtime, card.nics, !lanes.is_empty())
+            verbs::Link::new(
+                fabric,
+                &handle.ledger,
+                &context.accept_runtime,
+                card.nics,
+                !lanes.is_empty(),
+            )
         });
         if let Some(verbs) = verbs.as_mut().filter(|_| dialled) {
             verbs.begin(Instant::now());
@@ -117,6 +123,11 @@ impl Link {
 
     pub(super) fn shape(&self) -> Shape {
         self.shape
+    }
+
+    /// Verbs must see every slice.
+    pub(super) fn has_shortcut(&self) -> bool {
+        self.verbs.is_none()
     }
 
     /// The one that carries the bytes now.

@@ -7,6 +7,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crate::spin::Spin;
+use crate::transport::lane::Collector;
 
 struct Unpark {
     thread: Thread,
@@ -22,6 +23,18 @@ impl Wake for Unpark {
 
 thread_local! {
     static SPIN: Cell<Spin> = Cell::default();
+    /// `Some(None)` while `wait_for` polls, until a transfer has made its offer.
+    static OFFER: Cell<Option<Option<Collector>>> = const { Cell::new(None) };
+}
+
+/// Lets the `wait_for` that is polling us, if there is one, look for an answer while it spins.
+pub(crate) fn offer(collector: impl FnOnce() -> Collector) {
+    let _ = OFFER
+        .try_with(|offer| offer.set(offer.take().map(|made| made.or_else(|| Some(collector())))));
+}
+
+fn swap_offer(new: Option<Option<Collector>>) -> Option<Option<Collector>> {
+    OFFER.try_with(|offer| offer.replace(new)).ok().flatten()
 }
 
 /// Blocks this thread until `future` ends, or gives `None` after `limit` and leaves it as it is.
@@ -41,7 +54,10 @@ pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F:
     let (waker, began) = (Waker::from(Arc::clone(&unpark)), Instant::now());
     let (mut spin, mut now) = (SPIN.get(), began);
     let output = 'waiting: loop {
-        if let Poll::Ready(output) = Pin::new(&mut *future).poll(&mut Context::from_waker(&waker)) {
+        let outer = swap_offer(Some(None));
+        let polled = Pin::new(&mut *future).poll(&mut Context::from_waker(&waker));
+        let mut collector = swap_offer(outer).flatten();
+        if let Poll::Ready(output) = polled {
             break Some(output);
         }
         let polled_at = now;
@@ -50,8 +66,12 @@ pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F:
                 break 'waiting None;
             };
             if spin.goes_on(polled_at, now) {
-                now = spin.turn();
+                collector.take_if(|collector| !collector.look());
+                if !unpark.woken.load(Ordering::Relaxed) {
+                    now = spin.turn();
+                }
             } else {
+                collector = None;
                 thread::park_timeout(rest);
                 now = Instant::now();
             }

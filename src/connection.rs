@@ -30,7 +30,8 @@ impl Connection {
     }
 
     fn start(&self, work: Work, plan: Plan, notice: Option<Vec<u8>>) -> Transfer {
-        Transfer::new(self.0.start(work, plan, notice), Arc::clone(&self.0))
+        let (job, took_shortcut) = self.0.start(work, plan, notice);
+        Transfer::new(job, took_shortcut, Arc::clone(&self.0))
     }
 
     pub(crate) fn connected(&self) -> Transfer {

@@ -9,6 +9,7 @@ use crate::Result;
 use crate::actors::{Command, Handle};
 use crate::protocol::{Job, Patience};
 use crate::sync::Watch;
+use crate::transport::lane::SHORTCUT_PATROL;
 
 /// A started transfer. It runs whether or not it is polled, and gives the number of bytes moved.
 ///
@@ -23,6 +24,7 @@ pub struct Transfer {
     job: Arc<Job>,
     watch: Watch,
     connection: Arc<Handle>,
+    took_shortcut: bool,
     detached: bool,
 }
 
@@ -37,28 +39,30 @@ pub struct Progress {
 }
 
 impl Transfer {
-    pub(crate) fn new(job: Arc<Job>, connection: Arc<Handle>) -> Self {
-        Self { watch: job.gate().watch(), job, connection, detached: false }
+    pub(crate) fn new(job: Arc<Job>, took_shortcut: bool, connection: Arc<Handle>) -> Self {
+        Self { watch: job.gate().watch(), job, connection, took_shortcut, detached: false }
     }
 
     /// Fails the transfer once it has made no progress for this long, in place of
     /// [`Config::timeout`](crate::Config::timeout).
     pub fn timeout(self, without_progress: Duration) -> Self {
-        self.retime(|patience| patience.stall = Some(without_progress))
+        self.retime(without_progress, |patience| patience.stall = Some(without_progress))
     }
 
     /// Fails the transfer if it has not ended by `at`, however well it is going.
     pub fn deadline(self, at: Instant) -> Self {
-        self.retime(|patience| patience.deadline = Some(at))
+        let left = at.saturating_duration_since(Instant::now());
+        self.retime(left, |patience| patience.deadline = Some(at))
     }
 
-    fn retime(self, change: impl FnOnce(&mut Patience)) -> Self {
+    fn retime(self, limit: Duration, change: impl FnOnce(&mut Patience)) -> Self {
         let is_known = {
             let mut patience = self.job.patience.lock();
             change(&mut patience);
             patience.is_known
         };
-        if is_known {
+        // A patrol would come too late for a short limit.
+        if is_known || (self.took_shortcut && limit < 10 * SHORTCUT_PATROL) {
             self.connection.send(Command::Retime(self.job.id));
         }
         self
@@ -121,7 +125,11 @@ impl Future for Transfer {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        this.job.poll(&mut this.watch, cx).map_ok(|()| this.progress().total)
+        let polled = this.job.poll(&mut this.watch, cx);
+        if polled.is_pending() && this.took_shortcut {
+            crate::blocking::offer(|| this.connection.shortcut.collector(this.job.id));
+        }
+        polled.map_ok(|()| this.progress().total)
     }
 }
 

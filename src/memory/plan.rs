@@ -128,6 +128,12 @@ impl Plan {
         &self.regions.values()[index as usize]
     }
 
+    /// Whether the local blocks can be copied without waiting for a device or a disk.
+    pub(crate) fn is_at_hand(&self) -> bool {
+        let regions = self.regions.values();
+        regions.iter().all(|memory| memory.accelerator().is_none() && !memory.may_stall())
+    }
+
     /// Checks that `engine` may use the local blocks, as a destination if `written`.
     pub(crate) fn check_local(&self, engine: EngineId, written: bool) -> Result<()> {
         if let Some(fault) = &self.fault {

@@ -84,7 +84,8 @@ impl End {
                     self.protocol.slice_answered(job, shard, bytes, result, now)
                 }
                 Event::Cancelled(job) => self.protocol.cancelled(job),
-                Event::ShardLost { .. } | Event::Nudge => {}
+                Event::Departed(ticket) => self.protocol.departed(ticket, now),
+                Event::ShardLost { .. } | Event::ShortcutTaken | Event::Nudge => {}
             }
         }
     }

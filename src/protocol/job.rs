@@ -30,6 +30,8 @@ pub(crate) struct Ledger {
     pub(crate) bytes_sent: AtomicU64,
     pub(crate) bytes_received: AtomicU64,
     pub(crate) bytes_pulled: AtomicU64,
+    /// Counted before anyone can see the failure.
+    pub(super) failed_writes: AtomicU64,
     /// Why the connection has ended for good.
     pub(crate) end: OnceLock<Error>,
     /// Unbounded, so that it bypasses a full mailbox. Jobs and slices bound what is in it.
@@ -50,19 +52,24 @@ pub(crate) enum Event {
         error: Error,
     },
     Cancelled(JobId),
+    /// A job that took the shortcut needs the actor after all. Its one slice is on shard 0.
+    Departed(Ticket),
+    /// For the first time since the last patrol.
+    ShortcutTaken,
     /// Something that the actor checks on every turn has changed.
     Nudge,
 }
 
 impl Ledger {
     pub(crate) fn new(peer: Arc<str>, events: flume::Sender<Event>) -> Arc<Self> {
-        let (bytes_sent, bytes_received, bytes_pulled, end) = Default::default();
+        let (bytes_sent, bytes_received, bytes_pulled, failed_writes, end) = Default::default();
         Arc::new(Self {
             peer,
             tally: Mutex::new(Tally::new()),
             bytes_sent,
             bytes_received,
             bytes_pulled,
+            failed_writes,
             end,
             events,
         })
@@ -197,6 +204,7 @@ impl Job {
         if let Err(error) = outcome {
             tracing::debug!(id, ?work, %error, "transfer failed");
             ledger.tally.lock().errors += 1;
+            ledger.failed_writes.fetch_add(matches!(work, Work::Write).into(), Ordering::Relaxed);
             return;
         }
         tracing::trace!(%peer, id, ?work, bytes = self.total.load(Ordering::Relaxed), ?elapsed, "transfer done");
@@ -242,6 +250,12 @@ pub(crate) struct Slice {
 }
 
 impl Slice {
+    /// All of a short job, for shard 0.
+    pub(crate) fn whole(job: Arc<Job>) -> Self {
+        let cut = job.plan.list().cut(0, 0, job.plan.bytes());
+        Self { job, cut, shard: 0, message: None, attempts: 0, declined: false, leg: None }
+    }
+
     /// Appends the frame header and table that describe the remote side.
     pub(crate) fn encode_request(&self, tag: u64, out: &mut Vec<u8>) {
         let plan = &self.job.plan;
@@ -272,11 +286,22 @@ impl Slice {
 
     /// The last slice of a transfer wakes its future from here, without a hop through the actor.
     pub(crate) fn finish(self, result: Result<()>) {
-        let (job, bytes) = (&self.job, self.cut.bytes());
         if result.is_ok() && self.leg.as_ref().is_none_or(|leg| leg.is_last) {
-            job.moved.fetch_add(bytes, Ordering::Relaxed);
-            job.counter.advance(bytes, |outcome| job.account(outcome));
+            self.count_down();
         }
+        self.report(result);
+    }
+
+    /// The first half of `finish`, for bytes that are in place.
+    pub(crate) fn count_down(&self) {
+        let (job, bytes) = (&self.job, self.cut.bytes());
+        job.moved.fetch_add(bytes, Ordering::Relaxed);
+        job.counter.advance(bytes, |outcome| job.account(outcome));
+    }
+
+    /// The second half.
+    pub(crate) fn report(self, result: Result<()>) {
+        let (job, bytes) = (&self.job, self.cut.bytes());
         job.ledger.tell(Event::Answered { job: job.id, shard: self.shard, bytes, result });
     }
 }

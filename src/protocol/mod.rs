@@ -14,6 +14,7 @@ mod line;
 mod messages;
 mod notices;
 mod scheduler;
+mod terms;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub(crate) use deadlines::Rhythm;
 pub(crate) use job::{Event, Job, JobId, Ledger, Patience, Slice, Ticket, Work};
 pub(crate) use notices::{Delivery, notice_cost};
 pub(crate) use scheduler::Shape;
+pub(crate) use terms::Terms;
 
 use self::deadlines::Liveness;
 use self::detour::Leg;
@@ -64,6 +66,7 @@ pub(crate) struct Protocol {
     link: Option<Link>,
     failures: Failures,
     flushes: Flushes,
+    failed_writes: u64,
     /// This end has asked to disconnect.
     leaving: bool,
     next_sweep: Option<Instant>,
@@ -93,6 +96,12 @@ struct Record {
     since: Instant,
     detached: Option<OwnedSemaphorePermit>,
     asked_again: bool,
+}
+
+impl Record {
+    fn new(ticket: Ticket, stage: Stage, now: Instant) -> Self {
+        Self { ticket, stage, since: now, detached: None, asked_again: false }
+    }
 }
 
 enum Stage {
@@ -135,6 +144,7 @@ impl Protocol {
             link: None,
             failures: Failures::default(),
             flushes: Flushes::default(),
+            failed_writes: 0,
             leaving: false,
             next_sweep: None,
             rested_at: None,
@@ -218,8 +228,7 @@ impl Protocol {
         let needs_link = matches!(stage, Stage::Linking);
         // It may have been cancelled while it lay in the mailbox.
         let checked = ticket.outcome().unwrap_or(checked);
-        self.records
-            .insert(id, Record { ticket, stage, since: now, detached: None, asked_again: false });
+        self.records.insert(id, Record::new(ticket, stage, now));
         self.watch(id, now);
         match checked {
             Err(error) => self.settle(id, Err(error)),
@@ -320,6 +329,7 @@ impl Protocol {
             (Stage::Asking, Some(link)) => link.queries.leave(id),
         }
         if let Err(error) = outcome {
+            self.failed_writes += u64::from(matches!(ticket.work, Work::Write));
             self.failures.report(&ticket, &error);
             self.flushes.draining.push((id, Arc::clone(ticket.gate())));
             if detached.is_some() {

@@ -81,6 +81,19 @@ impl Flow {
         self.unanswered.iter().map(|&count| usize::from(count)).sum()
     }
 
+    /// Takes the credit for one slice.
+    fn charge(&mut self, load: &mut Load, shard: usize, bytes: u64, now: Instant) {
+        if load.slices == 0 {
+            load.moved_at = now;
+        }
+        load.bytes += bytes;
+        load.slices += 1;
+        if self.in_flight() == 0 {
+            self.moved_at = Some(now);
+        }
+        self.unanswered[shard] += 1;
+    }
+
     fn writes(&self) -> bool {
         matches!(self.job.work, Work::Write)
     }
@@ -101,7 +114,7 @@ impl Scheduler {
         }
     }
 
-    /// Queues the first `bytes` of the job's plan, which must be more than none.
+    /// Queues the first `bytes` of the job's plan, which must not be empty.
     pub(super) fn add(
         &mut self,
         job: Arc<Job>,
@@ -129,6 +142,15 @@ impl Scheduler {
         self.next_turn += 1;
     }
 
+    /// Takes note of a job that is in flight already, as one slice on shard 0.
+    pub(super) fn add_sent(&mut self, job: Arc<Job>, now: Instant) {
+        let (id, bytes) = (job.id, job.plan.bytes());
+        self.add(job, 0, None, None);
+        let flow = self.flows.get_mut(&id).expect("it was just added");
+        self.turns[usize::from(flow.long)].remove(&flow.turn);
+        flow.charge(&mut self.shards[0], 0, bytes, now);
+    }
+
     pub(super) fn has_stragglers(&self) -> bool {
         self.stragglers > 0
     }
@@ -150,8 +172,10 @@ impl Scheduler {
         let (turns, reserved) = (&mut self.turns[usize::from(long)], long && self.shards.len() > 1);
         // Ties go to shard 0, which shares the actor's thread and so spares a hand-off.
         let (shard, load) = (self.shards.iter_mut().enumerate().skip(reserved.into()))
-            .filter(|(_, load)| {
-                load.slices < limits::SLICES_PER_SHARD && load.bytes < self.shape.window
+            .filter(|&(shard, ref load)| {
+                // Shard 0 may have a slice from the shortcut that we have yet to hear of.
+                load.slices + usize::from(shard == 0) < limits::SLICES_PER_SHARD
+                    && load.bytes < self.shape.window
             })
             .min_by_key(|(_, load)| load.bytes)?;
         let (_, id) = turns.pop_first()?;
@@ -164,15 +188,7 @@ impl Scheduler {
             turns.insert(flow.turn, id);
             self.next_turn += 1;
         }
-        if load.slices == 0 {
-            load.moved_at = now;
-        }
-        load.bytes += cut.bytes();
-        load.slices += 1;
-        if flow.in_flight() == 0 {
-            flow.moved_at = Some(now);
-        }
-        flow.unanswered[shard] += 1;
+        flow.charge(load, shard, cut.bytes(), now);
         let (job, message) = (Arc::clone(&flow.job), flow.message);
         let leg = flow.leg.as_mut().map(|leg| leg.split_front(cut.bytes()));
         Some(Slice { job, cut, shard, message, attempts: 0, declined: false, leg })

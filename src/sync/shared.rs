@@ -29,6 +29,11 @@ impl Mark {
     pub(crate) fn ask(&self) {
         self.wanted.swap(1, Ordering::Acquire);
     }
+
+    /// A plain store would hide an earlier advance from the next `ask`.
+    pub(crate) fn stop_asking(&self) {
+        self.wanted.swap(0, Ordering::Relaxed);
+    }
 }
 
 /// The state of one loan, which is known by a tag above 0.

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use super::{Buffer, Driver};
 use crate::memory::Scatter;
-use crate::transport::local::{End, Local, Ring};
-use crate::transport::tcp::Socket;
+use crate::transport::local::{Duplex, End, Local, Ring};
+use crate::transport::tcp::{Socket, Waits};
 
 /// Below this mean block length, copying through the buffer beats one iovec for each block.
 const BUFFERED_BLOCK: usize = 2048;
 /// Up to this length, a payload is copied so that it can share a call with other frames.
-const BUFFERED_PAYLOAD: usize = 16 << 10;
+pub(super) const BUFFERED_PAYLOAD: usize = 16 << 10;
 
 /// A lane that has joined its link, and belongs to no runtime yet.
 pub(crate) struct Stream {
@@ -41,8 +41,49 @@ pub(in crate::transport) struct Moved {
 }
 
 pub(super) enum Channel {
-    Tcp(Socket),
+    Tcp(Waits),
     Local(Box<End>),
+}
+
+/// What a caller's thread may do with a channel whose lane rests.
+pub(super) enum Port {
+    Tcp(Arc<Socket>),
+    Local(Arc<Duplex>),
+}
+
+impl Port {
+    /// Sends the buffer's bytes, as far as it can without waiting.
+    pub(super) fn send(&self, buffer: &mut Buffer, nothing: &mut Scatter) -> io::Result<Moved> {
+        match self {
+            Self::Tcp(socket) => socket.send(buffer, nothing),
+            Self::Local(duplex) => duplex.send(buffer, nothing),
+        }
+    }
+
+    /// Gives up to `most` bytes in `out`, and leaves them in the channel.
+    pub(super) fn peek(&self, out: &mut Vec<u8>, most: usize) -> io::Result<()> {
+        match self {
+            Self::Tcp(socket) => socket.peek(out, most),
+            Self::Local(duplex) => duplex.peek(out, most),
+        }
+    }
+
+    /// Takes out the bytes that `peek` gave. An error ends the lane.
+    pub(super) fn skip(&self, seen: &mut [u8]) -> io::Result<()> {
+        match self {
+            Self::Tcp(socket) => return socket.skip(seen),
+            Self::Local(duplex) => duplex.skip(seen.len()),
+        }
+        Ok(())
+    }
+
+    /// While it is hushed, a short answer does not wake the lane. Afterwards whatever is left does.
+    pub(super) fn hush(&self, hushed: bool) {
+        match self {
+            Self::Tcp(socket) => socket.hush(hushed),
+            Self::Local(duplex) => duplex.hush(hushed),
+        }
+    }
 }
 
 impl Channel {
@@ -56,12 +97,19 @@ impl Channel {
         }
         // Without lingering, closing discards what is unsent, which is stale by then.
         socket.set_linger(Some(Duration::ZERO))?;
-        Socket::new(socket, driver).map(Self::Tcp)
+        Waits::new(socket, driver).map(Self::Tcp)
+    }
+
+    pub(super) fn port(&self) -> Port {
+        match self {
+            Self::Tcp(waits) => Port::Tcp(Arc::clone(&waits.socket)),
+            Self::Local(end) => Port::Local(Arc::clone(&end.duplex)),
+        }
     }
 
     pub(super) fn socket(&self) -> Option<&Socket> {
-        let Self::Tcp(socket) = self else { return None };
-        Some(socket)
+        let Self::Tcp(waits) = self else { return None };
+        Some(&waits.socket)
     }
 
     pub(super) fn local(&self) -> Option<&End> {
@@ -78,7 +126,7 @@ impl Channel {
     /// Waits until a call in this direction is worth making. Await it to the end.
     pub(super) async fn ready(&self, direction: Direction) -> io::Result<()> {
         match self {
-            Self::Tcp(socket) => socket.ready(direction).await,
+            Self::Tcp(waits) => waits.ready(direction).await,
             Self::Local(end) => end.ready(direction).await,
         }
     }
@@ -86,8 +134,8 @@ impl Channel {
     /// Sends the buffer's bytes and then the scatter's, as far as it can without waiting.
     pub(super) fn send(&self, buffer: &mut Buffer, scatter: &mut Scatter) -> io::Result<Moved> {
         match self {
-            Self::Tcp(socket) => socket.send(buffer, scatter),
-            Self::Local(end) => end.send(buffer, scatter),
+            Self::Tcp(waits) => waits.socket.send(buffer, scatter),
+            Self::Local(end) => end.duplex.send(buffer, scatter),
         }
     }
 
@@ -99,8 +147,8 @@ impl Channel {
         room: usize,
     ) -> io::Result<Moved> {
         match self {
-            Self::Tcp(socket) => socket.receive(scatter, buffer, room),
-            Self::Local(end) => end.receive(scatter, buffer, room),
+            Self::Tcp(waits) => waits.socket.receive(scatter, buffer, room),
+            Self::Local(end) => end.duplex.receive(scatter, buffer, room),
         }
     }
 
@@ -111,10 +159,10 @@ impl Channel {
         room: usize,
     ) -> io::Result<Moved> {
         match self {
-            Self::Tcp(socket) => socket.wait_and_receive(buffer, room).await,
+            Self::Tcp(waits) => waits.wait_and_receive(buffer, room).await,
             Self::Local(end) => {
                 end.ready(Direction::In).await?;
-                end.receive(&mut Scatter::default(), buffer, room)
+                end.duplex.receive(&mut Scatter::default(), buffer, room)
             }
         }
     }
@@ -122,8 +170,8 @@ impl Channel {
     /// Whether a receive would give something. Asking does not make the peer wake us.
     pub(super) fn has_news(&self) -> bool {
         match self {
-            Self::Tcp(socket) => socket.has_news(),
-            Self::Local(end) => end.has_news(),
+            Self::Tcp(waits) => waits.socket.has_news(),
+            Self::Local(end) => end.duplex.has_news(),
         }
     }
 }

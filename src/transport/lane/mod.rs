@@ -9,6 +9,7 @@ mod driver;
 mod pledges;
 mod reader;
 mod runnable;
+mod shortcut;
 mod writer;
 
 use std::cell::{Cell, RefCell};
@@ -28,10 +29,12 @@ pub(super) use buffer::Buffer;
 pub(crate) use channel::Stream;
 pub(super) use channel::{Direction, Moved};
 pub(crate) use driver::Driver;
+pub(crate) use shortcut::{Collector, SHORTCUT_PATROL, Shortcut};
 
 use self::channel::Channel;
 use self::pledges::Pledges;
 use self::reader::Reader;
+use self::shortcut::Opening;
 use self::writer::Writer;
 use super::local::{Local, Ring};
 use crate::error::{Error, Result};
@@ -105,14 +108,17 @@ pub(crate) struct Task {
     /// Its number and generation.
     name: (usize, u32),
     zero_copy: bool,
+    shortcut: Option<Arc<Shortcut>>,
     exit: oneshot::Sender<Vec<Slice>>,
 }
 
-/// `blocking` is where granted files are read, and devices are waited for.
+/// `blocking` is where granted files are read, and devices are waited for. The lane of short transfers
+/// has the `shortcut`.
 pub(crate) fn open(
     Stream { socket, ring }: Stream,
     name: (usize, u32),
     zero_copy: bool,
+    shortcut: Option<Arc<Shortcut>>,
     grants: Arc<Grants>,
     ledger: Arc<Ledger>,
     blocking: tokio::runtime::Handle,
@@ -128,7 +134,10 @@ pub(crate) fn open(
         unsent: slices.clone(),
         exited: Some(exited),
     };
-    (shard, Task { status, ring, slices, grants, ledger, blocking, name, zero_copy, exit })
+    (
+        shard,
+        Task { status, ring, slices, grants, ledger, blocking, name, zero_copy, shortcut, exit },
+    )
 }
 
 impl Task {
@@ -142,6 +151,7 @@ impl Task {
             blocking,
             name: (shard, generation),
             zero_copy,
+            shortcut,
             exit,
         } = self;
         let channel = match Channel::new(Arc::clone(&status.socket), ring, &driver) {
@@ -150,9 +160,22 @@ impl Task {
                 return ledger.tell(Event::ShardLost { shard, generation, error: broken(error) });
             }
         };
-        let (sent, owed, owing, turn) = Default::default();
-        let lane =
-            Lane { channel, driver, status, grants, ledger, blocking, sent, owed, owing, turn };
+        let ((sent, owed, turn), owing) = (Default::default(), Arc::<Notify>::default());
+        let opening =
+            shortcut.map(|shortcut| Opening::new(shortcut, channel.port(), Arc::clone(&owing)));
+        let mut lane = Lane {
+            opening,
+            channel,
+            driver,
+            status,
+            grants,
+            ledger,
+            blocking,
+            sent,
+            owed,
+            owing,
+            turn,
+        };
         let report = |result: Result<()>| {
             if let (Err(error), false) = (result, lane.status.stopped.is_cancelled()) {
                 lane.ledger.tell(Event::ShardLost { shard, generation, error });
@@ -161,7 +184,7 @@ impl Task {
         };
         // Both halves run to their end, so no operation is left in the ring.
         let pledges = lane.channel.socket().filter(|_| zero_copy).map(Pledges::new);
-        let mut reader = Reader::new(&lane, pledges.as_ref(), shard == 0);
+        let mut reader = Reader::new(&lane, pledges.as_ref());
         let mut writer = Writer::new(&lane, pledges.as_ref(), slices);
         let pledged = pledges.as_ref().map(async |pledges| {
             lane.status.stopped.run_until_cancelled(pledges.attend().map(report)).await
@@ -182,7 +205,10 @@ impl Task {
         let Sent { slices, unconfirmed, .. } = lane.sent.take();
         let sent = slices.into_iter().map(|(_, (_, slice))| slice);
         let landed = unconfirmed.into_values().map(|(slice, _)| slice);
-        let _ = exit.send(sent.chain(landed).chain(lane.owed.take().again).collect());
+        let unanswered = sent.chain(landed).chain(lane.owed.take().again);
+        // The successor opens the shortcut again, so this lane must be done with it first.
+        let flight = lane.opening.take().and_then(|opening| opening.shut());
+        let _ = exit.send(unanswered.chain(flight).collect());
     }
 }
 
@@ -195,6 +221,7 @@ fn broken(error: std::io::Error) -> Error {
 
 /// The reader never waits for the writer, or two peers that write at once would deadlock.
 struct Lane {
+    opening: Option<Opening>,
     channel: Channel,
     driver: Rc<Driver>,
     status: Arc<Status>,
@@ -204,7 +231,7 @@ struct Lane {
     sent: RefCell<Sent>,
     owed: RefCell<Owed>,
     /// Wakes the writer when `owed` grows.
-    owing: Notify,
+    owing: Arc<Notify>,
     /// How much of `TURN_BYTES` is used.
     turn: Cell<usize>,
 }
@@ -236,6 +263,23 @@ impl Lane {
         if self.turn.get() > TURN_BYTES {
             self.turn.set(0);
             self.driver.breathe().await;
+        }
+    }
+
+    /// Until that half resumes, callers may use the channel.
+    fn rest(&self, half: Direction) {
+        if let Some(opening) = &self.opening {
+            let sent = self.sent.borrow();
+            let awaits_nothing = sent.slices.is_empty() && sent.unconfirmed.is_empty();
+            opening.rest(half, awaits_nothing.then(|| sent.next_tag()));
+        }
+    }
+
+    /// The writer gives its empty buffer, for what a caller could not send.
+    fn resume(&self, half: Direction, buffer: Option<&mut Buffer>) {
+        if let Some(slice) = self.opening.as_ref().and_then(|opening| opening.resume(half, buffer))
+        {
+            self.sent.borrow_mut().insert(slice);
         }
     }
 

@@ -83,13 +83,17 @@ impl<'a> Writer<'a> {
             } else if idle {
                 self.buffer.shrink(&self.lane.driver);
                 self.pipe = None;
+                self.lane.rest(Direction::Out);
                 let slice = tokio::select! {
                     biased;
-                    Ok(slice) = self.slices.recv_async() => slice,
-                    () = self.lane.owing.notified() => continue,
+                    () = self.lane.owing.notified() => None,
+                    Ok(slice) = self.slices.recv_async() => Some(slice),
                     () = &mut stopped => return Ok(()),
                 };
-                self.request(slice).await?;
+                self.lane.resume(Direction::Out, Some(&mut self.buffer));
+                if let Some(slice) = slice {
+                    self.request(slice).await?;
+                }
             }
         }
     }
@@ -280,7 +284,9 @@ impl<'a> Writer<'a> {
         while self.scatter.remaining() > 0 || !pipe.is_empty() {
             let filled = if pipe.is_empty() { pipe.fill(&mut self.scatter) } else { Ok(()) };
             match filled.and_then(|()| socket.splice(&mut pipe, self.scatter.remaining() > 0)) {
-                Ok(moved) if moved.drained => socket.ready(Direction::Out).await.map_err(broken)?,
+                Ok(moved) if moved.drained => {
+                    self.lane.channel.ready(Direction::Out).await.map_err(broken)?
+                }
                 Ok(moved) => self.lane.share_thread(moved.bytes).await,
                 // If it is the socket that has broken, the copy will find out.
                 Err(error) => {

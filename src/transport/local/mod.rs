@@ -4,6 +4,7 @@
 //! ```text
 //! Local        an engine's part: what it allows, and what it has mapped of its peers
 //!  └─ End        one lane's: the ring, and the Unix socket that wakes it
+//!      ├─ Duplex     sends and receives
 //!      ├─ Lender     offers leased bytes, and takes them back when their gate closes
 //!      └─ Borrower   knows the peer's regions, and pulls
 //! ```
@@ -12,6 +13,7 @@
 //! cannot be pulled is declined, and its bytes then go through the ring.
 
 mod borrower;
+mod duplex;
 mod end;
 pub(crate) mod hatch;
 mod imports;
@@ -23,6 +25,7 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 
 pub(super) use borrower::{Borrower, Source};
+pub(super) use duplex::Duplex;
 pub(super) use end::End;
 pub(super) use lender::Lender;
 pub(crate) use ring::Ring;

@@ -4,7 +4,6 @@
 //! copied out before anything looks at them.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
@@ -43,8 +42,8 @@ pub(crate) struct Ring {
     base: *mut u8,
     ours: usize,
     /// Our own positions, of which the shared ones are only copies.
-    written: Cell<u64>,
-    taken: Cell<u64>,
+    written: AtomicU64,
+    taken: AtomicU64,
     witness: u128,
     /// The peer's process, as this one numbers it, or 0.
     pid: i32,
@@ -55,6 +54,8 @@ pub(crate) struct Ring {
 
 // SAFETY: `base` points into `_pages`, which belong to no thread.
 unsafe impl Send for Ring {}
+// SAFETY: it treats those pages as changed by others at any time.
+unsafe impl Sync for Ring {}
 
 /// One call's worth of a ring. It may wrap round, and so has two pieces.
 pub(super) struct Window<'a> {
@@ -176,17 +177,21 @@ impl Ring {
 
     /// `None` if the peer's position is impossible.
     pub(super) fn readable(&self) -> Option<usize> {
-        checked(self.theirs().written.read().wrapping_sub(self.taken.get()))
+        checked(self.theirs().written.read().wrapping_sub(self.taken.load(Ordering::Relaxed)))
     }
 
     /// `None` if the peer's position is impossible.
     pub(super) fn writable(&self) -> Option<usize> {
-        checked(self.written.get().wrapping_sub(self.theirs().taken.read()))
+        checked(self.written.load(Ordering::Relaxed).wrapping_sub(self.theirs().taken.read()))
             .map(|used| CAPACITY - used)
     }
 
     pub(super) fn ask_for_bytes(&self) {
         self.theirs().written.ask();
+    }
+
+    pub(super) fn stop_asking_for_bytes(&self) {
+        self.theirs().written.stop_asking();
     }
 
     pub(super) fn ask_for_room(&self) {
@@ -203,22 +208,33 @@ impl Ring {
         self.through(1 - self.ours, (&self.taken, &self.ours().taken), len, empty)
     }
 
+    /// What `read` would give. Using it takes nothing out.
+    pub(super) fn peek(&self, len: usize) -> Window<'_> {
+        self.window(1 - self.ours, self.taken.load(Ordering::Relaxed), len)
+    }
+
     fn through(
         &self,
         ring: usize,
-        (position, mark): (&Cell<u64>, &Mark),
+        (position, mark): (&AtomicU64, &Mark),
         len: usize,
         copy: impl FnOnce(&mut Window),
     ) -> (usize, bool) {
+        let start = position.load(Ordering::Relaxed);
+        let mut window = self.window(ring, start, len);
+        copy(&mut window);
+        let end = start + window.used as u64;
+        position.store(end, Ordering::Relaxed);
+        (window.used, window.used > 0 && mark.advance(end))
+    }
+
+    fn window(&self, ring: usize, position: u64, len: usize) -> Window<'_> {
         assert!(len <= CAPACITY);
         let start = self.base.wrapping_add(2 * size_of::<Side>() + ring * CAPACITY);
-        let at = position.get() as usize % CAPACITY;
+        let at = position as usize % CAPACITY;
         let first = len.min(CAPACITY - at);
         let pieces = [(start.wrapping_add(at), first), (start, len - first)];
-        let mut window = Window { pieces, used: 0, _ring: self };
-        copy(&mut window);
-        position.set(position.get() + window.used as u64);
-        (window.used, window.used > 0 && mark.advance(position.get()))
+        Window { pieces, used: 0, _ring: self }
     }
 }
 
@@ -239,6 +255,10 @@ impl Window<'_> {
         }
         self.used += done;
         done
+    }
+
+    pub(super) fn pass(&mut self) {
+        self.walk(usize::MAX, |_, _, _| {});
     }
 
     /// Gives how many of `bytes` fit.

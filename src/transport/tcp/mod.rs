@@ -6,12 +6,14 @@
 mod options;
 mod socket;
 mod splice;
+mod waits;
 
 use socket2::{Domain, Type};
 
 pub(crate) use options::socket;
-pub(super) use socket::{Socket, try_ring, watch};
+pub(super) use socket::Socket;
 pub(super) use splice::Pipe;
+pub(super) use waits::{Waits, try_ring, watch};
 
 use crate::error::{Error, Result};
 

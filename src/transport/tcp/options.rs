@@ -1,6 +1,7 @@
 //! Makes sockets with the configured options. Those that a listener accepts inherit them.
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
@@ -32,15 +33,21 @@ pub(crate) fn socket(config: &Config, address: SocketAddr) -> io::Result<TcpSock
     if config.tcp_user_timeout.is_some() {
         socket.set_tcp_user_timeout(config.tcp_user_timeout)?;
     }
-    config.tcp_syn_count.map_or(Ok(()), |count| set_syn_count(&socket, count.into()))?;
+    if let Some(count) = config.tcp_syn_count {
+        set(&socket, (libc::IPPROTO_TCP, libc::TCP_SYNCNT), count.into())?;
+    }
     Ok(TcpSocket::from_std_stream(socket.into()))
 }
 
-fn set_syn_count(socket: &Socket, count: libc::c_int) -> io::Result<()> {
+/// The socket counts as readable only from this many bytes.
+pub(super) fn set_low_water(socket: &Socket, bytes: c_int) -> io::Result<()> {
+    set(socket, (libc::SOL_SOCKET, libc::SO_RCVLOWAT), bytes)
+}
+
+/// For the options that socket2 lacks.
+fn set(socket: &Socket, (level, name): (c_int, c_int), count: c_int) -> io::Result<()> {
     let (value, len) = ((&raw const count).cast(), size_of_val(&count) as libc::socklen_t);
     // SAFETY: the kernel reads `len` bytes at `value`, which is the integer that it expects.
-    let code = unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_SYNCNT, value, len)
-    };
+    let code = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) };
     if code == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

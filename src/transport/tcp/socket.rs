@@ -1,72 +1,39 @@
-//! Receive scattered and send gathered, on io_uring or on epoll. All that knows of tokio-uring's
-//! operations is here.
+//! A lane's socket: receive scattered and send gathered. No call here waits.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::io;
-use std::mem::{ManuallyDrop, take};
-use std::os::fd::AsRawFd;
-use std::rc::Rc;
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use io_uring::types::Fd;
-use io_uring::{cqueue, opcode, squeue};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
-use tokio_uring::{OneshotOutputTransform, UnsubmittedOneshot};
 
+use super::options::set_low_water;
 use super::splice::{self, Pipe};
-use crate::config::IoDriver;
 use crate::memory::Scatter;
-use crate::transport::lane::{Buffer, Direction, Driver, Moved};
+use crate::transport::lane::{Buffer, Direction, Moved};
 
 /// The kernel takes 1,024 iovecs, and the buffer needs one.
 const MAX_SPANS: usize = 1023;
+/// More than any answer that a caller takes itself, and too little to make the kernel grow its buffer.
+const HUSHED_BYTES: libc::c_int = 20 << 10;
 
-/// Calls that cannot block are made directly, and only waiting goes through the ring. A trip through
-/// tokio-uring costs two system calls and a turn of the runtime.
 pub(in crate::transport) struct Socket {
     socket: Arc<socket2::Socket>,
-    waits: Waits,
-    sent: Cell<u64>,
+    sent: AtomicU64,
 }
 
-enum Waits {
-    Uring(Rc<Driver>),
-    Epoll(AsyncFd<Arc<socket2::Socket>>),
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
 }
 
 impl Socket {
-    pub(in crate::transport) fn new(
-        socket: Arc<socket2::Socket>,
-        driver: &Rc<Driver>,
-    ) -> io::Result<Self> {
+    pub(super) fn new(socket: Arc<socket2::Socket>) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        let waits = match driver.kind() {
-            IoDriver::Uring => Waits::Uring(Rc::clone(driver)),
-            IoDriver::Epoll => {
-                Waits::Epoll(watch(Arc::clone(&socket), Interest::READABLE | Interest::WRITABLE)?)
-            }
-        };
-        Ok(Self { socket, waits, sent: Cell::new(0) })
-    }
-
-    /// Waits until a call in this direction is worth making. Await it to the end, and make the call
-    /// before waiting again.
-    pub(in crate::transport) async fn ready(&self, direction: Direction) -> io::Result<()> {
-        match &self.waits {
-            Waits::Uring(driver) => {
-                let events = if direction == Direction::In { libc::POLLIN } else { libc::POLLOUT };
-                let entry =
-                    opcode::PollAdd::new(Fd(self.socket.as_raw_fd()), events as u32).build();
-                submit(driver, entry, ()).await.0.map(drop)
-            }
-            // An edge that is cleared before the call cannot be missed by it.
-            Waits::Epoll(socket) => {
-                socket.ready(interest(direction)).await.map(|mut edge| edge.clear_ready())
-            }
-        }
+        Ok(Self { socket, sent: AtomicU64::new(0) })
     }
 
     /// Unlike a receive, this takes no lock that arriving packets need.
@@ -95,14 +62,14 @@ impl Socket {
         let from_buffer = moved.bytes.min(own.iov_len);
         buffer.consume(from_buffer);
         scatter.advance(moved.bytes - from_buffer);
-        self.sent.set(self.sent.get() + moved.bytes as u64);
+        self.sent.fetch_add(moved.bytes as u64, Ordering::Relaxed);
         Ok(moved)
     }
 
     /// Sends what the pipe holds, as far as it can without waiting. `more` says that more will follow at once.
     pub(in crate::transport) fn splice(&self, pipe: &mut Pipe, more: bool) -> io::Result<Moved> {
         let bytes = moved(pipe.empty_into(&self.socket, more), 0)?.bytes;
-        self.sent.set(self.sent.get() + bytes as u64);
+        self.sent.fetch_add(bytes as u64, Ordering::Relaxed);
         Ok(Moved { bytes, drained: bytes == 0 })
     }
 
@@ -133,29 +100,29 @@ impl Socket {
         Ok(moved)
     }
 
-    /// Waits for the peer, and then receives up to `room` bytes, or none. Await it to the end.
-    pub(in crate::transport) async fn wait_and_receive(
-        &self,
-        buffer: &mut Buffer,
-        room: usize,
-    ) -> io::Result<Moved> {
-        if let Waits::Uring(driver) = &self.waits {
-            let to = buffer.bytes.spare_capacity_mut()[..room].as_mut_ptr().cast();
-            let entry = opcode::Recv::new(Fd(self.socket.as_raw_fd()), to, room as u32).build();
-            // The operation owns the buffer until it completes. A dying tokio-uring runtime frees an
-            // operation's data before it cancels the operation, so on that path the buffer must leak.
-            let (result, kept) = submit(driver, entry, ManuallyDrop::new(take(buffer))).await;
-            *buffer = ManuallyDrop::into_inner(kept);
-            let moved = moved(result, room)?;
-            // SAFETY: the kernel wrote that much of the spare capacity.
-            unsafe { buffer.bytes.set_len(buffer.bytes.len() + moved.bytes) };
-            // Older kernels will not wait in a receive on a non-blocking socket.
-            if moved.bytes > 0 {
-                return Ok(moved);
-            }
+    /// Gives up to `most` bytes in `out`, and leaves them in the socket.
+    pub(in crate::transport) fn peek(&self, out: &mut Vec<u8>, most: usize) -> io::Result<()> {
+        out.clear();
+        out.reserve(most);
+        let len = moved(self.socket.peek(&mut out.spare_capacity_mut()[..most]), most)?.bytes;
+        // SAFETY: the kernel wrote that much of the spare capacity.
+        unsafe { out.set_len(len) };
+        Ok(())
+    }
+
+    /// Takes out the bytes that `peek` gave in `seen`.
+    pub(in crate::transport) fn skip(&self, seen: &mut [u8]) -> io::Result<()> {
+        match io::Read::read(&mut &*self.socket, seen) {
+            Ok(len) if len == seen.len() => Ok(()),
+            // The stream may now stand within a frame, so nobody may read on.
+            _ => self.socket.shutdown(Shutdown::Both).and(Err(io::ErrorKind::UnexpectedEof.into())),
         }
-        self.ready(Direction::In).await?;
-        self.receive(&mut Scatter::default(), buffer, room)
+    }
+
+    /// While it is hushed, a short answer wakes nobody. Afterwards the kernel tells of what is left.
+    pub(in crate::transport) fn hush(&self, hushed: bool) {
+        // Where the option is refused both ways, the lane only wakes for nothing.
+        let _ = set_low_water(&self.socket, if hushed { HUSHED_BYTES } else { 1 });
     }
 
     /// # Safety
@@ -166,7 +133,7 @@ impl Socket {
         let result = unsafe {
             let mut header: libc::msghdr = std::mem::zeroed();
             (header.msg_iov, header.msg_iovlen) = (iovecs.as_ptr().cast_mut(), iovecs.len() as _);
-            let fd = self.socket.as_raw_fd();
+            let fd = self.as_raw_fd();
             match direction {
                 Direction::In => libc::recvmsg(fd, &raw mut header, 0),
                 Direction::Out => libc::sendmsg(fd, &raw const header, libc::MSG_NOSIGNAL),
@@ -178,7 +145,7 @@ impl Socket {
 
     /// The position in the stream that we have sent up to.
     pub(in crate::transport) fn sent(&self) -> u64 {
-        self.sent.get()
+        self.sent.load(Ordering::Relaxed)
     }
 
     /// The position up to which our kernel has let go of what we sent.
@@ -202,7 +169,7 @@ impl Socket {
     }
 }
 
-fn moved(result: io::Result<usize>, asked: usize) -> io::Result<Moved> {
+pub(super) fn moved(result: io::Result<usize>, asked: usize) -> io::Result<Moved> {
     match result {
         Ok(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the peer")),
         Ok(bytes) => Ok(Moved { bytes, drained: bytes < asked }),
@@ -213,47 +180,4 @@ fn moved(result: io::Result<usize>, asked: usize) -> io::Result<Moved> {
         }
         Err(error) => Err(error),
     }
-}
-
-/// Registers a socket with this thread's epoll.
-pub(in crate::transport) fn watch(
-    socket: Arc<socket2::Socket>,
-    interest: Interest,
-) -> io::Result<AsyncFd<Arc<socket2::Socket>>> {
-    // SAFETY: the `Arc` keeps the descriptor open, and nothing replaces it.
-    Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
-}
-
-fn interest(direction: Direction) -> Interest {
-    if direction == Direction::In { Interest::READABLE } else { Interest::WRITABLE }
-}
-
-async fn submit<D: Unpin + 'static>(
-    driver: &Driver,
-    entry: squeue::Entry,
-    data: D,
-) -> (io::Result<usize>, D) {
-    struct HandBack<D>(std::marker::PhantomData<D>);
-
-    impl<D> OneshotOutputTransform for HandBack<D> {
-        type Output = (i32, D);
-        type StoredData = D;
-
-        fn transform_oneshot_output(self, data: D, completion: cqueue::Entry) -> (i32, D) {
-            (completion.result(), data)
-        }
-    }
-
-    let operation = UnsubmittedOneshot::new(data, HandBack(std::marker::PhantomData), entry);
-    let (result, data) = driver.through_ring(operation.submit()).await;
-    (usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)), data)
-}
-
-/// Receives a byte through the ring, since a sandbox may allow rings and refuse their socket calls.
-pub(in crate::transport) async fn try_ring(driver: &Rc<Driver>) -> io::Result<()> {
-    let (near, mut far) = std::os::unix::net::UnixStream::pair()?;
-    io::Write::write_all(&mut far, &[0])?;
-    let mut buffer = Buffer::default();
-    buffer.bytes.reserve(1);
-    Socket::new(Arc::new(near.into()), driver)?.wait_and_receive(&mut buffer, 1).await.map(drop)
 }

@@ -30,8 +30,7 @@ pub(super) struct Reader<'a> {
     pledges: Option<&'a Pledges<'a>>,
     /// The payload under way was sent by reference.
     by_reference: bool,
-    /// Only the lane of short transfers has it.
-    spin: Option<Spin>,
+    spin: Spin,
     turns: u64,
 }
 
@@ -49,13 +48,13 @@ enum Landing {
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(lane: &'a Lane, pledges: Option<&'a Pledges<'a>>, spins: bool) -> Self {
+    pub(super) fn new(lane: &'a Lane, pledges: Option<&'a Pledges<'a>>) -> Self {
         Self {
             lane,
             pledges,
             by_reference: false,
             turns: 0,
-            spin: spins.then(Spin::default),
+            spin: Spin::default(),
             buffer: Buffer::default(),
             scatter: Scatter::default(),
             waiting_since: None,
@@ -67,7 +66,7 @@ impl<'a> Reader<'a> {
     pub(super) async fn run(&mut self) -> Result<()> {
         loop {
             self.buffer.shrink(&self.lane.driver);
-            self.await_frame().await?;
+            self.await_frame().await;
             let header = self.next_header().await?;
             match header.kind {
                 Kind::Write => self.take_write(header).await?,

@@ -7,7 +7,7 @@ use super::Reader;
 use crate::error::{Error, Result};
 use crate::memory::Scatter;
 use crate::transport::lane::buffer::SMALL;
-use crate::transport::lane::{Lane, broken};
+use crate::transport::lane::{Direction, Lane, broken};
 
 /// While one frame takes longer than this to arrive, its sender is told that it is moving.
 const SIGN_OF_LIFE: Duration = Duration::from_millis(20);
@@ -27,15 +27,18 @@ pub(super) enum Call {
 impl Reader<'_> {
     /// On the lane of short transfers, waits until a frame begins. It spins while that pays, which also
     /// keeps the thread awake for the connection's actor.
-    pub(super) async fn await_frame(&mut self) -> Result<()> {
-        let Some(mut spin) = self.spin.filter(|_| self.drained && self.buffer.len() == 0) else {
-            return Ok(());
-        };
-        let (Lane { channel, driver, .. }, began) = (self.lane, Instant::now());
+    pub(super) async fn await_frame(&mut self) {
+        let Lane { opening: Some(opening), channel, driver, .. } = self.lane else { return };
+        if !self.drained || self.buffer.len() > 0 {
+            return;
+        }
+        self.lane.rest(Direction::In);
+        let (spin, began) = (&mut self.spin, Instant::now());
         let mut now = began;
         // Our answers leave first. Other tasks wait for a turn, in which a caller may add to their work.
         let mut must_glance = self.lane.owed.borrow().has_requests();
-        while self.drained && spin.goes_on(began, now) {
+        // A caller that looks for its own answer needs the core more.
+        while self.drained && spin.goes_on(began, now) && !opening.is_hushed() {
             if must_glance {
                 driver.glance().await;
                 now = Instant::now();
@@ -46,13 +49,13 @@ impl Reader<'_> {
             must_glance = driver.runnable.any() || self.turns.is_multiple_of(TURNS_PER_GLANCE);
             self.drained = !channel.has_news();
         }
-        if self.drained {
-            self.fill(1).await?;
+        while self.drained {
+            // What woke us may have been a caller's. An error shows again in the receive.
+            self.drained = channel.ready(Direction::In).await.is_ok() && !channel.has_news();
             now = Instant::now();
         }
         spin.waited(now - began);
-        self.spin = Some(spin);
-        Ok(())
+        self.lane.resume(Direction::In, None);
     }
 
     /// Reads little further than `len`, since a payload that follows may be bound straight for its place.
