@@ -10,11 +10,10 @@ use std::time::{Duration, Instant};
 
 use futures::future::{self, FutureExt};
 use parking_lot::{Mutex, RwLock};
-use tokio_util::sync::CancellationToken;
 use towline::{Access, Batch, Connection, Descriptor, Error, ErrorKind, Result};
 
 use crate::ranges::Ranges;
-use crate::{Entry, Registry, in_block, invalid, unless_stopped};
+use crate::{Entry, Registry, Stop, in_block, invalid};
 
 /// Up to this long, a round trip more would show.
 const SHORT_BYTES: u64 = 1 << 20;
@@ -234,12 +233,12 @@ impl Peer {
     }
 
     /// Moves the blocks. Once it has ended, for whatever reason, the local ones are quiet; so to give
-    /// up, use `stop` and go on polling.
+    /// up, give `stop` and go on polling.
     pub async fn transfer(
         &self,
         registry: &Registry,
         request: &Request<impl AsRef<[u64]>>,
-        stop: &CancellationToken,
+        stop: &Stop,
     ) -> Result<()> {
         request.check()?;
         let attempt = async |batch| {
@@ -247,18 +246,14 @@ impl Peer {
             if let Some(deadline) = request.deadline {
                 transfer = transfer.deadline(deadline);
             }
-            stop.run_until_cancelled(&mut transfer).await;
-            transfer.cancel();
+            if stop.unless_given(&mut transfer).await.is_err() {
+                transfer.cancel();
+            }
             transfer.await.map(drop)
         };
         if request.bytes() <= SHORT_BYTES {
             let known = self.known();
-            let batch = match known.batch(registry, request)?.filter(|_| !stop.is_cancelled()) {
-                Some(batch) => batch,
-                None => {
-                    Box::pin(unless_stopped(stop, self.resolve(&known, registry, request))).await?
-                }
-            };
+            let batch = stop.unless_given(self.resolve(&known, registry, request)).await?;
             let (sent_at, outcome) = (Instant::now(), attempt(batch).await);
             match outcome.as_ref().map_err(Error::kind) {
                 Err(ErrorKind::PeerRestarted) => {}
@@ -270,7 +265,6 @@ impl Peer {
                 _ => return outcome,
             }
         }
-        // Boxed, as above: malloc is much slower for a future of more than 1 KiB.
-        attempt(Box::pin(unless_stopped(stop, self.resolve_afresh(registry, request))).await?).await
+        attempt(stop.unless_given(self.resolve_afresh(registry, request)).await?).await
     }
 }

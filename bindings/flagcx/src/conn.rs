@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
 use parking_lot::Mutex;
-use tokio_util::sync::CancellationToken;
 use towline::{Batch, Blocks, Connection, Error, ErrorKind, Region, Result, Transfer};
-use towline_bindings::{Direction, Node, Peer, Request, Status, Table, in_block};
+use towline_bindings::{Direction, Node, Peer, Request, Status, Stop, Table, in_block};
 
 use crate::desc::{Desc, offset_in};
 use crate::failures::Failures;
@@ -177,7 +176,7 @@ impl Conn {
         if request.bytes() == 0 {
             return Ok(());
         }
-        let never = CancellationToken::new();
+        let never = Stop::default();
         let mut transfer = pin!(self.peer.transfer(&self.node.registry, &request, &never));
         towline::wait_for(&mut transfer, Duration::MAX).expect("there is no limit")
     }

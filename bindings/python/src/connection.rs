@@ -1,3 +1,5 @@
+use std::hash::{Hash, Hasher};
+
 use pyo3::prelude::*;
 
 use crate::batch::{Batch, message};
@@ -6,18 +8,29 @@ use crate::fork::OfProcess;
 use crate::numbers::Numbers;
 use crate::operation::Operation;
 use crate::region::{Region, access};
-use crate::transfer::Transfer;
+use crate::transfer::{Held, Transfer};
 
 /// In the order of `towline.Stats`.
 type Stats = (Option<String>, u64, u64, u64, u64, u64, f64, f64, f64);
 
 #[pyclass(frozen, eq, hash, module = "towline._native")]
-#[derive(PartialEq, Eq, Hash)]
-pub(crate) struct Connection(OfProcess<towline::Connection>);
+pub(crate) struct Connection(OfProcess<towline::Connection>, Held);
+
+impl PartialEq for Connection {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+impl Hash for Connection {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}
 
 impl Connection {
     pub(crate) fn new(connection: towline::Connection) -> Self {
-        Self(OfProcess::new(connection))
+        Self(OfProcess::new(connection), Held::default())
     }
 }
 
@@ -68,7 +81,7 @@ impl Connection {
         let batch =
             if keep { batch.0.lock().clone() } else { std::mem::take(&mut *batch.0.lock()) };
         let batch = notice.into_iter().fold(batch.for_direction(writes)?, towline::Batch::notify);
-        Ok(Transfer::new(
+        Ok(self.1.add(
             if writes { connection.write(batch) } else { connection.read(batch) },
             timeout,
             true,
@@ -82,7 +95,7 @@ impl Connection {
         lengths: Option<Numbers>,
         timeout: Option<f64>,
     ) -> PyResult<Transfer> {
-        Ok(Transfer::new(self.0.get()?.send(message(region, &offsets, lengths)?), timeout, true))
+        Ok(self.1.add(self.0.get()?.send(message(region, &offsets, lengths)?), timeout, true))
     }
 
     fn recv(
@@ -92,11 +105,15 @@ impl Connection {
         lengths: Option<Numbers>,
         timeout: Option<f64>,
     ) -> PyResult<Transfer> {
-        Ok(Transfer::new(self.0.get()?.recv(message(region, &offsets, lengths)?), timeout, false))
+        Ok(self.1.add(self.0.get()?.recv(message(region, &offsets, lengths)?), timeout, false))
     }
 
     fn notify(&self, payload: &[u8], timeout: Option<f64>) -> PyResult<Transfer> {
-        Ok(Transfer::new(self.0.get()?.notify(payload), timeout, true))
+        Ok(self.1.add(self.0.get()?.notify(payload), timeout, true))
+    }
+
+    fn held(&self) -> PyResult<Vec<Transfer>> {
+        self.0.get().map(|_| self.1.all())
     }
 
     fn flush(&self) -> PyResult<Operation> {

@@ -5,6 +5,7 @@
 //! can exit with transfers in flight.
 
 mod batch;
+mod blocking;
 mod connection;
 mod descriptor;
 mod doorbell;

@@ -8,13 +8,12 @@ use futures::executor::block_on;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tokio_util::sync::CancellationToken;
 use towline::{ConnectionState, Error, ErrorKind, Notification, Result};
 use towline_bindings::{
-    Direction, Node, Overlap, Peer, Place, Request, Status, listen_everywhere, unless_stopped,
-    with_brackets,
+    Direction, Node, Overlap, Peer, Place, Request, Status, Stop, listen_everywhere, with_brackets,
 };
 
+use crate::blocking;
 use crate::errors::{OrRaise, invalid};
 use crate::fork::OfProcess;
 use crate::numbers::Numbers;
@@ -33,13 +32,9 @@ fn is_connected(peer: &Peer) -> bool {
 }
 
 impl Inner {
-    fn connected(&self, name: &str) -> Option<Arc<Peer>> {
-        self.peers.lock().get(name).filter(|peer| is_connected(peer)).cloned()
-    }
-
     async fn peer(&self, name: &str) -> Result<Arc<Peer>> {
-        if let Some(peer) = self.connected(name) {
-            return Ok(peer);
+        if let Some(peer) = self.peers.lock().get(name).filter(|peer| is_connected(peer)) {
+            return Ok(Arc::clone(peer));
         }
         // Peers come back under other names, so the lost ones must not pile up.
         self.peers.lock().retain(|_, peer| is_connected(peer));
@@ -167,20 +162,19 @@ impl Mooncake {
 
     fn transfer(
         &self,
-        target: String,
+        py: Python<'_>,
+        target: &str,
         writes: bool,
         lists: (Numbers, Numbers, Numbers),
         notice: Option<Vec<u8>>,
-    ) -> PyResult<Operation> {
-        let inner = Arc::clone(self.inner.get()?);
+    ) -> PyResult<()> {
+        let (inner, stop) = (self.inner.get()?, Stop::default());
         let request = inner.request(writes, lists.into(), notice)?;
-        Ok(Operation::stoppable(async move |stop| {
-            let peer = match inner.connected(&target) {
-                Some(peer) => peer,
-                None => Box::pin(unless_stopped(&stop, inner.peer(&target))).await?,
-            };
+        let transfer = async {
+            let peer = stop.unless_given(inner.peer(target)).await?;
             peer.transfer(&inner.node.registry, &request, &stop).await
-        }))
+        };
+        blocking::block_on(py, transfer, None, || stop.give())
     }
 
     /// Gives the transfer's id, once there is a connection.
@@ -194,9 +188,8 @@ impl Mooncake {
         let request = inner.request(writes, lists.into(), None)?;
         Ok(Operation::new(async move {
             let (peer, own) = (inner.peer(&target).await?, Arc::clone(&inner));
-            let transfer = async move {
-                peer.transfer(&own.node.registry, &request, &CancellationToken::new()).await
-            };
+            let transfer =
+                async move { peer.transfer(&own.node.registry, &request, &Stop::default()).await };
             Ok(inner.node.tickets.issue(|_| transfer).await)
         }))
     }

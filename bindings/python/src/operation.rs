@@ -1,29 +1,27 @@
 //! A Rust future, for one Python thread or task to wait for.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
 
-use futures::future::{BoxFuture, FutureExt, MaybeDone};
+use futures::future::{BoxFuture, FutureExt, MaybeDone, TryFutureExt};
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use tokio_util::sync::CancellationToken;
+use towline_bindings::{Stop, invalid};
 
+use crate::blocking::block_on;
 use crate::doorbell::Doorbell;
-use crate::errors::{OrRaise, invalid};
+use crate::errors::OrRaise;
 use crate::fork::OfProcess;
 
-/// How long Ctrl-C may go unnoticed.
-const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
-
 type Output = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
-type State = Mutex<MaybeDone<BoxFuture<'static, Output>>>;
+type State = Mutex<MaybeDone<BoxFuture<'static, towline::Result<Output>>>>;
 
 #[pyclass(frozen, generic, module = "towline._native")]
 pub(crate) struct Operation {
     state: OfProcess<State>,
-    stop: CancellationToken,
+    stop: Arc<Stop>,
 }
 
 impl Operation {
@@ -32,18 +30,18 @@ impl Operation {
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
-        Self::stoppable(async |stop| towline_bindings::unless_stopped(&stop, future).await)
+        Self::stoppable(async |stop| stop.unless_given(future).await)
     }
 
-    /// For one that must be polled to its end, which the token hastens.
-    pub(crate) fn stoppable<T, F>(start: impl FnOnce(CancellationToken) -> F) -> Self
+    /// For one that must be polled to its end, which `Stop` hastens.
+    pub(crate) fn stoppable<T, F>(start: impl FnOnce(Arc<Stop>) -> F) -> Self
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
         F: Future<Output = towline::Result<T>> + Send + 'static,
     {
-        let stop = CancellationToken::new();
-        let future = start(stop.clone())
-            .map(|outcome| -> Output { Box::new(|py| outcome.or_raise()?.into_py_any(py)) });
+        let stop = Arc::<Stop>::default();
+        let future =
+            start(stop.clone()).map_ok(|value| -> Output { Box::new(|py| value.into_py_any(py)) });
         Self { state: OfProcess::new(Mutex::new(MaybeDone::Future(future.boxed()))), stop }
     }
 
@@ -60,22 +58,17 @@ fn advance(state: &State, cx: &mut Context<'_>) -> Poll<()> {
     }
 }
 
+fn take_output(state: &State) -> towline::Result<Output> {
+    let output = Pin::new(&mut *state.lock()).take_output();
+    output.unwrap_or_else(|| Err(invalid("the operation has no result")))
+}
+
 #[pymethods]
 impl Operation {
-    /// Blocks without the GIL. False if it has not ended after `seconds`.
-    fn wait(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
-        let (state, began) = (self.state.get()?, Instant::now());
-        let limit = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
-        let mut ended = std::future::poll_fn(|cx| advance(state, cx));
-        loop {
-            let rest = limit.saturating_sub(began.elapsed());
-            let has_ended =
-                py.detach(|| towline::wait_for(&mut ended, rest.min(SIGNAL_PERIOD))).is_some();
-            if has_ended || rest <= SIGNAL_PERIOD {
-                return Ok(has_ended);
-            }
-            py.check_signals()?;
-        }
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+        let state = self.state.get()?;
+        let ended = std::future::poll_fn(|cx| advance(state, cx)).map(|()| take_output(state));
+        block_on(py, ended, timeout, || self.stop.give())?(py)
     }
 
     /// If it has not ended, the doorbell will ring with `token` when it may have.
@@ -83,13 +76,12 @@ impl Operation {
         Ok(advance(self.state.get()?, &mut Context::from_waker(&doorbell.waker(token))).is_ready())
     }
 
-    /// Makes it end soon.
+    /// Makes it end soon, if it is polled again.
     fn stop(&self) {
-        self.stop.cancel();
+        self.stop.give();
     }
 
     fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let output = Pin::new(&mut *self.state.get()?.lock()).take_output();
-        output.ok_or_else(|| invalid("the operation has no result"))?(py)
+        take_output(self.state.get()?).or_raise()?(py)
     }
 }

@@ -1,5 +1,5 @@
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tokio::sync::Notify;
 
+use crate::blocking::block_on;
 use crate::errors::OrRaise;
 use crate::fork::OfProcess;
 use crate::operation::Operation;
@@ -69,12 +70,17 @@ impl Drop for Running {
 #[pyclass(frozen, module = "towline._native")]
 pub(crate) struct Transfer(OfProcess<Arc<Running>>);
 
-impl Transfer {
-    pub(crate) fn new(
+/// The transfers of a connection that Python may still hold. Those that it has dropped are detached.
+#[derive(Default)]
+pub(crate) struct Held(Mutex<Vec<Weak<Running>>>);
+
+impl Held {
+    pub(crate) fn add(
+        &self,
         transfer: towline::Transfer,
         timeout: Option<f64>,
         outlives_handle: bool,
-    ) -> Self {
+    ) -> Transfer {
         let transfer = match timeout {
             Some(seconds) => {
                 transfer.timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
@@ -82,17 +88,38 @@ impl Transfer {
             None => transfer,
         };
         let (transfer, is_unreported) = (Mutex::new(Some(transfer)), outlives_handle.into());
-        Self(OfProcess::new(Arc::new(Running { transfer, is_unreported, waiters: Arc::default() })))
+        let running = Arc::new(Running { transfer, is_unreported, waiters: Arc::default() });
+        let mut held = self.0.lock();
+        if held.len() == held.capacity() {
+            held.retain(|running| running.strong_count() > 0);
+            let alive = held.len();
+            held.shrink_to(2 * alive + 1);
+            held.reserve_exact(alive + 1);
+        }
+        held.push(Arc::downgrade(&running));
+        Transfer(OfProcess::new(running))
+    }
+
+    pub(crate) fn all(&self) -> Vec<Transfer> {
+        self.0.lock().iter().filter_map(Weak::upgrade).map(OfProcess::new).map(Transfer).collect()
     }
 }
 
 #[pymethods]
 impl Transfer {
-    /// Stopping it cancels the transfer.
+    /// An interruption cancels it.
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<u64> {
+        let running = self.0.get()?;
+        let outcome =
+            running.outcome().inspect(|_| running.is_unreported.store(false, Ordering::Relaxed));
+        block_on(py, outcome, timeout, || running.cancel())
+    }
+
+    /// The same for asyncio. Stopping it cancels the transfer.
     fn outcome(&self) -> PyResult<Operation> {
         let running = Arc::clone(self.0.get()?);
         Ok(Operation::stoppable(async move |stop| {
-            if stop.run_until_cancelled(running.outcome()).await.is_none() {
+            if stop.unless_given(running.outcome()).await.is_err() {
                 running.cancel();
             }
             running.is_unreported.store(false, Ordering::Relaxed);

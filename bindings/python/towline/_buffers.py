@@ -35,13 +35,14 @@ def numbers(value: Numbers) -> Numbers:
     if isinstance(value, (list, int)):
         return value
     array: Any = value
-    if _is_a(array, "numpy", "ndarray") and array.ndim == 1 and array.dtype.kind in "iu":
+    is_array = _is_a(value, "numpy", "ndarray")
+    if is_array and array.ndim == 1 and array.dtype.kind in "iu":
         return value
     if isinstance(value, Set | Mapping | bytes) or _is_mask(value):
         raise TypeError("expected integers in order, not a set, map or mask")
     if getattr(value, "ndim", 1) > 1:
         raise TypeError("expected an array of one dimension; use reshape(-1)")
-    if _is_a(value, "numpy", "ndarray"):
+    if is_array:
         return value
     if hasattr(value, "tolist"):
         return numbers(value.tolist())

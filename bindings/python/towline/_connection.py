@@ -1,4 +1,3 @@
-import weakref
 from dataclasses import dataclass
 from typing import Self
 
@@ -75,7 +74,6 @@ class Connection:
     def __init__(self, native: _native.Connection, engine: object) -> None:
         self._native = native
         self._engine = engine
-        self._transfers: weakref.WeakValueDictionary[int, Transfer] = weakref.WeakValueDictionary()
 
     @property
     def peer_id(self) -> str | None:
@@ -94,11 +92,6 @@ class Connection:
     def stats(self) -> Stats:
         return Stats(*self._native.stats())
 
-    def _track(self, native: _native.Transfer) -> Transfer:
-        transfer = Transfer(native, self)
-        self._transfers[id(transfer)] = transfer
-        return transfer
-
     def _start(
         self,
         writes: bool,
@@ -108,7 +101,7 @@ class Connection:
         timeout: float | None,
     ) -> Transfer:
         notice = None if notify is None else payload(notify)
-        return self._track(self._native.start(writes, batch, keep, notice, seconds(timeout)))
+        return Transfer(self._native.start(writes, batch, keep, notice, seconds(timeout)), self)
 
     def write(
         self,
@@ -194,7 +187,7 @@ class Connection:
         """Sends blocks as one message. It succeeds once they are in the peer's `recv`."""
         blocks = numbers(offsets), _lengths(lengths)
         started = self._native.send(native_region(region), *blocks, seconds(timeout))
-        return self._track(started)
+        return Transfer(started, self)
 
     def recv(
         self,
@@ -207,26 +200,21 @@ class Connection:
         """Receives the next message into blocks, and gives its length. It may wait for ever."""
         blocks = numbers(offsets), _lengths(lengths)
         started = self._native.recv(native_region(region), *blocks, seconds(timeout))
-        return self._track(started)
+        return Transfer(started, self)
 
     def notify(self, message: Payload, *, timeout: float | None = None) -> Transfer:
         """Sends a notification of up to 64 KiB. It does not wait for unfinished transfers."""
-        return self._track(self._native.notify(payload(message), seconds(timeout)))
-
-    def _held(self) -> list[_native.Transfer]:
-        # This list is made in one step, so other threads may go on starting transfers.
-        alive = (reference() for reference in self._transfers.valuerefs())
-        return [transfer._native for transfer in alive if transfer is not None]
+        return Transfer(self._native.notify(payload(message), seconds(timeout)), self)
 
     def flush(self) -> None:
         """Waits for all that has been started, and raises a failure that nobody has waited for."""
-        held = self._held()
+        held = self._native.held()
         wait(self._native.flush())
         for transfer in held:
             transfer.report()
 
     async def flush_async(self) -> None:
-        held = self._held()
+        held = self._native.held()
         await wait_async(self._native.flush())
         for transfer in held:
             transfer.report()

@@ -4,8 +4,8 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NamedTuple
 
 from . import _native
-from ._errors import Error, TimedOutError
-from ._waiting import wait, wait_async
+from ._errors import Error, InvalidInputError, TimedOutError
+from ._waiting import seconds, wait, wait_async
 
 
 class Progress(NamedTuple):
@@ -30,7 +30,15 @@ class Transfer(Coroutine[Any, None, int]):
 
     def wait(self, timeout: float | None = None) -> int:
         """Blocks until it ends. After `timeout` seconds it is cancelled, with `TimedOutError`."""
-        return wait(self._native.outcome(), timeout)
+        try:
+            return self._native.wait(None if timeout is None else seconds(timeout))
+        except InvalidInputError:
+            # It may be the timeout that is bad, and the transfer still running.
+            with contextlib.suppress(Error):
+                self._native.wait(0)
+            raise
+        finally:
+            _native.take_released()
 
     def __await__(self) -> Generator[Any, None, int]:
         return (yield from wait_async(self._native.outcome()).__await__())

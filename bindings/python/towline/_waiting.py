@@ -11,7 +11,7 @@ import math
 import weakref
 from typing import SupportsFloat, TypeVar
 
-from ._errors import CancelledError, InvalidInputError, error_of
+from ._errors import InvalidInputError
 from ._native import Doorbell, Operation, take_released
 
 T = TypeVar("T")
@@ -27,20 +27,10 @@ def seconds(timeout: float | None) -> float | None:
 
 
 def wait(operation: Operation[T], timeout: float | None = None) -> T:
-    has_ended = False
     try:
-        has_ended = operation.wait(math.inf if timeout is None else seconds(timeout) or 0)
+        return operation.wait(seconds(timeout))
     finally:
-        if not has_ended:
-            operation.stop()
-            operation.wait(math.inf)
-    take_released()
-    try:
-        return operation.result()
-    except CancelledError:
-        if has_ended:
-            raise
-    raise error_of("timed_out", f"timed out after {timeout} s")
+        take_released()
 
 
 class _Porter:

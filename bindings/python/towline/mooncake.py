@@ -179,7 +179,24 @@ class TransferEngine:
     def get_notifies(self) -> list[TransferNotify]:
         return [_unpack(notice) for notice in self._started.notices()] if self._started else []
 
-    @_fails_with(-1)
+    def _transfer(
+        self,
+        target: str,
+        writes: bool,
+        here: Numbers,
+        there: Numbers,
+        lengths: Numbers,
+        notice: bytes | None = None,
+    ) -> int:
+        # A decorator would add a tenth to a short transfer's time.
+        try:
+            lists = numbers(here), numbers(there), numbers(lengths)
+            self._engine.transfer(target, writes, lists, notice)
+        except Error as error:
+            _log.error("batch_transfer_sync: %s", error)
+            return -1
+        return 0
+
     def batch_transfer_sync(
         self,
         target_hostname: str,
@@ -192,10 +209,10 @@ class TransferEngine:
         nic_hint: str = "",
     ) -> int:
         """0 means that the bytes are in place, and -1 that the local blocks are quiet."""
-        lists = numbers(buffers), numbers(peer_buffer_addresses), numbers(lengths)
         notice = None if notify is None else _pack(notify)
-        wait(self._engine.transfer(target_hostname, _writes(opcode), lists, notice))
-        return 0
+        return self._transfer(
+            target_hostname, _writes(opcode), buffers, peer_buffer_addresses, lengths, notice
+        )
 
     def batch_transfer_sync_write(
         self,
@@ -206,9 +223,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self.batch_transfer_sync(
-            target_hostname, buffers, peer_buffer_addresses, lengths, Write
-        )
+        return self._transfer(target_hostname, True, buffers, peer_buffer_addresses, lengths)
 
     def batch_transfer_sync_read(
         self,
@@ -219,9 +234,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self.batch_transfer_sync(
-            target_hostname, buffers, peer_buffer_addresses, lengths, Read
-        )
+        return self._transfer(target_hostname, False, buffers, peer_buffer_addresses, lengths)
 
     def transfer_sync(
         self,
@@ -247,7 +260,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self.transfer_sync(target_hostname, buffer, peer_buffer_address, length, Write)
+        return self._transfer(target_hostname, True, [buffer], [peer_buffer_address], [length])
 
     def transfer_sync_read(
         self,
@@ -258,7 +271,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self.transfer_sync(target_hostname, buffer, peer_buffer_address, length, Read)
+        return self._transfer(target_hostname, False, [buffer], [peer_buffer_address], [length])
 
     @_fails_with(0)
     def batch_transfer_async(

@@ -14,13 +14,16 @@ mod writer;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
+use std::future::poll_fn;
 use std::net::Shutdown;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Poll;
 
 use futures::FutureExt;
-use futures::future::OptionFuture;
+use futures::future::{OptionFuture, maybe_done};
 use slab::Slab;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -195,10 +198,9 @@ impl Task {
         // The reader comes last, since it may spin.
         tokio::join!(
             biased;
-            writer.run().map(report),
             OptionFuture::from(local),
             OptionFuture::from(pledged),
-            reader.run().map(report),
+            lane.join_halves(writer.run().map(report), reader.run().map(report)),
         );
         drop((reader, writer));
         drop(pledges);
@@ -257,6 +259,23 @@ impl Owed {
 }
 
 impl Lane {
+    /// What the reader has just asked of the writer leaves without another turn of the runtime.
+    async fn join_halves(
+        &self,
+        writer: impl Future<Output = ()>,
+        reader: impl Future<Output = ()>,
+    ) {
+        let (mut writer, mut reader) = (pin!(maybe_done(writer)), pin!(maybe_done(reader)));
+        let both = poll_fn(|cx| {
+            let (mut written, read) = (writer.as_mut().poll(cx), reader.as_mut().poll(cx));
+            if self.owed.borrow().has_requests() {
+                written = writer.as_mut().poll(cx);
+            }
+            if read.is_ready() { written } else { Poll::Pending }
+        });
+        both.await
+    }
+
     /// Accounts for a call that moved `bytes`.
     async fn share_thread(&self, bytes: usize) {
         self.turn.set(self.turn.get() + CALL_BYTES + bytes);

@@ -1,0 +1,53 @@
+//! Blocks a Python thread on a future, without the GIL.
+
+use std::pin::{Pin, pin};
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+use towline::{Error, ErrorKind};
+
+use crate::errors::{OrRaise, exception};
+
+/// How long Ctrl-C may go unnoticed.
+const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
+
+/// After a timeout or a signal it calls `stop` and sees the future end, so that after any exception
+/// nothing touches the caller's memory.
+pub(crate) fn block_on<T: Send>(
+    py: Python<'_>,
+    future: impl Future<Output = towline::Result<T>> + Send,
+    timeout: Option<f64>,
+    stop: impl FnOnce(),
+) -> PyResult<T> {
+    let mut future = pin!(future);
+    let due = timeout
+        .and_then(|seconds| Instant::now().checked_add(Duration::try_from_secs_f64(seconds).ok()?));
+    let interruption = match wait_until(py, &mut future, due) {
+        Ok(Some(outcome)) => return outcome.or_raise(),
+        other => other.err(),
+    };
+    stop();
+    let outcome = wait_until(py, &mut future, None)?.expect("there is no limit");
+    match (interruption, outcome, timeout) {
+        (Some(interruption), ..) => Err(interruption),
+        (_, Err(error), Some(seconds)) if error.kind() == ErrorKind::Cancelled => {
+            Err(exception(&Error::new(ErrorKind::TimedOut, format!("timed out after {seconds} s"))))
+        }
+        (_, outcome, _) => outcome.or_raise(),
+    }
+}
+
+fn wait_until<T: Send>(
+    py: Python<'_>,
+    future: &mut Pin<&mut (impl Future<Output = T> + Send)>,
+    due: Option<Instant>,
+) -> PyResult<Option<T>> {
+    loop {
+        let rest = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+        let output = py.detach(|| towline::wait_for(future, rest.min(SIGNAL_PERIOD)));
+        if output.is_some() || rest <= SIGNAL_PERIOD {
+            return Ok(output);
+        }
+        py.check_signals()?;
+    }
+}
