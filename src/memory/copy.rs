@@ -48,18 +48,27 @@ impl Streaming {
                     prefetch_line(from.wrapping_add(line + STREAM_AHEAD));
                 }
                 // SAFETY: the line is within both ranges, and `to` is aligned as `movntdq` requires.
-                // Assembly is as opaque to the compiler as the foreign function above.
+                // Assembly is as opaque to the compiler as the foreign function above. All the loads
+                // come first: one that follows a store to the same place in another page waits for
+                // it, which made the copy up to 15 times slower.
                 unsafe {
                     std::arch::asm!(
-                        ".irp at, 0, 16, 32, 48",
-                        "movdqu {part}, [{from} + \\at]",
-                        "movntdq [{to} + \\at], {part}",
-                        ".endr",
-                        from = in(reg) from.add(line),
-                        to = in(reg) to.add(line),
-                        part = out(xmm_reg) _,
-                        options(nostack, preserves_flags),
-                    );
+                                            "movdqu {a}, [{from}]",
+                                            "movdqu {b}, [{from} + 16]",
+                                            "movdqu {c}, [{from} + 32]",
+                                            "movdqu {d}, [{from} + 48]",
+                                            "movntdq [{to}], {a}",
+                                            "movntdq [{to} + 16], {b}",
+                                            "movntdq [{to} + 32], {c}",
+                                            "movntdq [{to} + 48], {d}",
+                                            from = in(reg) from.add(line),
+                                            to = in(reg) to.add(line),
+                                            a = out(xmm_reg) _,
+                    b = out(xmm_reg) _,
+                    c = out(xmm_reg) _,
+                    d = out(xmm_reg) _,
+                                            options(nostack, preserves_flags),
+                                        );
                 }
             }
             return;

@@ -7,11 +7,12 @@ use crate::numbers::Numbers;
 use crate::region::Region;
 
 pub(crate) fn count_blocks(lists: &[&Numbers]) -> PyResult<usize> {
-    let counts: Vec<usize> = lists.iter().filter_map(|list| list.count()).collect();
-    if counts.windows(2).any(|pair| pair[0] != pair[1]) {
+    let counts = || lists.iter().filter_map(|list| list.count());
+    if counts().min() != counts().max() {
+        let counts: Vec<usize> = counts().collect();
         return Err(invalid(format!("the lists differ in length: {counts:?}")));
     }
-    Ok(counts.first().copied().unwrap_or(1))
+    Ok(counts().next().unwrap_or(1))
 }
 
 fn lengths_or_rest(

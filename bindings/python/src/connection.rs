@@ -2,12 +2,13 @@ use std::hash::{Hash, Hasher};
 
 use pyo3::prelude::*;
 
-use crate::batch::{Batch, message};
+use crate::batch::{Batch, Blocks, message};
 use crate::descriptor::Descriptor;
 use crate::fork::OfProcess;
 use crate::numbers::Numbers;
 use crate::operation::Operation;
 use crate::region::{Region, access};
+use crate::table::BlockTable;
 use crate::transfer::{Held, Transfer};
 
 /// In the order of `towline.Stats`.
@@ -31,6 +32,19 @@ impl Hash for Connection {
 impl Connection {
     pub(crate) fn new(connection: towline::Connection) -> Self {
         Self(OfProcess::new(connection), Held::default())
+    }
+
+    fn start_blocks(
+        &self,
+        writes: bool,
+        blocks: Blocks,
+        notice: Option<&[u8]>,
+        timeout: Option<f64>,
+    ) -> PyResult<Transfer> {
+        let connection = self.0.get()?;
+        let batch = notice.into_iter().fold(blocks.for_direction(writes)?, towline::Batch::notify);
+        let transfer = if writes { connection.write(batch) } else { connection.read(batch) };
+        Ok(self.1.add(transfer, timeout, true))
     }
 }
 
@@ -77,15 +91,21 @@ impl Connection {
         notice: Option<&[u8]>,
         timeout: Option<f64>,
     ) -> PyResult<Transfer> {
-        let connection = self.0.get()?;
-        let batch =
+        let blocks =
             if keep { batch.0.lock().clone() } else { std::mem::take(&mut *batch.0.lock()) };
-        let batch = notice.into_iter().fold(batch.for_direction(writes)?, towline::Batch::notify);
-        Ok(self.1.add(
-            if writes { connection.write(batch) } else { connection.read(batch) },
-            timeout,
-            true,
-        ))
+        self.start_blocks(writes, blocks, notice, timeout)
+    }
+
+    fn start_indexed(
+        &self,
+        writes: bool,
+        tables: (PyRef<BlockTable>, PyRef<BlockTable>),
+        here: Numbers,
+        there: Numbers,
+        notice: Option<&[u8]>,
+        timeout: Option<f64>,
+    ) -> PyResult<Transfer> {
+        self.start_blocks(writes, tables.0.pair(&tables.1, here, there)?, notice, timeout)
     }
 
     fn send(

@@ -1,6 +1,6 @@
 //! Offsets, addresses and lengths, from an int, a list or an array.
 
-use pyo3::buffer::{Element, PyUntypedBuffer};
+use pyo3::buffer::{Element, ElementType, PyUntypedBuffer};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -106,9 +106,13 @@ fn array(object: &Bound<'_, PyAny>) -> Option<PyResult<Vec<u64>>> {
     if buffer.dimensions() != 1 || buffer.format().count_bytes() != 1 {
         return None;
     }
-    [array_of::<i64>, array_of::<u64>, array_of::<i32>, array_of::<u32>]
-        .iter()
-        .find_map(|read| read(py, &buffer))
+    match ElementType::from_format(buffer.format()) {
+        ElementType::SignedInteger { bytes: 8 } => array_of::<i64>(py, &buffer),
+        ElementType::SignedInteger { bytes: 4 } => array_of::<i32>(py, &buffer),
+        ElementType::UnsignedInteger { bytes: 8 } => array_of::<u64>(py, &buffer),
+        ElementType::UnsignedInteger { bytes: 4 } => array_of::<u32>(py, &buffer),
+        _ => None,
+    }
 }
 
 impl FromPyObject<'_, '_> for Numbers {

@@ -1,7 +1,7 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::batch::{Batch, Blocks, count_blocks};
+use crate::batch::{Blocks, count_blocks};
 use crate::descriptor::Descriptor;
 use crate::errors::{OrRaise, invalid};
 use crate::numbers::Numbers;
@@ -53,9 +53,10 @@ impl BlockTable {
             table.push(&grant.0, at, len)
         })
     }
+}
 
-    fn pair(&self, far: &Self, local_indices: Numbers, remote_indices: Numbers) -> PyResult<Batch> {
-        let (here, there) = (local_indices, remote_indices);
+impl BlockTable {
+    pub(crate) fn pair(&self, far: &Self, here: Numbers, there: Numbers) -> PyResult<Blocks> {
         if !self.remote.lock().is_empty() || !far.local.lock().is_empty() {
             return Err(invalid("the first table must list regions, and the second descriptors"));
         }
@@ -63,6 +64,6 @@ impl BlockTable {
         let pairs = (0..count).map(|at| (here.at(at) as usize, there.at(at) as usize));
         batch.note(&here, &there, count);
         batch.batch.push_indexed(&self.local.lock(), &far.remote.lock(), pairs);
-        Ok(Batch(Mutex::new(batch)))
+        Ok(batch)
     }
 }

@@ -5,7 +5,7 @@ from . import _native
 from ._buffers import Access, Numbers, Payload, count, numbers, payload
 from ._memory import Region, native_region
 from ._native import Descriptor
-from ._table import BlockTable, pair
+from ._table import BlockTable
 from ._transfer import Transfer
 from ._waiting import seconds, wait, wait_async
 
@@ -103,6 +103,29 @@ class Connection:
         notice = None if notify is None else payload(notify)
         return Transfer(self._native.start(writes, batch, keep, notice, seconds(timeout)), self)
 
+    def _indexed(
+        self,
+        writes: bool,
+        local: BlockTable,
+        remote: BlockTable,
+        here: Numbers,
+        there: Numbers,
+        notify: Payload | None,
+        timeout: float | None,
+    ) -> Transfer:
+        if not (isinstance(local, BlockTable) and isinstance(remote, BlockTable)):
+            given = f"{type(local).__name__} and {type(remote).__name__}"
+            raise TypeError(f"expected a BlockTable for each end, not {given}")
+        started = self._native.start_indexed(
+            writes,
+            (local._native, remote._native),
+            numbers(here),
+            numbers(there),
+            None if notify is None else payload(notify),
+            None if timeout is None else seconds(timeout),
+        )
+        return Transfer(started, self)
+
     def write(
         self,
         local: Region,
@@ -159,8 +182,7 @@ class Connection:
         timeout: float | None = None,
     ) -> Transfer:
         """Like `write`, for blocks of two tables. Each pair must have one length."""
-        batch = pair(local, remote, local_indices, remote_indices)
-        return self._start(True, batch, False, notify, timeout)
+        return self._indexed(True, local, remote, local_indices, remote_indices, notify, timeout)
 
     def read_indexed(
         self,
@@ -173,8 +195,7 @@ class Connection:
         timeout: float | None = None,
     ) -> Transfer:
         """Like `read`, for blocks of two tables. Each pair must have one length."""
-        batch = pair(local, remote, local_indices, remote_indices)
-        return self._start(False, batch, False, notify, timeout)
+        return self._indexed(False, local, remote, local_indices, remote_indices, notify, timeout)
 
     def send(
         self,

@@ -100,7 +100,6 @@ class BlockTable:
     def __len__(self) -> int: ...
     def add_local(self, region: Region, offsets: Numbers, lengths: Numbers) -> None: ...
     def add_remote(self, grant: Descriptor, offsets: Numbers, lengths: Numbers) -> None: ...
-    def pair(self, far: BlockTable, local_indices: Numbers, remote_indices: Numbers) -> Batch: ...
 
 @final
 class Transfer:
@@ -123,6 +122,15 @@ class Connection:
     def stats(self) -> tuple[str | None, int, int, int, int, int, float, float, float]: ...
     def start(
         self, writes: bool, batch: Batch, keep: bool, notice: bytes | None, timeout: float | None
+    ) -> Transfer: ...
+    def start_indexed(
+        self,
+        writes: bool,
+        tables: tuple[BlockTable, BlockTable],
+        here: Numbers,
+        there: Numbers,
+        notice: bytes | None,
+        timeout: float | None,
     ) -> Transfer: ...
     def send(
         self, region: Region, offsets: Numbers, lengths: Numbers | None, timeout: float | None

@@ -31,10 +31,3 @@ class BlockTable:
 
     def __repr__(self) -> str:
         return f"<towline.BlockTable of {len(self)} blocks>"
-
-
-def pair(local: BlockTable, remote: BlockTable, here: Numbers, there: Numbers) -> _native.Batch:
-    for table in (local, remote):
-        if not isinstance(table, BlockTable):
-            raise TypeError(f"expected a BlockTable, not {type(table).__name__}")
-    return local._native.pair(remote._native, numbers(here), numbers(there))
