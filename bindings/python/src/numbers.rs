@@ -102,8 +102,13 @@ where
 
 fn array(object: &Bound<'_, PyAny>) -> Option<PyResult<Vec<u64>>> {
     let (py, buffer) = (object.py(), PyUntypedBuffer::get(object).ok()?);
+    if buffer.dimensions() > 1 {
+        return Some(Err(PyTypeError::new_err(
+            "expected an array of one dimension; use reshape(-1)",
+        )));
+    }
     // A format that names a byte order is left to the slow way, which heeds it.
-    if buffer.dimensions() != 1 || buffer.format().count_bytes() != 1 {
+    if buffer.dimensions() == 0 || buffer.format().count_bytes() != 1 {
         return None;
     }
     match ElementType::from_format(buffer.format()) {

@@ -14,6 +14,8 @@ Numbers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 Payload: TypeAlias = bytes | bytearray | memoryview | str
 
 _MOST_BLOCKS = 1 << 24
+# NumPy's array joins these when it is first seen, since we never import it.
+_native_types: set[type] = {list, int}
 _STRIDED = "cannot use {} that is not contiguous in C order, since its bytes are not one range"
 
 
@@ -25,25 +27,22 @@ def count(name: str, value: SupportsIndex) -> int:
 
 
 def _is_mask(value: Any) -> bool:
-    if _is_a(value, "torch", "Tensor"):
-        return value.dtype is sys.modules["torch"].bool
-    return _is_a(value, "numpy", "ndarray") and value.dtype.kind == "b"
+    return _is_a(value, "torch", "Tensor") and value.dtype is sys.modules["torch"].bool
 
 
 def numbers(value: Numbers) -> Numbers:
     """As an int, a list or a NumPy array, which the native code reads without running Python."""
-    if isinstance(value, (list, int)):
+    if type(value) in _native_types:
         return value
-    array: Any = value
-    is_array = _is_a(value, "numpy", "ndarray")
-    if is_array and array.ndim == 1 and array.dtype.kind in "iu":
+    if _is_a(value, "numpy", "ndarray"):
+        _native_types.add(sys.modules["numpy"].ndarray)
+        return value
+    if isinstance(value, list | int):
         return value
     if isinstance(value, Set | Mapping | bytes) or _is_mask(value):
         raise TypeError("expected integers in order, not a set, map or mask")
     if getattr(value, "ndim", 1) > 1:
         raise TypeError("expected an array of one dimension; use reshape(-1)")
-    if is_array:
-        return value
     if hasattr(value, "tolist"):
         return numbers(value.tolist())
     if not isinstance(value, Iterable):

@@ -5,6 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use futures::StreamExt;
+
 use super::buffer::LARGE;
 use super::pledges::{Pledges, Tag};
 use super::{Buffer, Direction, Lane, Owed, broken};
@@ -65,6 +67,8 @@ impl<'a> Writer<'a> {
     /// Small frames gather in the buffer until there is nothing more to add, and leave together.
     pub(super) async fn run(&mut self) -> Result<()> {
         let mut stopped = pin!(self.lane.status.stopped.cancelled());
+        // A stream keeps its place among the channel's waiters, which spares each frame an allocation.
+        let mut posted = self.slices.clone().into_stream();
         loop {
             self.add_short_answers();
             let read = self.lane.owed.borrow_mut().reads.pop_front();
@@ -87,7 +91,7 @@ impl<'a> Writer<'a> {
                 let slice = tokio::select! {
                     biased;
                     () = self.lane.owing.notified() => None,
-                    Ok(slice) = self.slices.recv_async() => Some(slice),
+                    Some(slice) = posted.next() => Some(slice),
                     () = &mut stopped => return Ok(()),
                 };
                 self.lane.resume(Direction::Out, Some(&mut self.buffer));
