@@ -274,6 +274,8 @@ impl Actor {
         if std::mem::replace(&mut self.terms, terms) != terms {
             self.shortcut.set_terms(terms);
             self.take_events(now);
+            // One of those may have been about something that this turn has already checked.
+            self.ledger.tell(Event::Nudge);
         }
     }
 

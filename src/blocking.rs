@@ -67,9 +67,8 @@ pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F:
             };
             if spin.goes_on(polled_at, now) {
                 collector.take_if(|collector| !collector.look());
-                if !unpark.woken.load(Ordering::Relaxed) {
-                    now = spin.turn();
-                }
+                now =
+                    if unpark.woken.load(Ordering::Relaxed) { Instant::now() } else { spin.turn() };
             } else {
                 collector = None;
                 thread::park_timeout(rest);
@@ -85,4 +84,21 @@ pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F:
         SPIN.set(spin);
     }
     output
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limit_holds_for_a_future_that_always_wakes_itself() {
+        let mut restless = std::future::poll_fn(|cx| {
+            cx.waker().wake_by_ref();
+            Poll::<()>::Pending
+        });
+        // The first waits are short, so the later ones spin.
+        for _ in 0..3 {
+            assert_eq!(wait_for(&mut restless, Duration::from_micros(200)), None);
+        }
+    }
 }

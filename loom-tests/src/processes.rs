@@ -45,6 +45,17 @@ fn a_reader_sees_the_bytes_or_is_woken() {
 }
 
 #[test]
+fn a_reader_that_stops_asking_and_asks_again_misses_nothing() {
+    model(|| {
+        let (shared, writer) = beside(|shared| shared.mark.advance(1));
+        shared.mark.stop_asking();
+        shared.mark.ask();
+        let saw = shared.mark.read() == 1;
+        assert!(writer.join().unwrap() || saw);
+    });
+}
+
+#[test]
 fn bytes_that_are_withdrawn_are_not_being_read() {
     model(|| {
         let (shared, borrower) = beside(|shared| {

@@ -125,3 +125,22 @@ fn prefetch_line(_at: *const u8) {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_at.cast());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_streamed_copy_writes_exactly_its_range_at_every_alignment() {
+        let source: Vec<u8> = (1..=255).cycle().take(5 * CACHE_LINE).collect();
+        for (start, len) in
+            (0..CACHE_LINE).flat_map(|at| (0..=4 * CACHE_LINE).map(move |len| (at, len)))
+        {
+            let (from, mut found) = (&source[len % CACHE_LINE..][..len], vec![0; source.len()]);
+            // SAFETY: both ranges are borrowed, and `Streaming` is dropped with the statement.
+            unsafe { Streaming.copy(from.as_ptr(), found[start..][..len].as_mut_ptr(), len) };
+            let expected = [&vec![0; start], from, &vec![0; source.len() - start - len]].concat();
+            assert!(found == expected, "{len} bytes at {start}");
+        }
+    }
+}

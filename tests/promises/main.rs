@@ -21,6 +21,7 @@ mod quiet;
 mod rdma;
 mod references;
 mod sessions;
+mod shortcut;
 mod support;
 
 use std::process::Command;
@@ -89,6 +90,7 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         rdma::rails::ALL,
         references::ALL,
         sessions::ALL,
+        shortcut::ALL,
     ];
     PATHS.into_iter().flat_map(move |path| {
         // The other paths make their links as one of these does.

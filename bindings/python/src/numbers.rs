@@ -41,6 +41,10 @@ fn out_of_range(number: impl std::fmt::Display) -> PyErr {
     ))
 }
 
+fn mask() -> PyErr {
+    PyTypeError::new_err("expected a list of integers, not a mask")
+}
+
 #[inline]
 fn number(object: &Bound<'_, PyAny>) -> PyResult<u64> {
     // CPython converts to a signed integer several times faster.
@@ -82,7 +86,7 @@ fn plain_items(list: &Bound<'_, PyList>) -> Option<Vec<u64>> {
 
 fn items(list: &Bound<'_, PyList>) -> PyResult<Vec<u64>> {
     if list.iter().next().is_some_and(|first| first.is_instance_of::<PyBool>()) {
-        return Err(PyTypeError::new_err("expected a list of integers, not a mask"));
+        return Err(mask());
     }
     plain_items(list)
         .map_or_else(|| list.to_tuple().iter_borrowed().map(|item| number(&item)).collect(), Ok)
@@ -132,6 +136,7 @@ impl FromPyObject<'_, '_> for Numbers {
             return numbers.map(Self::Many);
         }
         // `_buffers.numbers` has turned all else into a list, since that runs Python code.
-        object.call_method0("tolist")?.extract()
+        let listed = object.call_method0("tolist")?;
+        if listed.is_instance_of::<PyBool>() { Err(mask()) } else { listed.extract() }
     }
 }

@@ -58,6 +58,7 @@ def test_blocks_come_in_any_list_of_integers(pair, listed):
         ((np.zeros((2, 2), int), 0, 1), TypeError, "one dimension"),
         (({0, 8}, 0, 1), TypeError, "in order"),
         ((np.array([True]), 0, 1), TypeError, "mask"),
+        ((np.array(True), 0, 1), TypeError, "mask"),
         (("12", 0, 1), TypeError, "str"),
         (([0, 1], 0, 1), ValueError, "one remote destination"),
         (([True, False], [0, 1], 1), TypeError, "mask"),
@@ -184,7 +185,7 @@ def test_a_frozen_peer_times_out_and_leaves_the_buffer_quiet(pair, spawn):
         peer.read(pair.local, remote).wait(timeout=0.05)
     with pytest.raises(towline.TimedOutError, match="nothing moved"):
         peer.read(pair.local, remote, timeout=0.05).wait()
-    for timeout, error in (-1, TimeoutError), ("soon", ValueError):
+    for timeout, error in (-1, TimeoutError), ("soon", ValueError), (10**400, OverflowError):
         late = peer.read(pair.local, remote)
         with pytest.raises(error):
             late.wait(timeout)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NamedTuple
 
 from . import _native
-from ._errors import Error, InvalidInputError, TimedOutError
+from ._errors import Error, TimedOutError
 from ._waiting import seconds, wait, wait_async
 
 
@@ -32,8 +32,8 @@ class Transfer(Coroutine[Any, None, int]):
         """Blocks until it ends. After `timeout` seconds it is cancelled, with `TimedOutError`."""
         try:
             return self._native.wait(None if timeout is None else seconds(timeout))
-        except InvalidInputError:
-            # It may be the timeout that is bad, and the transfer still running.
+        except BaseException:
+            # After a bad timeout, the transfer is still running.
             with contextlib.suppress(Error):
                 self._native.wait(0)
             raise

@@ -157,6 +157,12 @@ impl Scatter {
         open
     }
 
+    /// Like `enter`, but it never waits for huge pages.
+    pub(crate) fn enter_at_once(&mut self) -> bool {
+        self.promoted = true;
+        self.enter()
+    }
+
     pub(crate) fn leave(&mut self) {
         self.leases.clear();
     }

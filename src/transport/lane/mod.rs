@@ -207,10 +207,9 @@ impl Task {
         let Sent { slices, unconfirmed, .. } = lane.sent.take();
         let sent = slices.into_iter().map(|(_, (_, slice))| slice);
         let landed = unconfirmed.into_values().map(|(slice, _)| slice);
-        let unanswered = sent.chain(landed).chain(lane.owed.take().again);
         // The successor opens the shortcut again, so this lane must be done with it first.
-        let flight = lane.opening.take().and_then(|opening| opening.shut());
-        let _ = exit.send(unanswered.chain(flight).collect());
+        lane.opening = None;
+        let _ = exit.send(sent.chain(landed).chain(lane.owed.take().again).collect());
     }
 }
 
@@ -246,9 +245,8 @@ struct Owed {
     reads: VecDeque<(Header, Vec<u8>)>,
     /// Our own slices, whose loans were declined.
     again: VecDeque<Slice>,
-    forgotten: Vec<u64>,
-    /// The tags of our own reads, whose data came by reference.
-    copied: Vec<u64>,
+    /// For origins that we have forgotten, and for data that came by reference.
+    receipts: Vec<Header>,
     sign_of_life: bool,
 }
 
@@ -307,7 +305,7 @@ impl Lane {
         add(&mut owed);
         self.owing.notify_one();
         if owed.done.len() + owed.reads.len() > limits::SLICES_PER_SHARD
-            || owed.forgotten.len() > limits::ORIGINS
+            || owed.receipts.len() > limits::ORIGINS
         {
             return Err(Error::protocol("more requests than the lane has credit for"));
         }

@@ -11,7 +11,8 @@
 //! | A half of the lane | rest, between frames; resume, which takes the flight over |
 //! | The actor | change the terms; take the ticket, and leave the rest of the flight |
 //!
-//! Nothing waits under the lock, and a caller that finds it taken goes the ordinary way.
+//! Nothing waits under the lock. Wakers do run under it, so a caller that finds it taken goes the
+//! ordinary way.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -117,7 +118,7 @@ impl Shortcut {
         if matches!(ticket.work, Work::Write) {
             slice.place(scatter);
         }
-        if !scatter.enter() {
+        if !scatter.enter_at_once() {
             scatter.clear();
             return Err(ticket);
         }
@@ -171,7 +172,7 @@ impl Shortcut {
         if payload > 0 {
             slice.place(scatter);
         }
-        let is_taken = scatter.enter() && lane.port.skip(answer).is_ok();
+        let is_taken = scatter.enter_at_once() && lane.port.skip(answer).is_ok();
         if is_taken {
             scatter.copy_in(&answer[HEADER..]);
             slice.job.ledger.bytes_received.fetch_add(payload as u64, Ordering::Relaxed);
@@ -186,6 +187,10 @@ impl Shortcut {
             }
         }
         false
+    }
+
+    fn is_hushed(&self) -> bool {
+        self.is_hushed.load(Ordering::Relaxed)
     }
 
     fn hush(&self, state: &State, hushed: bool) {
@@ -296,24 +301,13 @@ impl Opening {
         flight.hand_ticket_over();
         Some(flight.slice)
     }
-
-    /// Gives the slice that a caller has sent, to go again.
-    pub(super) fn shut(&self) -> Option<Slice> {
-        let slice = self.resume(Direction::In, None);
-        let mut state = self.0.state.lock();
-        (state.lane, state.unsent) = Default::default();
-        slice
-    }
 }
 
 impl Drop for Opening {
     fn drop(&mut self) {
-        self.shut();
-    }
-}
-
-impl Shortcut {
-    fn is_hushed(&self) -> bool {
-        self.is_hushed.load(Ordering::Relaxed)
+        // Only after a panic is a flight left, since the reader resumes before it ends.
+        self.resume(Direction::In, None);
+        let mut state = self.0.state.lock();
+        (state.lane, state.unsent) = Default::default();
     }
 }

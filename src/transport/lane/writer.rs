@@ -5,8 +5,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use futures::StreamExt;
-
 use super::buffer::LARGE;
 use super::pledges::{Pledges, Tag};
 use super::{Buffer, Direction, Lane, Owed, broken};
@@ -67,8 +65,6 @@ impl<'a> Writer<'a> {
     /// Small frames gather in the buffer until there is nothing more to add, and leave together.
     pub(super) async fn run(&mut self) -> Result<()> {
         let mut stopped = pin!(self.lane.status.stopped.cancelled());
-        // A stream keeps its place among the channel's waiters, which spares each frame an allocation.
-        let mut posted = self.slices.clone().into_stream();
         loop {
             self.add_short_answers();
             let read = self.lane.owed.borrow_mut().reads.pop_front();
@@ -91,7 +87,7 @@ impl<'a> Writer<'a> {
                 let slice = tokio::select! {
                     biased;
                     () = self.lane.owing.notified() => None,
-                    Some(slice) = posted.next() => Some(slice),
+                    Ok(slice) = self.slices.recv_async() => Some(slice),
                     () = &mut stopped => return Ok(()),
                 };
                 self.lane.resume(Direction::Out, Some(&mut self.buffer));
@@ -105,10 +101,8 @@ impl<'a> Writer<'a> {
     fn add_short_answers(&mut self) {
         let mut owed = self.lane.owed.borrow_mut();
         let moving = std::mem::take(&mut owed.sign_of_life).then_some(Header::MOVING);
-        let Owed { done, forgotten, copied, .. } = &mut *owed;
-        let notes =
-            forgotten.drain(..).map(Header::forgotten).chain(copied.drain(..).map(Header::copied));
-        for header in done.drain(..).chain(notes).chain(moving) {
+        let Owed { done, receipts, .. } = &mut *owed;
+        for header in done.drain(..).chain(receipts.drain(..)).chain(moving) {
             self.buffer.bytes.extend_from_slice(&header.encode());
         }
         if let Some(end) = self.lane.channel.local() {

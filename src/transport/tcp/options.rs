@@ -39,6 +39,14 @@ pub(crate) fn socket(config: &Config, address: SocketAddr) -> io::Result<TcpSock
     Ok(TcpSocket::from_std_stream(socket.into()))
 }
 
+/// Before Linux 4.18, lowering the mark did not wake those who wait for the socket.
+pub(super) fn has_low_water() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let numbers = release.split(|letter: char| !letter.is_ascii_digit());
+    numbers.map(|number| number.parse().unwrap_or(0)).ge([4, 18])
+}
+
 /// The socket counts as readable only from this many bytes.
 pub(super) fn set_low_water(socket: &Socket, bytes: c_int) -> io::Result<()> {
     set(socket, (libc::SOL_SOCKET, libc::SO_RCVLOWAT), bytes)

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::options::set_low_water;
+use super::options::{has_low_water, set_low_water};
 use super::splice::{self, Pipe};
 use crate::memory::Scatter;
 use crate::transport::lane::{Buffer, Direction, Moved};
@@ -22,6 +22,7 @@ const HUSHED_BYTES: libc::c_int = 20 << 10;
 pub(in crate::transport) struct Socket {
     socket: Arc<socket2::Socket>,
     sent: AtomicU64,
+    can_hush: bool,
 }
 
 impl AsRawFd for Socket {
@@ -33,7 +34,7 @@ impl AsRawFd for Socket {
 impl Socket {
     pub(super) fn new(socket: Arc<socket2::Socket>) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, sent: AtomicU64::new(0) })
+        Ok(Self { socket, sent: AtomicU64::new(0), can_hush: has_low_water() })
     }
 
     /// Unlike a receive, this takes no lock that arriving packets need.
@@ -121,8 +122,10 @@ impl Socket {
 
     /// While it is hushed, a short answer wakes nobody. Afterwards the kernel tells of what is left.
     pub(in crate::transport) fn hush(&self, hushed: bool) {
-        // Where the option is refused both ways, the lane only wakes for nothing.
-        let _ = set_low_water(&self.socket, if hushed { HUSHED_BYTES } else { 1 });
+        // Without the option, the lane only wakes for nothing.
+        if self.can_hush {
+            let _ = set_low_water(&self.socket, if hushed { HUSHED_BYTES } else { 1 });
+        }
     }
 
     /// # Safety

@@ -156,7 +156,7 @@ impl<'a> Reader<'a> {
         };
         if header.flags & BY_REFERENCE != 0 {
             self.lane.sent.borrow_mut().unconfirmed.insert(header.tag, (slice, result));
-            return self.lane.owe(|owed| owed.copied.push(header.tag));
+            return self.lane.owe(|owed| owed.receipts.push(Header::copied(header.tag)));
         }
         slice.finish(result);
         // The lender lets go of its memory when it next hears from us.

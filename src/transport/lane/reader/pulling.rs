@@ -27,7 +27,7 @@ impl Reader<'_> {
 
     pub(super) async fn take_forget(&mut self, number: u64) -> Result<()> {
         self.borrower.as_mut().ok_or_else(not_local)?.forget(number).await;
-        self.lane.owe(|owed| owed.forgotten.push(number))
+        self.lane.owe(|owed| owed.receipts.push(Header::forgotten(number)))
     }
 
     /// For a slice whose loan was declined.

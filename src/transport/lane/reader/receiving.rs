@@ -29,9 +29,10 @@ impl Reader<'_> {
     /// keeps the thread awake for the connection's actor.
     pub(super) async fn await_frame(&mut self) {
         let Lane { opening: Some(opening), channel, driver, .. } = self.lane else { return };
-        if !self.drained || self.buffer.len() > 0 {
+        if self.buffer.len() > 0 || (!self.drained && channel.has_news()) {
             return;
         }
+        self.drained = true;
         self.lane.rest(Direction::In);
         let (spin, began) = (&mut self.spin, Instant::now());
         let mut now = began;
