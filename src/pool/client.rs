@@ -56,9 +56,8 @@ pub struct PoolInfo {
 pub struct Pool {
     held: Arc<Held>,
     len: u64,
-    is_new: bool,
     was_mapped_for_writing: AtomicBool,
-    /// A commit or `write_out` of one of its maps has begun.
+    /// It is not new, or a commit or `write_out` of one of its maps has begun.
     was_stored: Arc<AtomicBool>,
 }
 
@@ -176,9 +175,8 @@ impl Pools {
         Ok(Pool {
             held,
             len,
-            is_new,
             was_mapped_for_writing: false.into(),
-            was_stored: Arc::default(),
+            was_stored: Arc::new((!is_new).into()),
         })
     }
 }
@@ -231,8 +229,7 @@ impl Pool {
     /// It commits nothing. It fails if the pool was mapped for writing and nothing was committed or
     /// written out, if a commit to it has failed, or while the older pool is open for writing.
     pub async fn publish(&self) -> Result<()> {
-        if self.is_new
-            && self.was_mapped_for_writing.load(Ordering::Relaxed)
+        if self.was_mapped_for_writing.load(Ordering::Relaxed)
             && !self.was_stored.load(Ordering::Relaxed)
         {
             return Err(Error::invalid(

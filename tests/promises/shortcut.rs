@@ -47,7 +47,7 @@ async fn a_short_transfer_needs_no_worker(path: Path) {
 
     // A caller looks for its answer only while its waits are short.
     let finish = |mut transfer: Transfer| loop {
-        if let Some(result) = transfer.wait_for(Duration::from_micros(200)) {
+        if let Some(result) = transfer.wait_for(Duration::from_micros(1)) {
             break assert_eq!(result.unwrap(), LONGEST);
         }
     };
