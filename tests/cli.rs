@@ -163,7 +163,10 @@ fn pools_are_pushed_replaced_listed_and_pulled() {
     fails(&mut push(&["missing"]), "missing");
     fails(&mut push(&["."]), "regular file");
     fails(&mut push(&["/proc/self/cmdline"]), "changed");
-    assert_eq!(names(&server.files.path().join("pools")), ["caf\u{e9}", "model"]);
+    // The server removes a draft only once it has seen its client go.
+    while names(&server.files.path().join("pools")) != ["caf\u{e9}", "model"] {
+        std::thread::yield_now();
+    }
     let plain = Server::serving(&[("a", b"")]);
     fails(&mut towline(plain.files.path(), &["push", "a", &plain.address]), "offers no pools");
 }
