@@ -47,29 +47,8 @@ impl Streaming {
                 if line + STREAM_AHEAD < len {
                     prefetch_line(from.wrapping_add(line + STREAM_AHEAD));
                 }
-                // SAFETY: the line is within both ranges, and `to` is aligned as `movntdq` requires.
-                // Assembly is as opaque to the compiler as the foreign function above. All the loads
-                // come first: one that follows a store to the same place in another page waits for
-                // it, which made the copy up to 15 times slower.
-                unsafe {
-                    std::arch::asm!(
-                                            "movdqu {a}, [{from}]",
-                                            "movdqu {b}, [{from} + 16]",
-                                            "movdqu {c}, [{from} + 32]",
-                                            "movdqu {d}, [{from} + 48]",
-                                            "movntdq [{to}], {a}",
-                                            "movntdq [{to} + 16], {b}",
-                                            "movntdq [{to} + 32], {c}",
-                                            "movntdq [{to} + 48], {d}",
-                                            from = in(reg) from.add(line),
-                                            to = in(reg) to.add(line),
-                                            a = out(xmm_reg) _,
-                    b = out(xmm_reg) _,
-                    c = out(xmm_reg) _,
-                    d = out(xmm_reg) _,
-                                            options(nostack, preserves_flags),
-                                        );
-                }
+                // SAFETY: the line is within both ranges, and is a whole one at `to`.
+                unsafe { stream_line(from.add(line), to.add(line)) };
             }
             return;
         }
@@ -85,6 +64,38 @@ impl Drop for Streaming {
         unsafe {
             std::arch::x86_64::_mm_sfence();
         }
+    }
+}
+
+/// All the loads come first: one that follows a store to the same place in another page waits for it,
+/// which made the copy up to 15 times slower.
+///
+/// # Safety
+///
+/// As for `racy_copy`, of one cache line. `to` must be the start of one.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+unsafe fn stream_line(from: *const u8, to: *mut u8) {
+    // SAFETY: the caller vouches for both ranges, and for the alignment that `movntdq` requires.
+    // Assembly is as opaque to the compiler as the foreign function in `racy_copy`.
+    unsafe {
+        std::arch::asm!(
+            "movdqu {a}, [{from}]",
+            "movdqu {b}, [{from} + 16]",
+            "movdqu {c}, [{from} + 32]",
+            "movdqu {d}, [{from} + 48]",
+            "movntdq [{to}], {a}",
+            "movntdq [{to} + 16], {b}",
+            "movntdq [{to} + 32], {c}",
+            "movntdq [{to} + 48], {d}",
+            from = in(reg) from,
+            to = in(reg) to,
+            a = out(xmm_reg) _,
+            b = out(xmm_reg) _,
+            c = out(xmm_reg) _,
+            d = out(xmm_reg) _,
+            options(nostack, preserves_flags),
+        );
     }
 }
 
