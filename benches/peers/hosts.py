@@ -40,6 +40,15 @@ def namespace(address: str, device: str) -> Iterator[Host]:
         yield Host(keeper.pid, address, device)
 
 
+def await_carrier(host: Host) -> None:
+    """The kernel reports it up to a second late, and until then UCX overlooks the device."""
+    command = host.command("cat", f"/sys/class/net/{host.device}/operstate")
+    due = time.monotonic() + PATIENCE_S
+    while subprocess.check_output(command).strip() != b"up":
+        if time.monotonic() > due:
+            sys.exit(f"the device {host.device} did not come up")
+
+
 @contextlib.contextmanager
 def network(path: str) -> Iterator[dict[str, Host]]:
     """The host of each role."""
@@ -53,6 +62,8 @@ def network(path: str) -> Iterator[dict[str, Host]]:
         for host in (near, far):
             script = "ip address add $0/24 dev $1 && ip link set $1 mtu 1500 up"
             subprocess.run(host.command("sh", "-c", script, host.address, host.device), check=True)
+        for host in (near, far):
+            await_carrier(host)
         yield {"initiator": near, "target": far}
 
 

@@ -33,9 +33,8 @@ crate::scenarios![
 
 async fn blocks_of_every_size_arrive(path: Path) {
     let pair = path.pair(1).await;
-    for (seed, block) in
-        [(10, 24), (12, 256), (14, 2 * KIB), (16, 3 * KIB), (18, 96 * KIB), (20, 3 * MIB)]
-    {
+    // On TCP, blocks of 4 KiB are spliced and land through the buffer, and those of 3 KiB are not spliced.
+    for (seed, block) in (10..).step_by(2).zip([24, 256, 3 * KIB, 4 * KIB, 96 * KIB, 3 * MIB]) {
         let len = (shrunk(1 << 18, 32) * block).min(6 * MIB);
         let (local, remote) =
             (filled(&pair.initiator, &noise(seed, len)), pair.target.alloc(len).unwrap());

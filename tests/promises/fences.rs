@@ -113,7 +113,7 @@ async fn revoke_races_writers(path: Path) {
     let fresh = noise(3, 2 * MIB);
     for round in 0..shrunk(100, 16) as usize {
         let grant = pair.remote.grant(.., Access::Write).unwrap();
-        let batch = backwards(&pair.local, &grant.descriptor(), [512, 64 * KIB][round % 2]);
+        let batch = backwards(&pair.local, &grant.descriptor(), [512, 128 * KIB][round % 2]);
         let mut writes: Vec<_> = (0..4).map(|_| pair.connection.write(batch.clone())).collect();
         while writes[round % 4].progress().done == 0 {
             std::thread::yield_now();

@@ -227,7 +227,7 @@ async fn teardown_in_every_order_touches_no_freed_memory(path: Path) {
         let local = unsafe { engine.lend(owner.0.as_mut_ptr(), len as usize, owner) }.unwrap();
         let (connection, grant) =
             (engine.session(address).await.unwrap(), remote.grant(.., Access::ReadWrite).unwrap());
-        let batch = backwards(&local, &grant.descriptor(), [256, 64 * KIB][case / 3 % 2]);
+        let batch = backwards(&local, &grant.descriptor(), [256, 128 * KIB][case / 3 % 2]);
         let transfers: Vec<_> = (0..4)
             .flat_map(|_| [connection.write(batch.clone()), connection.read(batch.clone())])
             .collect();

@@ -125,6 +125,16 @@ impl Scatter {
         self.remaining / self.span_count().max(1)
     }
 
+    /// How many pages the remaining spans touch, each span counted by itself.
+    pub(crate) fn pages(&self) -> usize {
+        let shift = rustix::param::page_size().ilog2();
+        let touched = |span: &libc::iovec| {
+            let start = span.iov_base.addr();
+            ((start + span.iov_len).saturating_sub(1) >> shift) + 1 - (start >> shift)
+        };
+        self.spans[self.next..].iter().map(touched).sum()
+    }
+
     /// `None` if it is all host memory.
     pub(crate) fn accelerator(&self) -> Option<&Arc<Accelerator>> {
         self.accelerator.as_ref()

@@ -10,8 +10,9 @@ use crate::memory::Scatter;
 use crate::transport::local::{Duplex, End, Local, Ring};
 use crate::transport::tcp::{Socket, Waits};
 
-/// Below this mean block length, copying through the buffer beats one iovec for each block.
-const BUFFERED_BLOCK: usize = 2048;
+/// Below this mean block length, copying through the buffer beats one iovec for each block. It
+/// was about a tenth faster at 2 and 4 KiB, and no faster at 8.
+const BUFFERED_BLOCK: usize = 8 << 10;
 /// Up to this length, a payload is copied so that it can share a call with other frames.
 pub(super) const BUFFERED_PAYLOAD: usize = 16 << 10;
 

@@ -18,8 +18,9 @@ use crate::wire::frame::{self, BY_REFERENCE, DECLINED, Header, LENT, Table};
 
 /// Below this length, a copy costs less than a pipe and the wait for the peer's answer.
 const SPLICED_PAYLOAD: usize = 512 << 10;
-/// Below this mean block length, it costs less than taking each block's pages.
-const SPLICED_BLOCK: usize = 4 << 10;
+/// With less than this in a page on average, it costs less than taking the pages. Splicing made blocks
+/// of 4 KiB a tenth faster if each was one page, and a tenth slower if each lay across two.
+const SPLICED_PER_PAGE: usize = 2560;
 
 /// How a payload leaves.
 enum Way {
@@ -170,7 +171,8 @@ impl<'a> Writer<'a> {
         let len = self.scatter.remaining();
         let splices = self.pledges.is_some()
             && len >= SPLICED_PAYLOAD
-            && self.scatter.mean_span() >= SPLICED_BLOCK
+            && self.scatter.mean_span() >= SPLICED_PER_PAGE
+            && len >= SPLICED_PER_PAGE * self.scatter.pages()
             && self.scatter.accelerator().is_none();
         let lender = self.lane.channel.local().filter(|_| !declined);
         let loan = lender.and_then(|end| end.lend(&mut self.scatter, &mut self.buffer.bytes));

@@ -7,11 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::Notify;
 
 use super::Ring;
+use super::ring::CAPACITY;
 use crate::memory::Scatter;
 use crate::transport::lane::{Buffer, Direction, Moved};
 
-/// The most that one call moves, so that the peer starts on a part while we copy the next.
-const STRIDE: usize = 256 << 10;
+/// The most that one call moves, so that the peer starts on a part while we copy the next. A quarter
+/// of the ring was about a tenth slower, since two ends that share a core then take turns more often.
+const STRIDE: usize = CAPACITY / 2;
 
 /// In each direction, one thread at a time moves bytes.
 pub(in crate::transport) struct Duplex {

@@ -14,7 +14,7 @@ use crate::limits;
 use crate::memory::{Pages, Scatter, racy_copy, sealed_file};
 use crate::sync::{LoanSlot, Mark};
 
-const CAPACITY: usize = 1 << 20;
+pub(super) const CAPACITY: usize = 1 << 20;
 const FILE_BYTES: usize = 2 * (size_of::<Side>() + CAPACITY);
 
 /// What one end says. The dialler's comes first, then the listener's, and then their rings.

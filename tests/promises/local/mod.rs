@@ -75,8 +75,8 @@ async fn each_kind_of_memory_takes_its_way(path: Path) {
     let (pair, bytes) = (path.pair(1).await, noise(3, 8 * MIB));
     let back = pair.listener.accept().await.unwrap();
     let (allocated, lent) = (filled(&pair.initiator, &bytes), lent(&pair.initiator, bytes));
-    assert!(is_pulled(&pair, &back, &lent, 64 * KIB).await);
-    assert!(!is_pulled(&pair, &back, &lent, 256).await);
+    assert!(is_pulled(&pair, &back, &lent, 128 * KIB).await);
+    assert!(!is_pulled(&pair, &back, &lent, 64 * KIB).await);
     for (file, is_in_memory) in [
         (File::open(std::env::current_exe().unwrap()).unwrap(), false),
         (ring::memory_file(MIB, SealFlags::empty()), true),
