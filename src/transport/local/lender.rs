@@ -245,14 +245,12 @@ impl End {
         while !slot.withdraw(tag) {
             let is_late =
                 *due.get_or_insert_with(|| Instant::now() + limits::FENCE_DRAIN) < Instant::now();
+            let is_dead = ending.is_cancelled() && self.ring.is_peer_dead();
             // A thread of this process cannot be frozen alone, and would read freed memory.
-            if (is_late && !self.ring.is_within_process())
-                || (ending.is_cancelled() && self.ring.is_peer_dead())
-            {
+            if is_dead || (is_late && !self.ring.is_within_process()) {
                 if slot.seize() {
-                    tracing::debug!(
-                        "the peer has not finished a copy in time, so it will not count"
-                    );
+                    let why = if is_dead { "has died" } else { "is late" };
+                    tracing::debug!("a copy will not count, since the peer {why}");
                 }
                 break;
             } else {

@@ -21,6 +21,7 @@ use crate::support::*;
 
 crate::scenarios![
     revoke_withdraws_a_loan_and_seizes_one_that_is_stuck on Local,
+    only_a_dead_peers_loan_is_seized_without_a_wait on Local,
     a_loan_counts_only_while_it_stands on Local,
     a_loan_that_cannot_be_pulled_is_declined on Local,
     a_ring_that_could_shrink_is_refused on Local,
@@ -34,7 +35,8 @@ const LENT: u8 = 1;
 const DECLINED: u8 = 2;
 const ATTACH: u64 = 1;
 const TAG: u64 = 5 * 256 + 3;
-const LEN: u32 = 64 << 10;
+/// The shortest block that is lent by its address.
+const LEN: u32 = 128 << 10;
 
 struct Mock {
     control: TcpStream,
@@ -163,6 +165,24 @@ async fn revoke_withdraws_a_loan_and_seizes_one_that_is_stuck(path: Path) {
     mock.slot(tag).fetch_or(1, SeqCst);
     pair.target.close();
     assert_eq!(mock.slot(tag).load(SeqCst), 0);
+}
+
+async fn only_a_dead_peers_loan_is_seized_without_a_wait(path: Path) {
+    let (log, pair) = (Log::capture(tracing::Level::DEBUG), path.pair(MIB).await);
+    let other = vec![0u8; 8192];
+    for has_died in [false, true] {
+        let mut mock = Mock::connect(&pair).await;
+        let (tag, _) = mock.borrow(&pair.descriptor).await;
+        mock.slot(tag).fetch_or(1, SeqCst);
+        if has_died {
+            // As if its number had passed to another process.
+            mock.ring.ours(ring::ADDRESS).store(other.as_ptr().addr() as u64, SeqCst);
+        }
+        mock.ring.hang_up();
+        let counts = || ["is late", "has died"].map(|why| log.text().matches(why).count());
+        until(|| counts().iter().sum::<usize>() > has_died.into()).await;
+        assert_eq!((counts(), mock.slot(tag).load(SeqCst)), ([1, has_died.into()], 0));
+    }
 }
 
 async fn a_loan_counts_only_while_it_stands(path: Path) {
