@@ -47,6 +47,9 @@ impl Address {
             None if !is_name(host) => return Err(bad("has no valid host name")),
             None => host.to_ascii_lowercase(),
         };
+        if port.contains('/') {
+            return Err(bad("has a path"));
+        }
         let port = port.trim_start().parse().map_err(|_| bad("has no port from 0 to 65535"))?;
         Ok(Self { host, port })
     }
@@ -146,6 +149,7 @@ mod tests {
             "a:65536",
             "a b:1",
             "tcp://a:1",
+            "a:1/b",
             "a\0:1",
         ] {
             assert!(

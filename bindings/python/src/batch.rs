@@ -6,11 +6,15 @@ use crate::errors::invalid;
 use crate::numbers::Numbers;
 use crate::region::Region;
 
-pub(crate) fn count_blocks(lists: &[&Numbers]) -> PyResult<usize> {
-    let counts = || lists.iter().filter_map(|list| list.count());
+/// Each list comes with the name of its argument.
+pub(crate) fn count_blocks(lists: &[(&str, &Numbers)]) -> PyResult<usize> {
+    let counts = || lists.iter().filter_map(|(_, list)| list.count());
     if counts().min() != counts().max() {
-        let counts: Vec<usize> = counts().collect();
-        return Err(invalid(format!("the lists differ in length: {counts:?}")));
+        let counts: Vec<String> = lists
+            .iter()
+            .filter_map(|(name, list)| Some(format!("{name} has {}", list.count()?)))
+            .collect();
+        return Err(invalid(format!("the lists differ in length: {}", counts.join(", "))));
     }
     Ok(counts().next().unwrap_or(1))
 }
@@ -34,7 +38,7 @@ pub(crate) fn message(
 ) -> PyResult<towline::Blocks> {
     let (region, mut blocks) = (region.0.get()?, towline::Blocks::new());
     let lengths = lengths_or_rest(lengths, region, offsets)?;
-    for index in 0..count_blocks(&[offsets, &lengths])? {
+    for index in 0..count_blocks(&[("offsets", offsets), ("lengths", &lengths)])? {
         blocks.push(region, offsets.at(index), lengths.at(index));
     }
     Ok(blocks)
@@ -85,7 +89,8 @@ impl Batch {
     ) -> PyResult<()> {
         let local = local.0.get()?;
         let lengths = lengths_or_rest(lengths, local, &here)?;
-        let count = count_blocks(&[&here, &there, &lengths])?;
+        let lists = [("local_offsets", &here), ("remote_offsets", &there), ("lengths", &lengths)];
+        let count = count_blocks(&lists)?;
         let mut blocks = self.0.lock();
         blocks.note(&here, &there, count);
         for index in 0..count {

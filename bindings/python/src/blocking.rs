@@ -4,9 +4,9 @@ use std::pin::{Pin, pin};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use towline::{Error, ErrorKind};
+use towline::ErrorKind;
 
-use crate::errors::{OrRaise, exception};
+use crate::errors::{OrRaise, timed_out};
 
 /// How long Ctrl-C may go unnoticed.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
@@ -31,7 +31,7 @@ pub(crate) fn block_on<T: Send>(
     match (interruption, outcome, timeout) {
         (Some(interruption), ..) => Err(interruption),
         (_, Err(error), Some(seconds)) if error.kind() == ErrorKind::Cancelled => {
-            Err(exception(&Error::new(ErrorKind::TimedOut, format!("timed out after {seconds} s"))))
+            Err(timed_out(&error, seconds))
         }
         (_, outcome, _) => outcome.or_raise(),
     }

@@ -28,6 +28,17 @@ fn snake_case(name: &str) -> String {
 }
 
 pub(crate) fn exception(error: &towline::Error) -> PyErr {
+    exception_about(error, error.peer())
+}
+
+/// The caller's patience ran out, and the operation was then `cancelled`.
+pub(crate) fn timed_out(cancelled: &towline::Error, seconds: f64) -> PyErr {
+    let peer = cancelled.peer().map(|peer| format!("peer {peer}: ")).unwrap_or_default();
+    let message = format!("{peer}timed out after {seconds} s");
+    exception_about(&towline::Error::new(towline::ErrorKind::TimedOut, message), cancelled.peer())
+}
+
+fn exception_about(error: &towline::Error, peer: Option<&str>) -> PyErr {
     let Some((base, by_kind)) = CLASSES.get() else {
         return PyRuntimeError::new_err(error.to_string());
     };
@@ -35,7 +46,7 @@ pub(crate) fn exception(error: &towline::Error) -> PyErr {
     let made = Python::attach(|py| {
         let made = by_kind.get(&kind).unwrap_or(base).bind(py).call1((error.to_string(),))?;
         made.setattr("kind", kind)?;
-        made.setattr("peer", error.peer())?;
+        made.setattr("peer", peer)?;
         made.setattr("retryable", error.is_retryable())?;
         Ok(PyErr::from_value(made))
     });

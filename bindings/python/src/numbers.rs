@@ -35,10 +35,10 @@ impl Numbers {
     }
 }
 
+const WHAT: &str = "an offset, address, length or index";
+
 fn out_of_range(number: impl std::fmt::Display) -> PyErr {
-    invalid(format!(
-        "an offset, address, length or index must be from 0 to 2**64 - 1, not {number}"
-    ))
+    invalid(format!("{WHAT} must be from 0 to 2**64 - 1, not {number}"))
 }
 
 fn mask() -> PyErr {
@@ -53,6 +53,8 @@ fn number(object: &Bound<'_, PyAny>) -> PyResult<u64> {
         _ => object.extract().map_err(|error: PyErr| {
             if error.is_instance_of::<PyOverflowError>(object.py()) {
                 out_of_range(object)
+            } else if object.is_instance_of::<PyFloat>() {
+                PyTypeError::new_err(format!("{WHAT} must be an integer, not the float {object}"))
             } else {
                 error
             }

@@ -25,7 +25,7 @@ fn add<Owner: Clone>(
     if other_side > 0 {
         return Err(invalid("a table lists blocks of regions or of descriptors, not of both"));
     }
-    let count = count_blocks(&[&offsets, &lengths])?;
+    let count = count_blocks(&[("offsets", &offsets), ("lengths", &lengths)])?;
     let fill =
         |table: &mut _| (0..count).try_for_each(|at| push(table, offsets.at(at), lengths.at(at)));
     fill(&mut towline::BlockTable::new()).and_then(|()| fill(&mut table.lock())).or_raise()
@@ -60,7 +60,8 @@ impl BlockTable {
         if !self.remote.lock().is_empty() || !far.local.lock().is_empty() {
             return Err(invalid("the first table must list regions, and the second descriptors"));
         }
-        let (count, mut batch) = (count_blocks(&[&here, &there])?, Blocks::default());
+        let count = count_blocks(&[("local_indices", &here), ("remote_indices", &there)])?;
+        let mut batch = Blocks::default();
         let pairs = (0..count).map(|at| (here.at(at) as usize, there.at(at) as usize));
         batch.note(&here, &there, count);
         batch.batch.push_indexed(&self.local.lock(), &far.remote.lock(), pairs);

@@ -49,12 +49,12 @@ def test_blocks_come_in_any_list_of_integers(pair, listed):
 @pytest.mark.parametrize(
     ("blocks", "error", "words"),
     [
-        (([0, 1], [0], 1), ValueError, "differ in length"),
+        (([0, 1], [0], 1), ValueError, "local_offsets has 2, remote_offsets has 1"),
         (([0, 1], 0, None), ValueError, "needs lengths"),
         ((-1, 0, 1), ValueError, "not -1"),
         ((np.array([0, -5]), 0, 1), ValueError, "not -5"),
         (([1 << 64], 0, 1), ValueError, str(1 << 64)),
-        ((np.array([0.5]), 0, 1), TypeError, "float"),
+        ((np.array([0.5]), 0, 1), TypeError, "an integer, not the float 0.5"),
         ((np.zeros((2, 2), int), 0, 1), TypeError, "one dimension"),
         (({0, 8}, 0, 1), TypeError, "in order"),
         ((np.array([True]), 0, 1), TypeError, "mask"),
@@ -176,13 +176,21 @@ def test_threads_share_a_connection_and_a_transfer(pair):
     assert (pair.there == noise(1)).all()
 
 
+def test_an_address_may_be_a_pair(pair):
+    port = pair.far.listen(("127.0.0.1", 0)).port
+    assert pair.near.connect(("127.0.0.1", port)).peer_id == pair.far.id
+    with pytest.raises(ValueError, match=r"\[::1\]:65536"):
+        pair.near.connect(("::1", 65536))
+
+
 def test_a_frozen_peer_times_out_and_leaves_the_buffer_quiet(pair, spawn):
     server = spawn(SERVER)
     peer = pair.near.connect(server.hear())
     remote = peer.lookup("kv")
     server.freeze()
-    with pytest.raises(TimeoutError):
+    with pytest.raises(TimeoutError, match=peer.peer_address) as raised:
         peer.read(pair.local, remote).wait(timeout=0.05)
+    assert raised.value.peer == peer.peer_address
     with pytest.raises(towline.TimedOutError, match="nothing moved"):
         peer.read(pair.local, remote, timeout=0.05).wait()
     for timeout, error in (-1, TimeoutError), ("soon", ValueError), (10**400, OverflowError):

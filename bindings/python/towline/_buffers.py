@@ -10,6 +10,7 @@ from typing import Any, Literal, SupportsIndex, TypeAlias
 from ._errors import InvalidInputError, error_of
 
 Access: TypeAlias = Literal["read", "write", "read_write"]
+Address: TypeAlias = str | tuple[str, int]
 Numbers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 Payload: TypeAlias = bytes | bytearray | memoryview | str
 
@@ -51,6 +52,14 @@ def numbers(value: Numbers) -> Numbers:
     if len(listed) > _MOST_BLOCKS:
         raise InvalidInputError(f"a transfer holds at most {_MOST_BLOCKS} blocks")
     return listed
+
+
+def host_and_port(value: Address) -> str:
+    """Also takes a pair, as `socket` does."""
+    match value:
+        case (str(host), port):
+            return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+    return str(value)
 
 
 def size(value: SupportsIndex | str) -> int:

@@ -5,7 +5,7 @@ import weakref
 from typing import Any, Self
 
 from . import _native
-from ._buffers import byte_view, device_range, size
+from ._buffers import Address, byte_view, device_range, host_and_port, size
 from ._connection import Connection
 from ._errors import InvalidInputError, error_of
 from ._lifetime import open_engines
@@ -91,32 +91,32 @@ class Engine:
         """Allocates zeroed memory, such as `alloc("8GiB")`. `Region.view` gives its bytes."""
         return self._adopt(self._native.alloc(size(nbytes)), is_allocated=True)
 
-    def listen(self, address: str) -> Listener:
+    def listen(self, address: Address) -> Listener:
         """Lets peers connect at `address`, such as "[::]:7400". Without a port it picks one.
 
         Without a secret or an allow-list, whoever can reach it can use every published grant.
         """
-        return Listener(wait(self._native.listen(str(address))), self)
+        return Listener(wait(self._native.listen(host_and_port(address))), self)
 
-    async def listen_async(self, address: str) -> Listener:
-        return Listener(await wait_async(self._native.listen(str(address))), self)
+    async def listen_async(self, address: Address) -> Listener:
+        return Listener(await wait_async(self._native.listen(host_and_port(address))), self)
 
-    def connect(self, address: str) -> Connection:
+    def connect(self, address: Address) -> Connection:
         """The connection to "host:port", from the engine's cache or freshly dialled."""
-        return self._connection(wait(self._native.session(str(address))))
+        return self._connection(wait(self._native.session(host_and_port(address))))
 
-    async def connect_async(self, address: str) -> Connection:
-        return self._connection(await wait_async(self._native.session(str(address))))
+    async def connect_async(self, address: Address) -> Connection:
+        return self._connection(await wait_async(self._native.session(host_and_port(address))))
 
     def _pools(self, native: _native.Pools) -> Pools:
         return Pools(native, self._connection(native.connection()))
 
-    def pools(self, address: str) -> Pools:
+    def pools(self, address: Address) -> Pools:
         """Connects to the durable pools that are served at "host:port"."""
-        return self._pools(wait(self._native.pools(str(address))))
+        return self._pools(wait(self._native.pools(host_and_port(address))))
 
-    async def pools_async(self, address: str) -> Pools:
-        return self._pools(await wait_async(self._native.pools(str(address))))
+    async def pools_async(self, address: Address) -> Pools:
+        return self._pools(await wait_async(self._native.pools(host_and_port(address))))
 
     def notifications(self) -> Notifications:
         """What peers send, and news of their failed transfers and of their loss."""

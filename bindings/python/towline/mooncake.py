@@ -67,7 +67,8 @@ def _fails_with(code: T, **by_kind: T) -> Callable[[Callable[P, T]], Callable[P,
             try:
                 return method(*args, **kwargs)
             except Error as error:
-                _log.error("%s: %s", method.__name__, error)
+                # The calls for one block go through those for many.
+                _log.error("%s: %s", method.__name__.removeprefix("batch_"), error)
                 return by_kind.get(error.kind, code)
 
         return call
@@ -193,7 +194,7 @@ class TransferEngine:
             lists = numbers(here), numbers(there), numbers(lengths)
             self._engine.transfer(target, writes, lists, notice)
         except Error as error:
-            _log.error("batch_transfer_sync: %s", error)
+            _log.error("transfer_sync: %s", error)
             return -1
         return 0
 

@@ -46,7 +46,8 @@ pub async fn run(options: Options) -> Result<()> {
     pulled.with_context(|| format!("cannot pull {:?} to {}", options.name, path.display()))?;
     out.commit().await.with_context(writing)?;
     drop(bar);
-    let (shown, size) = (printable(&path.to_string_lossy()), HumanBytes(remote.len()));
+    let shown = if path == Path::new("-") { options.name.into() } else { path.to_string_lossy() };
+    let (shown, size) = (printable(&shown), HumanBytes(remote.len()));
     note(format_args!("pulled {shown} ({size}) in {:.2} s", began.elapsed().as_secs_f64()));
     Ok(())
 }
