@@ -89,4 +89,3 @@ def show(results: Results) -> None:
         row(" ".join(case), cells(case, cost))
     idle = [results.idle.get(name) for name in results.engines]
     row("idle", ["failed" if share is None else f"{share:.2%}" for share in idle])
-    print()

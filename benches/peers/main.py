@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 
 import compare
 import pressure
+import steal
 from engines import OURS, PEERS
 from hosts import PATHS
 from workloads import WORKLOADS
@@ -56,12 +57,16 @@ def main() -> None:
     compared = []
     for path in options.paths:
         if "compare" in options.parts:
+            meter = steal.Meter()
             compared.append(
                 compare.run(path, options.engines, cases, options.rounds, options.seconds)
             )
             compare.show(compared[-1])
+            meter.show()
         if "pressure" in options.parts:
+            meter = steal.Meter()
             pressure.run(path, options.rounds, options.seconds)
+            meter.show()
     if not all(results.is_whole() for results in compared):
         sys.exit("an engine failed")
     if options.chart and compared:

@@ -84,4 +84,3 @@ def run(path: str, rounds: int, seconds: float) -> None:
             print(
                 f"{each.blocks:>9,} blocks:    {time * 1e9:.0f} ns and {memory:.0f} bytes a block"
             )
-    print(flush=True)
