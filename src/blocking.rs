@@ -40,7 +40,7 @@ fn swap_offer(new: Option<Option<Collector>>) -> Option<Option<Collector>> {
 /// Blocks this thread until `future` ends, or gives `None` after `limit` and leaves it as it is.
 ///
 /// It serves any of Towline's futures where there is no executor. While answers come quickly, it looks
-/// for the next for up to 100 µs before it sleeps.
+/// for the next before it sleeps: for 100 µs, or up to 10 ms after hundreds in a row.
 ///
 /// ```
 /// # use std::{pin::pin, time::Duration};

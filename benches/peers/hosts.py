@@ -15,6 +15,7 @@ from workloads import Workload
 
 PATHS = ("tcp", "local", "veth")
 PATIENCE_S = 120
+SETTLE_S = 0.05
 # Reno for every engine: a pacing default such as BBR slows a single loopback stream severalfold.
 RENO = "echo reno >/proc/sys/net/ipv4/tcp_congestion_control"
 # UCX finds its devices in sysfs, which shows the namespace of whoever mounted it.
@@ -131,7 +132,8 @@ class Pair(NamedTuple):
         return Sample((end - start) / count, cpu / count)
 
     def idle_share(self, seconds: float) -> float:
-        """Of one core, for both processes together."""
+        """Of one core, for both processes together, once any spin for a next transfer is over."""
+        time.sleep(SETTLE_S)
         before = self.cpu()
         time.sleep(seconds)
         return (self.cpu() - before) / seconds
