@@ -358,7 +358,12 @@ impl Actor {
             Event::ShardLost { shard, generation, error } => {
                 self.lost_lanes.push((shard, generation, error))
             }
-            Event::Cancelled(job) => self.protocol.cancelled(job),
+            Event::Cancelled(job) => {
+                // If it took the shortcut, it must be known before anything may pass it. The next
+                // turn takes that event before it advances.
+                self.shortcut.declare();
+                self.protocol.cancelled(job);
+            }
             Event::Departed(ticket) => self.protocol.departed(ticket, now),
             Event::ShortcutTaken => self.next_patrol = Some(now + SHORTCUT_PATROL),
             Event::Nudge => {}

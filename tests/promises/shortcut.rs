@@ -12,6 +12,7 @@ use crate::support::*;
 crate::scenarios![
     a_short_transfer_needs_no_worker on Lanes,
     a_failed_write_and_its_retry_keep_their_order_across_lanes on Lanes,
+    a_cancelled_write_holds_back_an_earlier_ones_notification on Lanes,
     one_that_nobody_looks_at_still_times_out on Lanes,
     flush_and_either_ends_disconnect_wait_for_it on Lanes,
     it_goes_again_if_its_lane_is_lost on Lanes,
@@ -86,6 +87,21 @@ async fn a_failed_write_and_its_retry_keep_their_order_across_lanes(path: Path) 
         retry.await.unwrap();
         assert_eq!(contents(&pair.remote)[..KIB as usize], noise(3, KIB));
     }
+}
+
+async fn a_cancelled_write_holds_back_an_earlier_ones_notification(path: Path) {
+    let pair = path.proxied_pair(256 * KIB).await;
+    let answer = Flow::Down(SHORT_LANE + 1);
+    pair.proxy().hold([Flow::Up(SHORT_LANE), answer]);
+    let mut earlier = pair.connection.write(pair.all().notify("done"));
+    pair.proxy().holding(1).await;
+    let cancelled = pair.connection.write(Batch::single(&pair.local, 0, &pair.descriptor, 0, KIB));
+    cancelled.cancel();
+    pair.proxy().allow([answer], KIB);
+    assert!(tokio::time::timeout(SHORT, &mut earlier).await.is_err());
+    assert!(pair.target.notifications().try_recv().is_none());
+    pair.proxy().release();
+    assert_eq!(arrived(&pair.target).await, b"done");
 }
 
 async fn one_that_nobody_looks_at_still_times_out(path: Path) {
