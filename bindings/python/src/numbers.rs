@@ -126,19 +126,29 @@ fn array(object: &Bound<'_, PyAny>) -> Option<PyResult<Vec<u64>>> {
     }
 }
 
+fn plain(object: &Bound<'_, PyAny>) -> Option<PyResult<Numbers>> {
+    if object.is_instance_of::<PyInt>() || object.is_instance_of::<PyFloat>() {
+        Some(number(object).map(Numbers::One))
+    } else if let Ok(list) = object.cast::<PyList>() {
+        Some(items(list).map(Numbers::Many))
+    } else {
+        Some(array(object)?.map(Numbers::Many))
+    }
+}
+
 impl FromPyObject<'_, '_> for Numbers {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        if object.is_instance_of::<PyInt>() || object.is_instance_of::<PyFloat>() {
-            return number(&object).map(Self::One);
-        } else if let Ok(list) = object.cast::<PyList>() {
-            return items(&list).map(Self::Many);
-        } else if let Some(numbers) = array(&object) {
-            return numbers.map(Self::Many);
+        if let Some(numbers) = plain(&object) {
+            return numbers;
         }
-        // `_buffers.numbers` has turned all else into a list, since that runs Python code.
+        // `_buffers.numbers` has turned all but NumPy's arrays into lists, since that runs Python code.
+        // Only once: a long double, or an array that holds itself, gives its like for ever.
         let listed = object.call_method0("tolist")?;
-        if listed.is_instance_of::<PyBool>() { Err(mask()) } else { listed.extract() }
+        if listed.is_instance_of::<PyBool>() {
+            return Err(mask());
+        }
+        plain(&listed).unwrap_or_else(|| number(&listed).map(Self::One))
     }
 }

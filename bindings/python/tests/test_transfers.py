@@ -59,6 +59,7 @@ def test_blocks_come_in_any_list_of_integers(pair, listed):
         (({0, 8}, 0, 1), TypeError, "in order"),
         ((np.array([True]), 0, 1), TypeError, "mask"),
         ((np.array(True), 0, 1), TypeError, "mask"),
+        ((np.array(1, np.longdouble), 0, 1), TypeError, "integer"),
         (("12", 0, 1), TypeError, "str"),
         (([0, 1], 0, 1), ValueError, "one remote destination"),
         (([True, False], [0, 1], 1), TypeError, "mask"),
