@@ -180,24 +180,6 @@ class TransferEngine:
     def get_notifies(self) -> list[TransferNotify]:
         return [_unpack(notice) for notice in self._started.notices()] if self._started else []
 
-    def _transfer(
-        self,
-        target: str,
-        writes: bool,
-        here: Numbers,
-        there: Numbers,
-        lengths: Numbers,
-        notice: bytes | None = None,
-    ) -> int:
-        # A decorator would add a tenth to a short transfer's time.
-        try:
-            lists = numbers(here), numbers(there), numbers(lengths)
-            self._engine.transfer(target, writes, lists, notice)
-        except Error as error:
-            _log.error("transfer_sync: %s", error)
-            return -1
-        return 0
-
     def batch_transfer_sync(
         self,
         target_hostname: str,
@@ -211,9 +193,14 @@ class TransferEngine:
     ) -> int:
         """0 means that the bytes are in place, and -1 that the local blocks are quiet."""
         notice = None if notify is None else _pack(notify)
-        return self._transfer(
-            target_hostname, _writes(opcode), buffers, peer_buffer_addresses, lengths, notice
-        )
+        # `_fails_with` would add a tenth to a short transfer's time.
+        try:
+            lists = numbers(buffers), numbers(peer_buffer_addresses), numbers(lengths)
+            self._engine.transfer(target_hostname, _writes(opcode), lists, notice)
+        except Error as error:
+            _log.error("transfer_sync: %s", error)
+            return -1
+        return 0
 
     def batch_transfer_sync_write(
         self,
@@ -224,7 +211,9 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._transfer(target_hostname, True, buffers, peer_buffer_addresses, lengths)
+        return self.batch_transfer_sync(
+            target_hostname, buffers, peer_buffer_addresses, lengths, Write
+        )
 
     def batch_transfer_sync_read(
         self,
@@ -235,7 +224,9 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._transfer(target_hostname, False, buffers, peer_buffer_addresses, lengths)
+        return self.batch_transfer_sync(
+            target_hostname, buffers, peer_buffer_addresses, lengths, Read
+        )
 
     def transfer_sync(
         self,
@@ -261,7 +252,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._transfer(target_hostname, True, [buffer], [peer_buffer_address], [length])
+        return self.transfer_sync(target_hostname, buffer, peer_buffer_address, length, Write)
 
     def transfer_sync_read(
         self,
@@ -272,7 +263,7 @@ class TransferEngine:
         transport_hint: str = "",
         nic_hint: str = "",
     ) -> int:
-        return self._transfer(target_hostname, False, [buffer], [peer_buffer_address], [length])
+        return self.transfer_sync(target_hostname, buffer, peer_buffer_address, length, Read)
 
     @_fails_with(0)
     def batch_transfer_async(
