@@ -97,7 +97,6 @@ impl Lanes {
         let (shard, task) = lane::open(
             stream,
             (lane, generation),
-            context.config.tcp_zero_copy,
             (lane == 0).then(|| Arc::clone(&self.shortcut)),
             grants,
             Arc::clone(&self.ledger),

@@ -14,7 +14,7 @@ const LIMIT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/limit");
 /// Each has a transport, a kind of memory, and the methods of `limit.c` that it is held against, for
 /// `token` and for the rest.
 const CASES: [[&str; 4]; 3] = [
-    ["tcp", "allocated", "tcp,staged", "tcp,staged,splice"],
+    ["tcp", "allocated", "tcp,staged", "tcp,staged"],
     ["local", "lent", "staged", "cma"],
     ["local", "allocated", "staged", "memcpy"],
 ];

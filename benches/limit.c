@@ -4,7 +4,6 @@
 //
 // tcp     blocking writev and readv straight between the blocks, one ack per transfer
 // staged  the same, gathered into and scattered from a 256 KiB buffer
-// splice  vmsplice and splice on the sending side, so that only the receiver copies
 // cma     process_vm_writev
 // memcpy  both pools mapped in one process
 // A figure after a slash uses two connections or threads. The last line is a 64-byte round trip.
@@ -27,8 +26,8 @@
 #define STAGE (256ul << 10)
 #define CHECK(ok) do { if (!(ok)) { perror(#ok); exit(1); } } while (0)
 
-enum method { TCP, STAGED, SPLICE, CMA, MEMCPY, METHODS };
-static const char *method_names[] = {"tcp", "staged", "splice", "cma", "memcpy"};
+enum method { TCP, STAGED, CMA, MEMCPY, METHODS };
+static const char *method_names[] = {"tcp", "staged", "cma", "memcpy"};
 static const struct { const char *name; size_t count, size; } workloads[] = {
     {"weights", 64, 4 << 20}, {"kv32k", 4096, 32 << 10}, {"kv4k", 16384, 4 << 10}, {"token", 65536, 256}};
 
@@ -70,14 +69,6 @@ static void socket_pair(int fds[2]) {
   fds[1] = accept(listener, 0, 0);
   for (int i = 0; i < 2; i++) setsockopt(fds[i], IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   close(listener);
-}
-
-static ssize_t splice_out(int fd, const struct iovec *blocks, int count) {
-  static __thread int pipe_fds[2];
-  if (!pipe_fds[0]) CHECK(!pipe(pipe_fds) && fcntl(pipe_fds[0], F_SETPIPE_SZ, 1 << 20) > 0);
-  ssize_t taken = vmsplice(pipe_fds[1], blocks, count, 0), sent;
-  for (ssize_t left = taken; left > 0; left -= sent) CHECK((sent = splice(pipe_fds[0], 0, fd, 0, left, 0)) > 0);
-  return taken;
 }
 
 static void move_all(ssize_t (*io)(int, const struct iovec *, int), int fd, struct iovec *blocks, size_t count) {
@@ -124,7 +115,7 @@ static void *transmit(void *argument) {
       }
     else {
       if (lane->method == STAGED) move_staged(1, lane->fd, lane->from, lane->count);
-      else move_all(lane->method == SPLICE ? splice_out : writev, lane->fd, lane->from, lane->count);
+      else move_all(writev, lane->fd, lane->from, lane->count);
       CHECK(read(lane->fd, &ack, 1) == 1);
     }
   }

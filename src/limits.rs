@@ -65,8 +65,6 @@ pub(crate) const SPARE_STAGING_BYTES: u64 = 64 * MIB as u64;
 pub(crate) const PINNED_BUFFERS: usize = 32;
 /// The allocated regions that a peer can map. Each keeps a descriptor open.
 pub(crate) const SHARED_REGIONS: usize = 128;
-/// The pipes of one I/O thread. A lane that finds none free copies its payload.
-pub(crate) const PIPES: usize = 8;
 pub(crate) const OPEN_RESOLVES: usize = 128;
 /// The requests of a pool's client that are carried out, and not yet answered.
 pub(crate) const PIPELINED_REQUESTS: usize = 256;

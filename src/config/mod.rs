@@ -102,8 +102,6 @@ pub struct Config {
     pub tcp_window: u64,
     /// `TOWLINE_TCP_CONGESTION`
     pub tcp_congestion: Option<String>,
-    /// `TOWLINE_TCP_ZERO_COPY`
-    pub tcp_zero_copy: bool,
     /// `TOWLINE_LOCAL_PULL`
     pub local_pull: bool,
     /// `TOWLINE_POOL_MAX_MAPPED`
@@ -216,7 +214,6 @@ impl Default for Config {
             tcp_slice_size: 4 << 20,
             tcp_window: 16 << 20,
             tcp_congestion: None,
-            tcp_zero_copy: true,
             local_pull: true,
             pool_max_mapped: 4 << 30,
             timeout: Duration::from_secs(10),

@@ -67,8 +67,6 @@ pub(super) const SETTINGS: &[Setting] = &[
         "a size from 4KiB to 512MiB"),
     setting!("TOWLINE_TCP_CONGESTION", tcp_congestion, parse::or_auto, is_algorithm,
         "auto, or a name from /proc/sys/net/ipv4/tcp_available_congestion_control"),
-    setting!("TOWLINE_TCP_ZERO_COPY", tcp_zero_copy, parse::switch, |_| true,
-        "on or off"),
     setting!("TOWLINE_LOCAL_PULL", local_pull, parse::switch, |_| true,
         "on or off"),
     setting!("TOWLINE_POOL_MAX_MAPPED", pool_max_mapped, parse::size, within(4096..=1 << 46),

@@ -8,7 +8,7 @@ use super::frame::ALIGNMENT;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 pub(crate) const PREAMBLE: [u8; 8] = [b'T', b'O', b'W', b'L', b'I', b'N', b'E', VERSION];
 const PREFIX: usize = 4;
 /// Keeps nested unknown fields from exhausting the stack.

@@ -19,8 +19,6 @@ const LONGEST_ORIGIN: u32 = 1024;
 pub(crate) const LENT: u8 = 1;
 /// The flag of a `Done` that declines a loan, and of a `Read` that is repeated after declining one.
 pub(crate) const DECLINED: u8 = 2;
-/// The flag of a `Write` or `Data` whose payload was sent by reference, and of a `Read` that allows it.
-pub(crate) const BY_REFERENCE: u8 = 4;
 
 /// Sets the flags of a frame that is encoded already.
 pub(crate) fn set_flags(frame: &mut [u8], flags: u8) {
@@ -46,8 +44,6 @@ pub(crate) enum Kind {
     Forget = 8,
     /// It is unmapped.
     Forgotten = 9,
-    /// `Data` that was sent by reference has been copied. Answered by `Done`.
-    Copied = 10,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,10 +84,6 @@ impl Header {
         Self { kind: Kind::Forgotten, tag: number, ..Self::MOVING }
     }
 
-    pub(crate) fn copied(tag: u64) -> Self {
-        Self { kind: Kind::Copied, tag, ..Self::MOVING }
-    }
-
     pub(crate) fn with_flags(self, flags: u8) -> Self {
         Self { flags, ..self }
     }
@@ -124,7 +116,6 @@ impl Header {
             7 => Kind::Origin,
             8 => Kind::Forget,
             9 => Kind::Forgotten,
-            10 => Kind::Copied,
             other => return Err(Error::protocol(format_args!("unknown frame kind {other}"))),
         };
         let header = Self {
@@ -144,7 +135,7 @@ impl Header {
             }
             Kind::Data => sized && header.table_len() == 0,
             Kind::Origin => header.bytes <= LONGEST_ORIGIN && header.table_len() == 0,
-            Kind::Done | Kind::Moving | Kind::Forget | Kind::Forgotten | Kind::Copied => {
+            Kind::Done | Kind::Moving | Kind::Forget | Kind::Forgotten => {
                 header.bytes == 0 && header.table_len() == 0
             }
         };

@@ -33,7 +33,6 @@ crate::scenarios![
 
 async fn blocks_of_every_size_arrive(path: Path) {
     let pair = path.pair(1).await;
-    // On TCP, blocks of 4 KiB are spliced and land through the buffer, and those of 3 KiB are not spliced.
     for (seed, block) in (10..).step_by(2).zip([24, 256, 3 * KIB, 4 * KIB, 96 * KIB, 3 * MIB]) {
         let len = (shrunk(1 << 18, 32) * block).min(6 * MIB);
         let (local, remote) =

@@ -21,6 +21,9 @@ crate::scenarios![
     a_retry_is_not_overtaken_by_the_write_that_failed if lacks_proxy,
     a_message_is_not_overtaken_by_a_write_that_failed if lacks_proxy,
     a_dead_links_bytes_cannot_land_after_its_successor_starts if lacks_proxy,
+    answers_that_wait_in_a_socket_keep_their_earlier_bytes on Tcp,
+    a_cancel_spares_the_other_transfers_and_their_lanes on Lanes,
+    a_peer_that_vanishes_raises_no_signal on Tcp,
 ];
 
 async fn a_write_held_in_the_network_cannot_land_after_revoke(path: Path) {
@@ -61,18 +64,11 @@ async fn revoke_in_the_middle_of_a_frame_spares_other_grants(path: Path) {
 }
 
 async fn a_frozen_reader_never_sees_later_contents(path: Path) {
-    freeze_a_reader(path, "on").await;
-    if path.transport == Transport::Tcp {
-        freeze_a_reader(path, "off").await;
-    }
-}
-
-async fn freeze_a_reader(path: Path, zero_copy: &str) {
     let (len, engine) = (shrunk(64 * MIB, 8), path.engine());
     let region = filled(&engine, &noise(1, len));
     let grant = region.grant(.., Access::Read).unwrap().publish("kv").unwrap();
     let listener = engine.listen("127.0.0.1:0").await.unwrap();
-    let mut reader = Peer::start_with(path, len, &[("TOWLINE_TCP_ZERO_COPY", zero_copy)]);
+    let mut reader = Peer::start(path, len);
     reader.read_in_a_loop(listener.local_addr());
     let connection = listener.accept().await.unwrap();
     until(|| connection.stats().bytes_sent > 0).await;
@@ -176,21 +172,8 @@ async fn overlapping_registrations_are_independent(path: Path) {
     pair.connection.write(pair.all()).await.unwrap();
 }
 
-/// Runs a scenario in which a failed write is held in the network. It is told whether newer bytes must
-/// then wait for that write. If it went by reference they need not, since its lane has been replaced.
-async fn with_a_held_write(path: Path, len: u64, scenario: impl AsyncFn(Pair, bool)) {
-    let may_splice = path.transport == Transport::Tcp && path.memory == Memory::Host;
-    for zero_copy in [false].into_iter().chain(may_splice.then_some(true)) {
-        let initiator = path.engine_with(|config| config.tcp_zero_copy = zero_copy);
-        scenario(path.proxied(initiator, path.engine(), len).await, !zero_copy).await;
-    }
-}
-
 async fn a_retry_is_not_overtaken_by_the_write_that_failed(path: Path) {
-    with_a_held_write(path, 4 * MIB, retry_behind_it).await;
-}
-
-async fn retry_behind_it(pair: Pair, must_wait: bool) {
+    let pair = path.proxied_pair(4 * MIB).await;
     pair.proxy().hold([Flow::Up(2)]);
     let first = pair.connection.write(pair.all());
     pair.proxy().holding(MIB).await;
@@ -204,11 +187,7 @@ async fn retry_behind_it(pair: Pair, must_wait: bool) {
     };
     let mut retries: Vec<Transfer> =
         (0..64).map(|index| pair.connection.write(piece(index))).collect();
-    if must_wait {
-        assert_pending(&mut retries[0]);
-    } else {
-        futures::future::try_join_all(&mut retries).await.unwrap();
-    }
+    assert_pending(&mut retries[0]);
     pair.proxy().release();
     futures::future::try_join_all(retries).await.unwrap();
     pair.proxy().drained().await;
@@ -216,10 +195,7 @@ async fn retry_behind_it(pair: Pair, must_wait: bool) {
 }
 
 async fn a_message_is_not_overtaken_by_a_write_that_failed(path: Path) {
-    with_a_held_write(path, 2 * MIB, send_behind_it).await;
-}
-
-async fn send_behind_it(pair: Pair, must_wait: bool) {
+    let pair = path.proxied_pair(2 * MIB).await;
     let back = pair.listener.accept().await.unwrap();
     pair.proxy().hold([Flow::Up(3)]);
     let write = pair.connection.write(pair.all());
@@ -229,11 +205,7 @@ async fn send_behind_it(pair: Pair, must_wait: bool) {
     let message = filled(&pair.initiator, b"fresh");
     let _send = pair.connection.send(Blocks::single(&message, 0, 5));
     let mut receive = back.recv(Blocks::single(&pair.remote, MIB, 5));
-    if must_wait {
-        assert_pending(&mut receive);
-    } else {
-        (&mut receive).await.unwrap();
-    }
+    assert_pending(&mut receive);
     pair.proxy().release();
     receive.await.unwrap();
     pair.proxy().drained().await;
@@ -257,4 +229,58 @@ async fn a_dead_links_bytes_cannot_land_after_its_successor_starts(path: Path) {
     pair.proxy().release();
     pair.proxy().drained().await;
     assert_holds(&pair.remote, &noise(3, MIB));
+}
+
+/// A mock that has asked for all of "kv", and has read none of it.
+async fn stalled_reader(path: Path, target: Engine, len: u64) -> (Pair, Mock) {
+    let pair = Pair::new(path.engine(), target, len, false).await;
+    pair.listener.accept().await.unwrap();
+    let mut mock = Mock::connect(pair.listener.local_addr());
+    let connection = pair.listener.accept().await.unwrap();
+    let request = raw::request(raw::READ, &raw::key(&pair.descriptor), 0, len as u32);
+    mock.lane.write_all(&request).unwrap();
+    until(|| connection.stats().bytes_sent > 0).await;
+    (pair, mock)
+}
+
+/// The whole answer fits the sockets, so only the kernel has it when the grant is revoked.
+async fn answers_that_wait_in_a_socket_keep_their_earlier_bytes(path: Path) {
+    let (pair, mut mock) = stalled_reader(path, path.engine(), MIB).await;
+    pair.grant.revoke().await;
+    pair.remote.copy_in(0, &noise(3, MIB)).unwrap();
+    assert_eq!(mock.next_header().0, raw::DATA);
+    assert!(raw::read_bytes(&mut mock.lane, MIB as usize) == noise(2, MIB));
+}
+
+async fn a_cancel_spares_the_other_transfers_and_their_lanes(path: Path) {
+    let len = 16 * MIB;
+    let pair = path.proxied_pair(len).await;
+    let other = pair.target.alloc(len).unwrap();
+    let (grant, spared) = (other.grant(.., Access::Write).unwrap(), noise(4, len));
+    pair.proxy().hold(Flow::lanes(Flow::Up));
+    let doomed = pair.connection.write(pair.all());
+    let bystander =
+        pair.connection.write(whole(&filled(&pair.initiator, &spared), &grant.descriptor()));
+    pair.proxy().holding(MIB).await;
+    doomed.cancel();
+    fails(doomed.await, ErrorKind::Cancelled);
+    pair.local.copy_in(0, &noise(3, len)).unwrap();
+    pair.proxy().release();
+    bystander.await.unwrap();
+    pair.connection.notify("the lanes are drained").await.unwrap();
+    assert_holds(&other, &spared);
+    assert_each_byte_from(&pair.remote, &noise(2, len), &noise(1, len));
+    assert_eq!(pair.proxy().sockets(), path.sockets_of_a_link());
+}
+
+/// A C program has not ignored SIGPIPE, as Rust's runtime has.
+async fn a_peer_that_vanishes_raises_no_signal(path: Path) {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    let target = path.engine_with(|config| config.tcp_send_buffer = Some(64 * KIB));
+    let (pair, mock) = stalled_reader(path, target, 4 * MIB).await;
+    drop(mock);
+    lost(&pair.target).await;
+    pair.connection.read(pair.all()).await.unwrap();
+    assert_holds(&pair.local, &noise(2, 4 * MIB));
 }

@@ -19,7 +19,6 @@ mod oracle;
 mod pools;
 mod quiet;
 mod rdma;
-mod references;
 mod sessions;
 mod shortcut;
 mod support;
@@ -88,7 +87,6 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         rdma::gpu::ALL,
         rdma::mock_peer::ALL,
         rdma::rails::ALL,
-        references::ALL,
         sessions::ALL,
         shortcut::ALL,
     ];

@@ -61,7 +61,7 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
         header(READ, 0, 0, 0, 0),
         header(DONE, 0, 0, 0, 5),
         header(DATA, 0, 0, 1, 5),
-        header(COPIED, 0, 0, 0, 5),
+        header(10, 0, 0, 0, 5),
         lying_table,
         request(READ, &key, 0, 4 << 20).repeat(200),
     ];
@@ -155,7 +155,7 @@ async fn strangers_at_the_listener_are_closed(path: Path) {
         b"TOWLINE\x02",
         b"GET / HTTP/1.1\r\n\r\n",
         b"TOWL",
-        b"TOWLINE\x01\xff\xff\xff\xff",
+        b"TOWLINE\x02\xff\xff\xff\xff",
         b"",
         &[PREAMBLE, &stray_lane].concat(),
     ];
@@ -188,11 +188,9 @@ async fn dialling_a_stranger_says_what_it_found(path: Path) {
         dial_a_server_that_says(path, b"SSH-2.0-server\r\n".into()).await.kind(),
         ErrorKind::Protocol
     );
-    let error = dial_a_server_that_says(path, b"TOWLINE\x07".into()).await;
-    assert!(
-        error.kind() == ErrorKind::WrongVersion && error.to_string().contains("version 7"),
-        "{error}"
-    );
+    let error = dial_a_server_that_says(path, b"TOWLINE\x01".into()).await;
+    let names_both = error.to_string().contains("version 1, and this engine 2");
+    assert!(error.kind() == ErrorKind::WrongVersion && names_both, "{error}");
 }
 
 async fn a_peers_text_stays_text(path: Path) {

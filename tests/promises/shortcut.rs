@@ -69,7 +69,7 @@ async fn a_short_transfer_needs_no_worker(path: Path) {
 }
 
 async fn a_failed_write_and_its_retry_keep_their_order_across_lanes(path: Path) {
-    // Too long for the short lane, and too short to leave by reference.
+    // Too long for the short lane.
     let long = 256 * KIB;
     for (first, second, held) in [(long, KIB, SHORT_LANE + 1), (KIB, long, SHORT_LANE)] {
         let pair = path.proxied_pair(long).await;

@@ -125,16 +125,6 @@ impl Scatter {
         self.remaining / self.span_count().max(1)
     }
 
-    /// How many pages the remaining spans touch, each span counted by itself.
-    pub(crate) fn pages(&self) -> usize {
-        let shift = rustix::param::page_size().ilog2();
-        let touched = |span: &libc::iovec| {
-            let start = span.iov_base.addr();
-            ((start + span.iov_len).saturating_sub(1) >> shift) + 1 - (start >> shift)
-        };
-        self.spans[self.next..].iter().map(touched).sum()
-    }
-
     /// `None` if it is all host memory.
     pub(crate) fn accelerator(&self) -> Option<&Arc<Accelerator>> {
         self.accelerator.as_ref()
@@ -175,13 +165,6 @@ impl Scatter {
 
     pub(crate) fn leave(&mut self) {
         self.leases.clear();
-    }
-
-    /// A second hold on its memory and gates, with no spans. `None` if a gate has closed.
-    pub(crate) fn share_leases(&self) -> Option<Self> {
-        let (memories, permits) = (self.memories.clone(), self.permits.clone());
-        let mut twin = Self { memories, permits, ..Self::default() };
-        twin.enter().then_some(twin)
     }
 
     /// Ends when somebody wants the leases back.

@@ -108,11 +108,6 @@ impl Channel {
         }
     }
 
-    pub(super) fn socket(&self) -> Option<&Socket> {
-        let Self::Tcp(waits) = self else { return None };
-        Some(&waits.socket)
-    }
-
     pub(super) fn local(&self) -> Option<&End> {
         let Self::Local(end) = self else { return None };
         Some(end)

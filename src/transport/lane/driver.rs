@@ -1,4 +1,4 @@
-//! What the lanes on one thread share: its runtime, of either kind, its spare buffers and its pipes.
+//! What the lanes on one thread share: its runtime, of either kind, and its spare buffers.
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -8,7 +8,6 @@ use super::buffer::LARGE;
 use super::runnable::Runnable;
 use crate::config::IoDriver;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits;
 use crate::transport::tcp;
 use crate::wire::frame::ALIGNMENT;
 
@@ -21,8 +20,6 @@ pub(crate) struct Driver {
     kind: IoDriver,
     pub(crate) runnable: Runnable,
     spare_buffers: RefCell<Vec<Vec<u8>>>,
-    /// Each pipe has a clone.
-    pipes: Rc<()>,
     /// How many operations have been queued for the ring, and how many are known to have reached it.
     queued: Cell<u64>,
     submitted: Cell<u64>,
@@ -31,8 +28,8 @@ pub(crate) struct Driver {
 impl Driver {
     /// Runs `main` on this thread, which must not be in a runtime already.
     pub(crate) fn run<T>(kind: IoDriver, main: impl AsyncFnOnce(Rc<Driver>) -> T) -> Result<T> {
-        let (runnable, spare_buffers, pipes, queued, submitted) = Default::default();
-        let driver = Rc::new(Self { kind, runnable, spare_buffers, pipes, queued, submitted });
+        let (runnable, spare_buffers, queued, submitted) = Default::default();
+        let driver = Rc::new(Self { kind, runnable, spare_buffers, queued, submitted });
         let main = main(Rc::clone(&driver));
         let result = match kind {
             IoDriver::Uring => ring_runtime().and_then(|runtime| {
@@ -93,12 +90,6 @@ impl Driver {
         let output = operation.await;
         self.submitted.set(self.submitted.get().max(number));
         output
-    }
-
-    /// A pipe, and what counts it. `None` if there is none to be had.
-    pub(super) fn pipe(&self) -> Option<(tcp::Pipe, Rc<()>)> {
-        let pipe = (Rc::strong_count(&self.pipes) <= limits::PIPES).then(tcp::Pipe::new)?;
-        Some((pipe.ok()?, Rc::clone(&self.pipes)))
     }
 
     pub(super) fn take_buffer(&self) -> Vec<u8> {

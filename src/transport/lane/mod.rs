@@ -6,14 +6,13 @@ mod buffer;
 mod channel;
 mod copying;
 mod driver;
-mod pledges;
 mod reader;
 mod runnable;
 mod shortcut;
 mod writer;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::net::Shutdown;
 use std::pin::pin;
@@ -35,7 +34,6 @@ pub(crate) use driver::Driver;
 pub(crate) use shortcut::{Collector, SHORTCUT_PATROL, Shortcut};
 
 use self::channel::Channel;
-use self::pledges::Pledges;
 use self::reader::Reader;
 use self::shortcut::Opening;
 use self::writer::Writer;
@@ -110,7 +108,6 @@ pub(crate) struct Task {
     blocking: tokio::runtime::Handle,
     /// Its number and generation.
     name: (usize, u32),
-    zero_copy: bool,
     shortcut: Option<Arc<Shortcut>>,
     exit: oneshot::Sender<Vec<Slice>>,
 }
@@ -120,7 +117,6 @@ pub(crate) struct Task {
 pub(crate) fn open(
     Stream { socket, ring }: Stream,
     name: (usize, u32),
-    zero_copy: bool,
     shortcut: Option<Arc<Shortcut>>,
     grants: Arc<Grants>,
     ledger: Arc<Ledger>,
@@ -137,10 +133,7 @@ pub(crate) fn open(
         unsent: slices.clone(),
         exited: Some(exited),
     };
-    (
-        shard,
-        Task { status, ring, slices, grants, ledger, blocking, name, zero_copy, shortcut, exit },
-    )
+    (shard, Task { status, ring, slices, grants, ledger, blocking, name, shortcut, exit })
 }
 
 impl Task {
@@ -153,7 +146,6 @@ impl Task {
             ledger,
             blocking,
             name: (shard, generation),
-            zero_copy,
             shortcut,
             exit,
         } = self;
@@ -186,12 +178,7 @@ impl Task {
             lane.status.stop();
         };
         // Both halves run to their end, so no operation is left in the ring.
-        let pledges = lane.channel.socket().filter(|_| zero_copy).map(Pledges::new);
-        let mut reader = Reader::new(&lane, pledges.as_ref());
-        let mut writer = Writer::new(&lane, pledges.as_ref(), slices);
-        let pledged = pledges.as_ref().map(async |pledges| {
-            lane.status.stopped.run_until_cancelled(pledges.attend().map(report)).await
-        });
+        let (mut reader, mut writer) = (Reader::new(&lane), Writer::new(&lane, slices));
         let local = lane.channel.local().map(async |end| {
             tokio::join!(end.listen(&lane.driver), end.attend(&lane.status.stopped, &lane.owing))
         });
@@ -199,17 +186,13 @@ impl Task {
         tokio::join!(
             biased;
             OptionFuture::from(local),
-            OptionFuture::from(pledged),
             lane.join_halves(writer.run().map(report), reader.run().map(report)),
         );
         drop((reader, writer));
-        drop(pledges);
-        let Sent { slices, unconfirmed, .. } = lane.sent.take();
-        let sent = slices.into_iter().map(|(_, (_, slice))| slice);
-        let landed = unconfirmed.into_values().map(|(slice, _)| slice);
+        let sent = lane.sent.take().slices.into_iter().map(|(_, (_, slice))| slice);
         // The successor opens the shortcut again, so this lane must be done with it first.
         lane.opening = None;
-        let _ = exit.send(sent.chain(landed).chain(lane.owed.take().again).collect());
+        let _ = exit.send(sent.chain(lane.owed.take().again).collect());
     }
 }
 
@@ -245,7 +228,7 @@ struct Owed {
     reads: VecDeque<(Header, Vec<u8>)>,
     /// Our own slices, whose loans were declined.
     again: VecDeque<Slice>,
-    /// For origins that we have forgotten, and for data that came by reference.
+    /// For origins that we have forgotten.
     receipts: Vec<Header>,
     sign_of_life: bool,
 }
@@ -287,8 +270,7 @@ impl Lane {
     fn rest(&self, half: Direction) {
         if let Some(opening) = &self.opening {
             let sent = self.sent.borrow();
-            let awaits_nothing = sent.slices.is_empty() && sent.unconfirmed.is_empty();
-            opening.rest(half, awaits_nothing.then(|| sent.next_tag()));
+            opening.rest(half, sent.slices.is_empty().then(|| sent.next_tag()));
         }
     }
 
@@ -318,8 +300,6 @@ impl Lane {
 struct Sent {
     slices: Slab<(u64, Slice)>,
     serial: u32,
-    /// Reads whose data came by reference, each with its result if the peer confirms that data.
-    unconfirmed: HashMap<u64, (Slice, Result<()>)>,
 }
 
 impl Sent {

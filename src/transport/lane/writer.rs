@@ -1,34 +1,23 @@
 //! The half of a lane that writes frames: our requests, and our answers to the peer's.
 
 use std::pin::pin;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::buffer::LARGE;
-use super::pledges::{Pledges, Tag};
 use super::{Buffer, Direction, Lane, Owed, broken};
 use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
 use crate::protocol::Slice;
-use crate::transport::tcp::{Pipe, Socket};
 use crate::wire::fault;
-use crate::wire::frame::{self, BY_REFERENCE, DECLINED, Header, LENT, Table};
-
-/// Below this length, a copy costs less than a pipe and the wait for the peer's answer.
-const SPLICED_PAYLOAD: usize = 512 << 10;
-/// With less than this in a page on average, it costs less than taking the pages. Splicing made blocks
-/// of 4 KiB a tenth faster if each was one page, and a tenth slower if each lay across two.
-const SPLICED_PER_PAGE: usize = 2560;
+use crate::wire::frame::{self, DECLINED, Header, LENT, Table};
 
 /// How a payload leaves.
 enum Way {
     Copied,
     /// The frame of its loan.
     Lent(Vec<u8>),
-    /// By reference, unless the kernel refuses.
-    Spliced,
 }
 
 impl Way {
@@ -36,7 +25,6 @@ impl Way {
         match self {
             Self::Copied => 0,
             Self::Lent(_) => LENT,
-            Self::Spliced => BY_REFERENCE,
         }
     }
 }
@@ -47,20 +35,11 @@ pub(super) struct Writer<'a> {
     buffer: Buffer,
     /// The rest of the payload under way, leased.
     scatter: Scatter,
-    /// `None` if no payload may go by reference.
-    pledges: Option<&'a Pledges<'a>>,
-    /// Empty between payloads, and given up when the lane is idle.
-    pipe: Option<(Pipe, Rc<()>)>,
 }
 
 impl<'a> Writer<'a> {
-    pub(super) fn new(
-        lane: &'a Lane,
-        pledges: Option<&'a Pledges<'a>>,
-        slices: flume::Receiver<Slice>,
-    ) -> Self {
-        let (buffer, scatter, pipe) = Default::default();
-        Self { lane, slices, buffer, scatter, pledges, pipe }
+    pub(super) fn new(lane: &'a Lane, slices: flume::Receiver<Slice>) -> Self {
+        Self { lane, slices, buffer: Buffer::default(), scatter: Scatter::default() }
     }
 
     /// Small frames gather in the buffer until there is nothing more to add, and leave together.
@@ -83,7 +62,6 @@ impl<'a> Writer<'a> {
                 self.flush(false).await?;
             } else if idle {
                 self.buffer.shrink(&self.lane.driver);
-                self.pipe = None;
                 self.lane.rest(Direction::Out);
                 let slice = tokio::select! {
                     biased;
@@ -130,7 +108,7 @@ impl<'a> Writer<'a> {
         let open = !slice.job.gate().is_closed() && self.scatter.enter();
         let prepared =
             if open { self.prepare(slice.declined).await } else { Err(Memory::deregistered()) };
-        let mut way = match prepared {
+        let way = match prepared {
             Ok(way) => way,
             Err(error) => {
                 self.scatter.clear();
@@ -140,40 +118,16 @@ impl<'a> Writer<'a> {
         };
         let (start, tag) = (self.buffer.bytes.len(), self.lane.sent.borrow().next_tag());
         slice.encode_request(tag, &mut self.buffer.bytes);
-        self.pledge(&mut way, Tag::OurWrite(tag), 0);
-        let flags = match self.pledges {
-            _ if writes => way.flags(),
-            Some(_) => BY_REFERENCE,
-            None if slice.declined => DECLINED,
-            None => 0,
-        };
+        let flags = if !writes && slice.declined { DECLINED } else { way.flags() };
         frame::set_flags(&mut self.buffer.bytes[start..], flags);
         self.lane.sent.borrow_mut().insert(slice);
         self.add_payload(way).await
-    }
-
-    /// Settles whether a payload that could go by reference does. `ahead` bytes of its frame are not yet
-    /// in the buffer.
-    fn pledge(&mut self, way: &mut Way, tag: Tag, ahead: usize) {
-        let Way::Spliced = way else { return };
-        self.pipe = self.pipe.take().or_else(|| self.lane.driver.pipe());
-        let pledges = self.pledges.filter(|_| self.pipe.is_some());
-        if !pledges
-            .is_some_and(|pledges| pledges.give(tag, &self.scatter, self.buffer.len() + ahead))
-        {
-            *way = Way::Copied;
-        }
     }
 
     /// Chooses the leased scatter's way, and lends it or brings it to the host. This comes before the
     /// frame begins, so that a failure is an ordinary one.
     async fn prepare(&mut self, declined: bool) -> Result<Way> {
         let len = self.scatter.remaining();
-        let splices = self.pledges.is_some()
-            && len >= SPLICED_PAYLOAD
-            && self.scatter.mean_span() >= SPLICED_PER_PAGE
-            && len >= SPLICED_PER_PAGE * self.scatter.pages()
-            && self.scatter.accelerator().is_none();
         let lender = self.lane.channel.local().filter(|_| !declined);
         let loan = lender.and_then(|end| end.lend(&mut self.scatter, &mut self.buffer.bytes));
         if self.scatter.accelerator().is_some() {
@@ -184,7 +138,7 @@ impl<'a> Writer<'a> {
             .ledger
             .bytes_sent
             .fetch_add(if declined { 0 } else { len as u64 }, Ordering::Relaxed);
-        Ok(loan.map_or(if splices { Way::Spliced } else { Way::Copied }, Way::Lent))
+        Ok(loan.map_or(Way::Copied, Way::Lent))
     }
 
     async fn answer_read(&mut self, header: Header, table: Vec<u8>) -> Result<()> {
@@ -214,15 +168,13 @@ impl<'a> Writer<'a> {
             self.scatter.clear();
             return Ok(Err(ErrorKind::Revoked));
         }
-        let mut way = match self.prepare(header.flags & DECLINED != 0).await {
-            Ok(Way::Spliced) if header.flags & BY_REFERENCE == 0 => Way::Copied,
+        let way = match self.prepare(header.flags & DECLINED != 0).await {
             Ok(way) => way,
             Err(error) => {
                 tracing::warn!(%error, "cannot read granted memory");
                 return Ok(Err(ErrorKind::Io));
             }
         };
-        self.pledge(&mut way, Tag::TheirRead(header.tag), frame::HEADER);
         let data = Header::data(header.tag, header.bytes).with_flags(way.flags());
         self.buffer.bytes.extend_from_slice(&data.encode());
         self.add_payload(way).await.map(Ok)
@@ -254,13 +206,9 @@ impl<'a> Writer<'a> {
 
     /// Sends the loan, or else the leased scatter's bytes. The last of those may stay in the buffer.
     async fn add_payload(&mut self, way: Way) -> Result<()> {
-        match (way, self.lane.channel.socket()) {
-            (Way::Lent(loan), _) => {
-                self.buffer.bytes.extend_from_slice(&loan);
-                return self.flush(false).await;
-            }
-            (Way::Spliced, Some(socket)) => self.splice(socket).await?,
-            _ => {}
+        if let Way::Lent(loan) = way {
+            self.buffer.bytes.extend_from_slice(&loan);
+            return self.flush(false).await;
         }
         let buffered = self.lane.channel.buffers(&self.scatter);
         while self.scatter.remaining() > 0 {
@@ -274,30 +222,6 @@ impl<'a> Writer<'a> {
             }
         }
         self.scatter.clear();
-        Ok(())
-    }
-
-    /// Sends the buffer, and then the scatter by reference. What the kernel will not take so is left in them.
-    async fn splice(&mut self, socket: &Socket) -> Result<()> {
-        self.flush(false).await?;
-        let Some((mut pipe, counted)) = self.pipe.take() else { return Ok(()) };
-        while self.scatter.remaining() > 0 || !pipe.is_empty() {
-            let filled = if pipe.is_empty() { pipe.fill(&mut self.scatter) } else { Ok(()) };
-            match filled.and_then(|()| socket.splice(&mut pipe, self.scatter.remaining() > 0)) {
-                Ok(moved) if moved.drained => {
-                    self.lane.channel.ready(Direction::Out).await.map_err(broken)?
-                }
-                Ok(moved) => self.lane.share_thread(moved.bytes).await,
-                // If it is the socket that has broken, the copy will find out.
-                Err(error) => {
-                    tracing::debug!(%error, "copying a payload that cannot be spliced");
-                    // Only these pages may be out of reach, as a driver's are.
-                    self.pledges.take_if(|_| error.raw_os_error() != Some(libc::EFAULT));
-                    return pipe.copy_out(&mut self.buffer.bytes).map_err(broken);
-                }
-            }
-        }
-        self.pipe = Some((pipe, counted));
         Ok(())
     }
 

@@ -1,18 +1,17 @@
 //! TCP: the socket under a lane.
 //!
-//! The kernel is given registered memory only for calls that cannot block. Where it copies, no lease
-//! waits for the peer. Where it keeps references, the lane's pledges bound the wait.
+//! The kernel is given registered memory only for calls that copy and cannot block, so no lease waits
+//! for the peer. `vmsplice` would spare the sender's copy, but the kernel never says when it lets go of
+//! a page, so bytes that are written after a fence could still leave.
 
 mod options;
 mod socket;
-mod splice;
 mod waits;
 
 use socket2::{Domain, Type};
 
 pub(crate) use options::socket;
 pub(super) use socket::Socket;
-pub(super) use splice::Pipe;
 pub(super) use waits::{Waits, try_ring, watch};
 
 use crate::error::{Error, Result};

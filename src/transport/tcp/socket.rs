@@ -5,12 +5,10 @@ use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::options::{has_low_water, set_low_water};
-use super::splice::{self, Pipe};
 use crate::memory::Scatter;
 use crate::transport::lane::{Buffer, Direction, Moved};
 
@@ -21,7 +19,6 @@ const HUSHED_BYTES: libc::c_int = 20 << 10;
 
 pub(in crate::transport) struct Socket {
     socket: Arc<socket2::Socket>,
-    sent: AtomicU64,
     can_hush: bool,
 }
 
@@ -34,7 +31,7 @@ impl AsRawFd for Socket {
 impl Socket {
     pub(super) fn new(socket: Arc<socket2::Socket>) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, sent: AtomicU64::new(0), can_hush: has_low_water() })
+        Ok(Self { socket, can_hush: has_low_water() })
     }
 
     /// Unlike a receive, this takes no lock that arriving packets need.
@@ -63,15 +60,7 @@ impl Socket {
         let from_buffer = moved.bytes.min(own.iov_len);
         buffer.consume(from_buffer);
         scatter.advance(moved.bytes - from_buffer);
-        self.sent.fetch_add(moved.bytes as u64, Ordering::Relaxed);
         Ok(moved)
-    }
-
-    /// Sends what the pipe holds, as far as it can without waiting. `more` says that more will follow at once.
-    pub(in crate::transport) fn splice(&self, pipe: &mut Pipe, more: bool) -> io::Result<Moved> {
-        let bytes = moved(pipe.empty_into(&self.socket, more), 0)?.bytes;
-        self.sent.fetch_add(bytes as u64, Ordering::Relaxed);
-        Ok(Moved { bytes, drained: bytes == 0 })
     }
 
     /// Receives into the scatter, and then up to `room` bytes into the buffer, without waiting. The end
@@ -144,31 +133,6 @@ impl Socket {
         };
         let result = usize::try_from(result).map_err(|_| io::Error::last_os_error());
         moved(result, iovecs.iter().map(|iovec| iovec.iov_len).sum())
-    }
-
-    /// The position in the stream that we have sent up to.
-    pub(in crate::transport) fn sent(&self) -> u64 {
-        self.sent.load(Ordering::Relaxed)
-    }
-
-    /// The position up to which our kernel has let go of what we sent.
-    pub(in crate::transport) fn acknowledged(&self) -> u64 {
-        self.sent().saturating_sub(splice::unacknowledged(&self.socket).unwrap_or(0))
-    }
-
-    /// Empties the send queue at once, and tells the peer.
-    pub(in crate::transport) fn reset(&self) {
-        if let Err(error) = rustix::net::connect_unspec(&self.socket) {
-            tracing::debug!(%error, "cannot reset a lane");
-        }
-    }
-
-    /// Fails if the peer has reset the lane. A receive would first give all that is queued.
-    pub(in crate::transport) fn check_not_reset(&self) -> io::Result<()> {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset};
-        // Others may be soft, as from ICMP. A receive finds out about those that are not.
-        let is_reset = |error: &io::Error| matches!(error.kind(), ConnectionReset | BrokenPipe);
-        self.socket.take_error()?.filter(is_reset).map_or(Ok(()), Err)
     }
 }
 

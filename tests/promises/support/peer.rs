@@ -7,7 +7,7 @@ use rustix::process::{
     Pid, Resource, Rlimit, Signal, WaitOptions, kill_process, prlimit,
     set_parent_process_death_signal, waitpid,
 };
-use towline::{Access, Connection, PoolServer, Transport};
+use towline::{Access, Connection, PoolServer};
 
 use super::{Path, filled, noise};
 
@@ -139,7 +139,7 @@ pub fn main() {
     let [_, path, len, address] = std::env::args().collect::<Vec<_>>().try_into().unwrap();
     let path = super::path::PATHS.into_iter().find(|known| known.name == path).unwrap();
     let engine = super::path::CURRENT.get_or_init(|| path).engine_with(|config| {
-        for name in ["TOWLINE_MAX_HANDSHAKES", "TOWLINE_TRANSPORTS", "TOWLINE_TCP_ZERO_COPY"] {
+        for name in ["TOWLINE_MAX_HANDSHAKES", "TOWLINE_TRANSPORTS"] {
             config.set(name, &std::env::var(name).unwrap_or_default()).unwrap();
         }
     });
@@ -180,8 +180,7 @@ pub fn main() {
             };
             // One that was frozen as it began to copy the owner's own pages may have copied anything,
             // and has failed for that.
-            let by_reference = path.transport == Transport::Tcp && engine.config().tcp_zero_copy;
-            if path.pull == super::Pull::Never && !by_reference {
+            if path.pull == super::Pull::Never {
                 super::assert_each_byte_from(&region, &ours, &theirs);
             }
             println!("{:?}", error.kind());

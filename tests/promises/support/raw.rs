@@ -1,4 +1,4 @@
-//! A mock peer that speaks version 1 of the protocol from `docs/protocol.md`, sharing no code with
+//! A mock peer that speaks version 2 of the protocol from `docs/protocol.md`, sharing no code with
 //! the engine. So it also fails if the format changes.
 
 use std::io::{Read, Write};
@@ -7,16 +7,14 @@ use std::net::{SocketAddr, TcpStream};
 use rmpv::Value;
 use towline::Descriptor;
 
-pub const PREAMBLE: &[u8] = b"TOWLINE\x01";
+pub const PREAMBLE: &[u8] = b"TOWLINE\x02";
 pub const WRITE: u8 = 1;
 pub const READ: u8 = 2;
 pub const DATA: u8 = 3;
 pub const DONE: u8 = 4;
 const MOVING: u8 = 5;
-pub const COPIED: u8 = 10;
 /// Where a header has them.
 pub const FLAGS: usize = 12;
-pub const BY_REFERENCE: u8 = 4;
 
 pub fn map<const N: usize>(fields: [(&str, Value); N]) -> Value {
     Value::Map(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())

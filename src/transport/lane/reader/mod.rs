@@ -8,14 +8,13 @@ use std::time::Instant;
 
 use self::receiving::Call;
 use super::buffer::{LARGE, SMALL};
-use super::pledges::{Pledges, Tag};
 use super::{Buffer, Direction, Lane, broken};
 use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
 use crate::spin::Spin;
 use crate::transport::local::Borrower;
-use crate::wire::frame::{BY_REFERENCE, DECLINED, HEADER, Header, Kind, LENT, Table};
+use crate::wire::frame::{DECLINED, HEADER, Header, Kind, LENT, Table};
 use crate::wire::{fault, field};
 
 pub(super) struct Reader<'a> {
@@ -27,9 +26,6 @@ pub(super) struct Reader<'a> {
     drained: bool,
     /// On this host.
     borrower: Option<Borrower<'a>>,
-    pledges: Option<&'a Pledges<'a>>,
-    /// The payload under way was sent by reference.
-    by_reference: bool,
     spin: Spin,
     turns: u64,
 }
@@ -48,11 +44,9 @@ enum Landing {
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(lane: &'a Lane, pledges: Option<&'a Pledges<'a>>) -> Self {
+    pub(super) fn new(lane: &'a Lane) -> Self {
         Self {
             lane,
-            pledges,
-            by_reference: false,
             turns: 0,
             spin: Spin::default(),
             buffer: Buffer::default(),
@@ -77,7 +71,6 @@ impl<'a> Reader<'a> {
                 }
                 Kind::Data => self.take_data(header).await?,
                 Kind::Done => self.take_done(header)?,
-                Kind::Copied => self.take_copied(header.tag)?,
                 Kind::Moving => {}
                 Kind::Origin => self.take_origin(header).await?,
                 Kind::Forget => self.take_forget(header.tag).await?,
@@ -154,10 +147,6 @@ impl<'a> Reader<'a> {
                 return Err(error);
             }
         };
-        if header.flags & BY_REFERENCE != 0 {
-            self.lane.sent.borrow_mut().unconfirmed.insert(header.tag, (slice, result));
-            return self.lane.owe(|owed| owed.receipts.push(Header::copied(header.tag)));
-        }
         slice.finish(result);
         // The lender lets go of its memory when it next hears from us.
         if header.flags & LENT != 0 {
@@ -167,28 +156,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn take_copied(&self, tag: u64) -> Result<()> {
-        if !self.redeem(Tag::TheirRead(tag))? {
-            return Err(Error::protocol("a receipt for data that was not sent by reference"));
-        }
-        self.lane.owe(|owed| owed.done.push(Header::done(tag, 0)))
-    }
-
-    fn redeem(&self, tag: Tag) -> Result<bool> {
-        self.pledges.map_or(Ok(false), |pledges| pledges.redeem(tag))
-    }
-
     fn take_done(&mut self, header: Header) -> Result<()> {
-        let unconfirmed = self.lane.sent.borrow_mut().unconfirmed.remove(&header.tag);
-        if let Some((slice, result)) = unconfirmed {
-            slice.finish(if header.status == 0 {
-                result
-            } else {
-                Err(fault::refusal(header.status))
-            });
-            return Ok(());
-        }
-        self.redeem(Tag::OurWrite(header.tag))?;
         let slice = self.lane.sent.borrow_mut().take(header.tag)?;
         match (header.status, slice.job.remote_access()) {
             _ if header.flags & DECLINED != 0 => self.go_again(slice)?,
@@ -202,7 +170,6 @@ impl<'a> Reader<'a> {
     /// Moves a frame's payload to where `scatter` says. If that is nowhere, it is passed over.
     async fn take_payload(&mut self, header: Header) -> Result<Landing> {
         let len = header.bytes as usize;
-        self.by_reference = header.flags & BY_REFERENCE != 0;
         let landing = if header.flags & LENT != 0 {
             self.pull(len).await
         } else if self.scatter.accelerator().is_some() {
@@ -227,10 +194,6 @@ impl<'a> Reader<'a> {
             } else if self.buffer.len() == 0 && self.drained {
                 self.lane.channel.ready(Direction::In).await.map_err(broken)?;
                 self.drained = false;
-            }
-            // After a reset, pages that a peer on this host has queued here may hold anything.
-            if let Some(socket) = self.lane.channel.socket().filter(|_| self.by_reference) {
-                socket.check_not_reset().map_err(broken)?;
             }
             if !self.scatter.enter() {
                 break;
