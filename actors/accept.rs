@@ -181,7 +181,7 @@ impl Accept {
     ) -> Arc<Handle> {
         let (serial, name) = (self.next_serial, format!("connection {peer}"));
         self.next_serial += 1;
-        let (handle, mailbox) = Handle::new(peer, serial);
+        let (handle, mailbox) = Handle::new(peer, serial, &self.context.inbox);
         match &mut origin {
             Origin::Accepted(link) => handle.introduce(link),
             Origin::Dialled { dial, .. } => _ = handle.adopt_dial(dial),

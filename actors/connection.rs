@@ -7,7 +7,7 @@
 //!
 //! An accepted connection that a session of ours has come to share goes on as a dialled one.
 //!
-//! It empties its mailbox in every state. Only while a link ends does it pause, for at most 100 ms.
+//! It empties its mailbox in every state, except while it waits for a link's transports to stop.
 
 use std::pin::{Pin, pin};
 use std::rc::Rc;
@@ -221,6 +221,7 @@ impl Actor {
         if self.protocol.is_leaving() {
             let _ = self.ledger.end.set(error.clone());
         }
+        handle.last_loss.send_replace(Some(error.clone()));
         let goes_on = self.ledger.end.get().is_none();
         if goes_on {
             handle.enter(ConnectionState::Idle);
@@ -261,7 +262,7 @@ impl Actor {
                 self.next_patrol = self.shortcut.patrol().then(|| now + SHORTCUT_PATROL);
             }
             self.protocol.advance(now)?;
-            link.dispatch(&mut self.protocol.out, now)?;
+            link.dispatch(&mut self.protocol, now)?;
             if transport.replace(link.transport()) != transport {
                 self.ledger.tally.lock().link = Some((link.peer, link.transport()));
             }
@@ -364,6 +365,7 @@ impl Actor {
                 self.shortcut.declare();
                 self.protocol.cancelled(job);
             }
+            Event::GpuEventEnded(job) => self.protocol.event_ended(job, now),
             Event::Departed(ticket) => self.protocol.departed(ticket, now),
             Event::ShortcutTaken => self.next_patrol = Some(now + SHORTCUT_PATROL),
             Event::Nudge => {}

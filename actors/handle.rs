@@ -1,15 +1,17 @@
 //! The way into a connection actor.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::Inbox;
 use super::handshake::{Dial, Established, Introduction};
 use crate::ConnectionState;
 use crate::error::{Error, ErrorKind, Result};
+use crate::id::EngineId;
 use crate::limits;
 use crate::memory::Plan;
 use crate::protocol::{Event, Job, JobId, Ledger, Ticket, Work};
@@ -29,6 +31,10 @@ pub(crate) struct Handle {
     pub(crate) shortcut: Arc<Shortcut>,
     pub(super) serial: u64,
     pub(crate) state: watch::Sender<ConnectionState>,
+    /// Why the last link ended, or the last dial failed.
+    pub(super) last_loss: watch::Sender<Option<Error>>,
+    /// Weak, because the letters in it hold their connections.
+    inbox: Weak<Inbox>,
     pub(crate) introduction: Mutex<Introduction>,
     /// How to reach the peer again. An accepted connection has none, unless it is shared.
     dial: Mutex<Option<Arc<Dial>>>,
@@ -78,14 +84,16 @@ pub(crate) struct Closer {
 }
 
 impl Handle {
-    pub(super) fn new(peer: String, serial: u64) -> (Arc<Self>, Mailbox) {
-        let (_keep_open, commands) = flume::bounded(limits::MAILBOX);
+    pub(super) fn new(peer: String, serial: u64, inbox: &Arc<Inbox>) -> (Arc<Self>, Mailbox) {
+        let (_keep_open, commands) = flume::unbounded();
         let (tell, events) = flume::unbounded();
         let (introduction, dial, successor, leaving, parted) = Default::default();
         let handle = Self {
             serial,
             shortcut: Arc::default(),
             state: watch::Sender::new(ConnectionState::Connecting),
+            last_loss: watch::Sender::new(None),
+            inbox: Arc::downgrade(inbox),
             introduction,
             dial,
             successor,
@@ -112,19 +120,34 @@ impl Handle {
     ) -> (Arc<Job>, bool) {
         let id = self.next_job.fetch_add(1, Ordering::Relaxed);
         let job = Arc::new(Job::new(id, work, plan, notice, Arc::clone(&self.ledger)));
+        for event in job.plan.events() {
+            let ledger = Arc::clone(&self.ledger);
+            event.on_end(move || ledger.tell(Event::GpuEventEnded(id)));
+        }
         let ticket = Ticket(Arc::clone(&job));
         match self.ledger.end.get() {
             // Only what was under way at the close is cancelled.
             Some(end) if end.kind() == ErrorKind::Cancelled => {
-                _ = ticket.decide(Err(Error::new(ErrorKind::Closed, end.message())))
+                ticket.refuse(Error::new(ErrorKind::Closed, end.message()))
             }
             None if !self.is_leaving() => match self.shortcut.start(ticket) {
                 Ok(()) => return (job, true),
-                Err(ticket) => self.send(Command::Start(ticket)),
+                Err(ticket) => self.submit(ticket),
             },
-            _ => self.send(Command::Start(ticket)),
+            _ => self.submit(ticket),
         }
         (job, false)
+    }
+
+    /// Waiting for room would block the caller's executor, so a full mailbox is an error.
+    fn submit(&self, ticket: Ticket) {
+        let Some(commands) = self.commands.upgrade() else { return };
+        if commands.len() < limits::COMMANDS {
+            let _ = commands.send(Command::Start(ticket));
+        } else {
+            let message = format!("{} calls are waiting to start already", limits::COMMANDS);
+            ticket.refuse(Error::new(ErrorKind::LimitExceeded, message));
+        }
     }
 
     /// Makes known who is at the other end of a new link.
@@ -132,6 +155,32 @@ impl Handle {
         *self.introduction.lock() = std::mem::take(&mut link.introduction);
         self.ledger.tally.lock().link = Some((link.card.engine, link.transport));
         self.enter(ConnectionState::Connected);
+    }
+
+    pub(crate) fn peer_id(&self) -> Option<EngineId> {
+        self.ledger.tally.lock().link.map(|(peer, _)| peer)
+    }
+
+    /// An engine that has gone has an empty one.
+    pub(crate) fn inbox(&self) -> Arc<Inbox> {
+        self.inbox.upgrade().unwrap_or_else(Inbox::new)
+    }
+
+    /// Ends when a link is lost after this call, or when it is polled while there is none.
+    pub(crate) fn loss(self: &Arc<Self>) -> impl Future<Output = Error> + use<> {
+        let (mut losses, mut states) = (self.last_loss.subscribe(), self.state.subscribe());
+        let handle = Arc::clone(self);
+        async move {
+            let has_no_link =
+                |state: &_| matches!(state, ConnectionState::Idle | ConnectionState::Closed);
+            tokio::select! {
+            _ = losses.changed() => {}
+            _ = states.wait_for(has_no_link) => {}
+            }
+            let error =
+                handle.ledger.end.get().cloned().or_else(|| handle.last_loss.borrow().clone());
+            error.unwrap_or_else(Error::engine_stopped).with_peer(&handle.ledger.peer)
+        }
     }
 
     pub(super) fn enter(&self, state: ConnectionState) {
@@ -172,8 +221,7 @@ impl Handle {
         }
     }
 
-    /// Blocks while the mailbox is full. That is brief, because the actor empties its mailbox
-    /// even when the peer is frozen.
+    /// Never blocks. Each command but `Start` belongs to a handle, so those are bounded too.
     pub(crate) fn send(&self, command: Command) {
         if let Some(commands) = self.commands.upgrade() {
             let _ = commands.send(command);

@@ -56,8 +56,6 @@ struct Slot {
     /// What waits for the successor.
     held: Vec<Slice>,
     offer: Option<Joining>,
-    /// Of the earlier generations.
-    activity: u64,
 }
 
 enum State {
@@ -77,8 +75,8 @@ impl Lanes {
         let (context, now) = (Arc::clone(context), Instant::now());
         let (ledger, shortcut) = (Arc::clone(&handle.ledger), Arc::clone(&handle.shortcut));
         let down = |_| {
-            let (generation, pause, held, offer, activity) = Default::default();
-            Slot { state: State::Down, generation, since: now, pause, held, offer, activity }
+            let (generation, pause, held, offer) = Default::default();
+            Slot { state: State::Down, generation, since: now, pause, held, offer }
         };
         let (slots, (settling, dials, news)) =
             (streams.iter().map(down).collect(), Default::default());
@@ -119,11 +117,11 @@ impl Lanes {
         self.slots.is_empty()
     }
 
-    /// For each lane, a count that grows whenever the peer's bytes reach it.
-    pub(super) fn activity(&self) -> impl Iterator<Item = u64> {
+    /// For each lane that is up, when the peer's bytes last reached it.
+    pub(super) fn heard_at(&self) -> impl Iterator<Item = Option<Instant>> {
         self.slots.iter().map(|slot| match &slot.state {
-            State::Up(shard) => slot.activity + shard.activity(),
-            _ => slot.activity,
+            State::Up(shard) => shard.heard_at(),
+            _ => None,
         })
     }
 
@@ -145,7 +143,6 @@ impl Lanes {
         };
         match std::mem::replace(&mut slot.state, State::Stopping) {
             State::Up(shard) => {
-                slot.activity += shard.activity();
                 let longer = (2 * slot.pause).clamp(Duration::from_millis(1), LONGEST_PAUSE);
                 slot.pause = if now - slot.since < SHORT_LIFE { longer } else { Duration::ZERO };
                 slot.since = now;
@@ -183,8 +180,14 @@ impl Lanes {
         since.map(|since| since + self.context.config.peer_timeout)
     }
 
-    /// An error ends the link.
-    pub(super) fn advance(&mut self, control: &mut Vec<Control>, now: Instant) -> Result<()> {
+    /// An error ends the link. Once we have said that we have `drained`, the peer may end the link at
+    /// any time, and its lanes can close before its last words arrive. The control stream then decides.
+    pub(super) fn advance(
+        &mut self,
+        control: &mut Vec<Control>,
+        drained: bool,
+        now: Instant,
+    ) -> Result<()> {
         let lost = |why: &str| {
             Error::new(ErrorKind::ConnectionLost, format!("a lane was lost, and {why}"))
         };
@@ -198,6 +201,9 @@ impl Lanes {
                     self.slots[lane].held.extend(slices);
                     self.slots[lane].state = State::Down;
                     self.renew(lane, control, now);
+                }
+                News::Dialled(lane, Err(error)) if drained => {
+                    tracing::debug!(lane, %error, "no new lane, but the link is ending");
                 }
                 News::Dialled(lane, stream) => {
                     let stream = stream.map_err(|error| {

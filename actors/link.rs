@@ -11,6 +11,7 @@ use serde::Serialize;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 
+use super::answers::Answers;
 use super::handshake::Established;
 use super::lanes::Lanes;
 use super::registry::Registration;
@@ -19,7 +20,7 @@ use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::limits;
-use crate::protocol::{Outbox, Protocol, Shape, Slice};
+use crate::protocol::{Protocol, Shape, Slice};
 use crate::transport::lane::Stream;
 use crate::transport::verbs;
 use crate::wire::codec;
@@ -35,11 +36,11 @@ pub(super) struct Link {
     pub(super) peer: EngineId,
     lanes: Lanes,
     verbs: Option<verbs::Link>,
-    shape: Shape,
+    answers: Answers,
+    /// How the lanes want their slices.
+    lane_shape: Shape,
     /// What the lanes run over.
     under_lanes: Transport,
-    /// The lanes' activity, when it was last looked at.
-    heard: u64,
     control: TcpStream,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
@@ -77,21 +78,21 @@ impl Link {
         if let Some(verbs) = verbs.as_mut().filter(|_| dialled) {
             verbs.begin(Instant::now());
         }
-        let shape = verbs.as_ref().map(|verbs| verbs.shape(lanes.len())).unwrap_or_else(|| Shape {
+        let lane_shape = Shape {
             shards: lanes.len(),
-            width: lanes.len() - 1,
+            width: lanes.len().saturating_sub(1),
             slice_bytes: context.config.tcp_slice_size,
             window: context.config.tcp_window,
             within_process,
-        });
-        let (heard, incoming, outgoing, written, mute) = Default::default();
+        };
+        let (incoming, outgoing, written, mute) = Default::default();
         let mut link = Self {
             peer: card.engine,
             lanes,
             verbs,
-            shape,
+            answers: Answers::new(Arc::clone(&context.grants), context.accept_runtime.clone()),
+            lane_shape,
             under_lanes: if transport == Transport::Local { transport } else { Transport::Tcp },
-            heard,
             control,
             incoming,
             outgoing,
@@ -121,8 +122,14 @@ impl Link {
         Ok(())
     }
 
+    /// That of the transport which carries our own slices now.
     pub(super) fn shape(&self) -> Shape {
-        self.shape
+        match &self.verbs {
+            Some(verbs) if self.lanes.is_empty() || verbs.has_rail() => {
+                verbs.shape(self.lanes.len())
+            }
+            _ => self.lane_shape,
+        }
     }
 
     /// Verbs must see every slice.
@@ -166,14 +173,10 @@ impl Link {
                 None => {}
             }
         }
-        let mut heard = 0;
-        for (index, activity) in self.lanes.activity().enumerate() {
-            protocol.observe(index, activity, now);
-            heard += activity;
+        for (index, heard_at) in self.lanes.heard_at().enumerate() {
+            heard_at.inspect(|&at| protocol.observe(index, at));
         }
-        if std::mem::replace(&mut self.heard, heard) != heard {
-            protocol.heard(now);
-        }
+        protocol.reshape(self.shape());
         match &mut self.verbs {
             Some(verbs) => verbs.report(protocol, now),
             None => protocol.link_ready(now),
@@ -182,12 +185,18 @@ impl Link {
     }
 
     /// Starts the outbox's slices, and adds what verbs has to say. An error ends the link.
-    pub(super) fn dispatch(&mut self, out: &mut Outbox, now: Instant) -> Result<()> {
+    pub(super) fn dispatch(&mut self, protocol: &mut Protocol, now: Instant) -> Result<()> {
+        let (drained, out) = (protocol.has_drained(), &mut protocol.out);
+        out.control.append(&mut self.answers.ready);
+        out.questions.drain(..).try_for_each(|question| self.answers.begin(question))?;
         out.stuck_lanes.drain(..).for_each(|lane| self.lanes.replace(lane, None, now));
-        self.lanes.advance(&mut out.control, now)?;
+        self.lanes.advance(&mut out.control, drained, now)?;
         let post = |slice: Slice| self.lanes.post(slice);
         match &mut self.verbs {
             Some(verbs) => {
+                if std::mem::take(&mut out.has_abandoned) {
+                    verbs.abandon_ended(now);
+                }
                 out.slices.drain(..).for_each(|slice| verbs.post(slice));
                 verbs.advance(&mut out.control, now)?.for_each(post);
             }
@@ -205,6 +214,7 @@ impl Link {
             biased;
             () = poll_fn(|cx| self.verbs.as_mut().map_or(Poll::Pending, |verbs| verbs.poll(cx))) => {}
             () = poll_fn(|cx| self.lanes.poll(cx)) => {}
+            () = poll_fn(|cx| self.answers.poll(cx)) => {}
             // An error shows again in `read`.
             _ = self.control.ready(interest) => {}
         }

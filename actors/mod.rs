@@ -10,12 +10,16 @@
 //!                           └─ connection ADDR    control stream, slicing, credit, deadlines
 //!                               └─ lane N ADDR    its shards: 0 on its thread, the rest on others
 //! threads towline-cq       cq-poller DEVICE N     completions, credit, the device's events
+//! thread towline-wake      runs callers' wakers for a worker that holds leases
+//! thread towline-release   unpins and frees memory
+//! thread towline-events    looks at pending GPU events; it starts with the first
 //! ```
 //!
 //! Stopping goes down the tree and is awaited on the way back up: a connection ends after its
 //! shards, the accept actor after the connections, and the workers and pollers after that.
 
 mod accept;
+mod answers;
 mod connection;
 mod cq_poller;
 mod handle;
@@ -38,11 +42,10 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use handle::{Command, Handle};
 pub(crate) use handshake::{Applicant, Verdict};
-pub(crate) use inbox::{Letter, News};
+pub(crate) use inbox::{Claim, Inbox, Letter, News};
 pub(crate) use listener::Listening;
 
 use self::accept::Request;
-use self::inbox::Inbox;
 use self::registry::Registry;
 use self::worker::Workers;
 use crate::address::Address;
@@ -66,7 +69,7 @@ struct Context {
     /// Whether the warning of an open listener has been given.
     has_warned: AtomicBool,
     registry: Arc<Registry>,
-    inbox: Inbox,
+    inbox: Arc<Inbox>,
     peer_events: broadcast::Sender<PeerEvent>,
     /// The accept actor's mailbox.
     parent: flume::Sender<Request>,
@@ -83,7 +86,7 @@ struct Context {
 /// An engine's threads. Dropping it stops them and waits for them.
 pub(crate) struct Actors {
     mailbox: flume::Sender<Request>,
-    letters: async_channel::Receiver<Letter>,
+    pub(crate) inbox: Arc<Inbox>,
     peer_events: broadcast::Receiver<PeerEvent>,
     pub(crate) allow_list: Arc<AllowList>,
     driver: IoDriver,
@@ -102,8 +105,8 @@ impl Actors {
         if let Some(fabric) = &transports.fabric {
             cq_poller::start(fabric, &config, &mut worker_threads)?;
         }
-        let runtime = task::runtime()?;
-        let (inbox, letters) = Inbox::new();
+        let (runtime, releaser) = (task::runtime()?, grants.releaser.keep()?);
+        let inbox = Inbox::new();
         let (mailbox, requests) = flume::bounded(limits::MAILBOX);
         let (announcer, peer_events) = broadcast::channel(limits::PEER_EVENTS);
         let context = Context {
@@ -121,7 +124,7 @@ impl Actors {
             config,
             transports,
             grants,
-            inbox,
+            inbox: Arc::clone(&inbox),
             workers,
         };
         let mut threads = Threads::default();
@@ -129,12 +132,12 @@ impl Actors {
         let stop_workers = worker_threads.stop.clone().drop_guard();
         threads.spawn("towline-accept".into(), move || {
             task::run(runtime, "accept", actor);
-            drop(stop_workers);
+            drop((stop_workers, releaser));
         })?;
         // From here it is the accept thread that stops the workers, once every connection has ended.
         threads.handles.append(&mut worker_threads.handles);
         worker_threads.stop = CancellationToken::new();
-        Ok(Self { mailbox, letters, peer_events, allow_list, driver, threads: Mutex::new(threads) })
+        Ok(Self { mailbox, inbox, peer_events, allow_list, driver, threads: Mutex::new(threads) })
     }
 
     pub(crate) fn stop(&self) {
@@ -145,10 +148,6 @@ impl Actors {
 
     pub(crate) fn driver(&self) -> IoDriver {
         self.driver
-    }
-
-    pub(crate) fn letters(&self) -> async_channel::Receiver<Letter> {
-        self.letters.clone()
     }
 
     pub(crate) async fn session(&self, address: Address) -> Result<Arc<Handle>> {

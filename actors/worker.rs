@@ -1,6 +1,7 @@
 //! The I/O threads. Each has a runtime of its own, and a task stays on the thread that it starts on.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::FutureExt;
@@ -9,11 +10,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::{Threads, task};
+use crate::background::Background;
 use crate::config::{Config, IoDriver};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits;
 use crate::threads::IO_THREAD;
 use crate::transport::lane::Driver;
+use crate::{limits, wakers};
 
 struct Order {
     name: String,
@@ -38,11 +40,16 @@ impl Workers {
 
     fn start_on(kind: IoDriver, count: usize) -> Result<(Self, Threads, IoDriver)> {
         let (mut mailboxes, mut threads) = (Vec::new(), Threads::default());
+        let wake_thread = Background::new(wakers::WAKE_THREAD_NAME);
+        let keeper = Arc::new(wake_thread.keep()?);
         for index in 0..count {
             let (mailbox, orders) = flume::bounded(limits::MAILBOX);
             let (report, started) = flume::bounded(1);
-            let stop = threads.stop.clone();
+            let (stop, wake_thread, keeper) =
+                (threads.stop.clone(), wake_thread.clone(), Arc::clone(&keeper));
             threads.spawn(format!("{IO_THREAD}-{index}"), move || {
+                let _keeper = keeper;
+                wakers::set_wake_thread(wake_thread);
                 let ran = Driver::run(kind, async |driver| {
                     let _ = report.send(Ok(()));
                     let _ =

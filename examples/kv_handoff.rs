@@ -7,13 +7,11 @@
 //! Both run in one process here, each with its own engine, and talk only over the network. The
 //! request and the descriptor travel as notifications; any RPC system would do as well.
 
-use std::collections::HashMap;
 use std::error::Error;
 use std::time::Duration;
 
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
 use towline::{Access, Batch, Config, Connection, Descriptor, Engine, Notification, Region};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -63,45 +61,20 @@ async fn fulfil(engine: &Engine, decode: &Connection, order: Order) -> Result<()
     Ok(())
 }
 
-/// Tells each waiting request how its transfer ended.
-async fn dispatch(
-    engine: Engine,
-    mut waiting: HashMap<Vec<u8>, oneshot::Sender<towline::Result<()>>>,
-) {
-    let mut notifications = engine.notifications();
-    while let Some(notification) = notifications.next().await {
-        let (payload, outcome) = match notification {
-            Notification::Arrived { payload, .. } => (payload, Ok(())),
-            Notification::Failed { payload, error, .. } => (payload, Err(error)),
-            Notification::PeerLost { error, .. } => {
-                waiting.drain().for_each(|(_, waiter)| drop(waiter.send(Err(error.clone()))));
-                continue;
-            }
-            _ => continue,
-        };
-        if let Some(waiter) = waiting.remove(&payload) {
-            let _ = waiter.send(outcome);
-        }
-    }
-}
-
-async fn decode(
-    cache: &Region,
-    prefill: &Connection,
-    request: u64,
-    arrival: oneshot::Receiver<towline::Result<()>>,
-) -> Result<()> {
+async fn decode(cache: &Region, prefill: &Connection, request: u64) -> Result<()> {
     let slot = request * SLOT;
     let grant = cache.grant(slot..slot + SLOT, Access::Write)?;
     let handoff = async {
         prefill
             .notify(rmp_serde::to_vec(&Order { request, destination: grant.descriptor() })?)
             .await?;
-        Result::Ok(tokio::time::timeout(PATIENCE, arrival).await???)
+        // It fails if this request's transfer does, or if this peer is lost.
+        let arrival = prefill.arrival(request.to_le_bytes());
+        Result::Ok(tokio::time::timeout(PATIENCE, arrival).await??)
     };
     let outcome = handoff.await;
     // However that ended, the slot is ours alone after this, even if prefill was only frozen.
-    grant.revoke().await;
+    grant.revoke().await?;
     outcome?;
 
     let mut block = vec![0; BLOCK as usize];
@@ -123,13 +96,7 @@ async fn main() -> Result<()> {
 
     let engine = Engine::new(Config::from_env()?)?;
     let (cache, peer) = (engine.alloc(REQUESTS * SLOT)?, engine.session(address).await?);
-    let (mut waiting, mut requests) = (HashMap::new(), Vec::new());
-    for request in 0..REQUESTS {
-        let (waiter, arrival) = oneshot::channel();
-        waiting.insert(request.to_le_bytes().to_vec(), waiter);
-        requests.push(decode(&cache, &peer, request, arrival));
-    }
-    tokio::spawn(dispatch(engine.clone(), waiting));
+    let requests = (0..REQUESTS).map(|request| decode(&cache, &peer, request));
     futures::future::try_join_all(requests).await?;
     println!("{} MiB received", peer.stats().bytes_received >> 20);
     Ok(())

@@ -7,7 +7,6 @@ It fails unless the tokens are those that `generate` gives in a single process.
 """
 
 import argparse
-import json
 import multiprocessing
 import sys
 from typing import Any
@@ -33,25 +32,26 @@ def prefill(model_name: str, prompt: list[int], decoder_address: str) -> None:
             for tensor in layer.keys, layer.values:
                 batch.add(engine.register(tensor.contiguous()), remote, remote_offsets=offset)
                 offset += tensor.nbytes
-        first_token = int(output.logits[0, -1].argmax())
-        decoder.write_batch(batch, notify=json.dumps({"first_token": first_token})).wait()
+        first_token = engine.register(output.logits[0, -1].argmax())
+        batch.add(first_token, decoder.lookup("first token"))
+        decoder.write_batch(batch, notify="kv").wait()
 
 
 def receive_cache(model: Any, model_name: str, prompt: list[int]) -> tuple[torch.Tensor, int]:
     """Gives the keys and values of each layer, and the token that follows the prompt."""
     config = model.config
     shape = config.num_hidden_layers, 2, 1, config.num_key_value_heads, len(prompt), config.head_dim
-    cache = torch.zeros(shape)
-    with towline.Engine() as engine, engine.register(cache).grant("write", name="kv"):
+    cache, first_token = torch.zeros(shape), torch.zeros((), dtype=torch.int64)
+    with towline.Engine() as engine:
+        engine.register(cache).grant("write", name="kv")
+        engine.register(first_token).grant("write", name="first token")
         listener = engine.listen("127.0.0.1")
         arguments = model_name, prompt, listener.address
         prefiller = multiprocessing.get_context("spawn").Process(target=prefill, args=arguments)
         prefiller.start()
-        news = engine.notifications().get(timeout=600)
-        if not isinstance(news, towline.Arrived):
-            raise news.error
+        engine.arrival("kv", timeout=600)
         prefiller.join()
-    return cache, json.loads(news.payload)["first_token"]
+    return cache, int(first_token)
 
 
 def generate(model: Any, tokens: list[int], count: int, cache: DynamicCache | None) -> list[int]:

@@ -1,7 +1,7 @@
 use std::fmt;
 
 use crate::memory::Plan;
-use crate::{Descriptor, Region};
+use crate::{Descriptor, GpuEvent, Region};
 
 /// The blocks of one READ or WRITE, and optionally a notification.
 ///
@@ -55,6 +55,13 @@ impl Batch {
         self.plan.push(&local.memory, local_offset, Some((remote, remote_offset)), len);
     }
 
+    /// Keeps the transfer from touching its blocks until a GPU's stream has reached `event`. The wait
+    /// counts against the transfer's timeout.
+    pub fn after(mut self, event: &GpuEvent) -> Self {
+        self.plan.wait_for(event.unless_reached());
+        self
+    }
+
     /// Attaches a notification of up to 64 KiB, in place of any earlier one.
     ///
     /// The peer gets it as [`Arrived`](crate::Notification::Arrived) once every byte has moved, or
@@ -86,6 +93,12 @@ impl Blocks {
         let mut blocks = Self::new();
         blocks.push(region, offset, len);
         blocks
+    }
+
+    /// Like [`Batch::after`]. The message keeps its place, so later ones wait with it.
+    pub fn after(mut self, event: &GpuEvent) -> Self {
+        self.plan.wait_for(event.unless_reached());
+        self
     }
 
     /// Appends `len` bytes at `offset`.

@@ -2,7 +2,7 @@ use std::cell::Cell;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -55,7 +55,7 @@ pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F:
     let (mut spin, mut now) = (SPIN.get(), began);
     let output = 'waiting: loop {
         let outer = swap_offer(Some(None));
-        let polled = Pin::new(&mut *future).poll(&mut Context::from_waker(&waker));
+        let polled = crate::wakers::poll_with_own(&waker, |cx| Pin::new(&mut *future).poll(cx));
         let mut collector = swap_offer(outer).flatten();
         if let Poll::Ready(output) = polled {
             break Some(output);

@@ -9,8 +9,8 @@ use crate::memory::Plan;
 use crate::protocol::Work;
 use crate::wire::control::{Page, Query};
 use crate::{
-    Access, Batch, Blocks, ConnectionState, Descriptor, EngineId, Error, ErrorKind, Published,
-    Result, Stats, Transfer, Transport, limits,
+    Access, Arrival, Batch, Blocks, ConnectionState, Descriptor, EngineId, Error, ErrorKind,
+    Published, Result, Stats, Transfer, Transport, limits, wakers,
 };
 
 /// A cheap, cloneable handle to one peer. Either end can start transfers.
@@ -70,6 +70,13 @@ impl Connection {
     /// wait for unfinished transfers: for that, attach it with [`Batch::notify`].
     pub fn notify(&self, payload: impl AsRef<[u8]>) -> Transfer {
         self.start(Work::Notify, Plan::default(), Some(payload.as_ref().to_vec()))
+    }
+
+    /// Waits for the notification with exactly this payload from this peer.
+    ///
+    /// It also fails once this connection has no link to the peer. Other peers' losses do not end it.
+    pub fn arrival(&self, payload: impl AsRef<[u8]>) -> Arrival {
+        Arrival::new(&self.0.inbox(), payload.as_ref(), Some(&self.0))
     }
 
     /// Ends when every write, read, send and notification started so far has ended.
@@ -146,6 +153,21 @@ impl Connection {
         self.ask(Query::Probe {}).await.map(|page| page.revision)
     }
 
+    /// Has the peer read `len` granted bytes at `offset` now, and gives their 128-bit XXH3 hash. `len` is
+    /// from 1 byte to 4 MiB.
+    ///
+    /// If every part still has the same hash after the last one was read, the parts are of one version.
+    ///
+    /// Cancel-safe.
+    pub async fn checksum(&self, remote: &Descriptor, offset: u64, len: u64) -> Result<u128> {
+        let page = self.ask(Query::Checksum { grant: remote.grant, offset, len }).await?;
+        let refusal = || match page.fault {
+            Some(fault) => fault.into_error("the peer cannot read the bytes"),
+            None => Error::protocol("a reply without its checksum"),
+        };
+        page.checksum.ok_or_else(|| self.error(refusal()))
+    }
+
     async fn find(&self, query: Query, missing: impl FnOnce() -> String) -> Result<Descriptor> {
         let page = self.ask(query).await?;
         if let Some(fault) = page.fault {
@@ -167,7 +189,7 @@ impl Connection {
 
     /// The engine at the other end, while connected.
     pub fn peer_id(&self) -> Option<EngineId> {
-        self.0.ledger.tally.lock().link.map(|(peer, _)| peer)
+        self.0.peer_id()
     }
 
     /// Whether it is connected, and a trial has shown that the peer is on this host. There is one only
@@ -207,7 +229,9 @@ impl Connection {
         let mut states = self.0.state.subscribe();
         loop {
             let state = *states.borrow_and_update();
-            if state == ConnectionState::Closed || wanted(state) || states.changed().await.is_err()
+            if state == ConnectionState::Closed
+                || wanted(state)
+                || wakers::guarded(states.changed()).await.is_err()
             {
                 return state;
             }
@@ -237,7 +261,7 @@ impl Connection {
     ///
     /// Cancel-safe: call it again to wait again.
     pub fn disconnect(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        self.0.disconnect()
+        wakers::guarded(self.0.disconnect())
     }
 
     /// [Disconnects](Self::disconnect) all of them at once, each with its own result.
@@ -256,7 +280,7 @@ impl Connection {
     pub fn close(&self) -> impl Future<Output = ()> + Send + use<> {
         let closer = self.0.closer();
         closer.close(Error::new(ErrorKind::Cancelled, "the connection was closed"));
-        closer.exited()
+        wakers::guarded(closer.exited())
     }
 }
 

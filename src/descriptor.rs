@@ -51,6 +51,8 @@ pub struct Descriptor {
     pub(crate) access: Access,
     pub(crate) address: u64,
     pub(crate) len: u64,
+    /// The grant was made behind a GPU event, so ask whether it is ready before using it.
+    pub(crate) follows_event: bool,
 }
 
 impl Descriptor {
@@ -102,6 +104,7 @@ impl Descriptor {
         bytes[20..36].copy_from_slice(&self.grant.0.to_le_bytes());
         bytes[36..44].copy_from_slice(&self.address.to_le_bytes());
         bytes[44..52].copy_from_slice(&self.len.to_le_bytes());
+        bytes[52] = self.follows_event.into();
         bytes
     }
 
@@ -132,6 +135,7 @@ impl Descriptor {
             access,
             address: u64::from_le_bytes(field(bytes, 36)),
             len: u64::from_le_bytes(field(bytes, 44)),
+            follows_event: bytes[52] != 0,
         })
     }
 }
@@ -164,6 +168,7 @@ mod tests {
     use super::*;
 
     const SAMPLE: Descriptor = Descriptor {
+        follows_event: false,
         engine: EngineId(0x0102),
         grant: GrantId(0x0304),
         access: Access::Write,

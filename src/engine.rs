@@ -8,7 +8,7 @@ use crate::id::{self, EngineId};
 use crate::memory::{GrantedFile, Grants, Memory, Target};
 use crate::transport::Transports;
 use crate::{
-    Access, Allow, Config, ConnectOptions, Connection, Error, Grant, IoDriver, Listener,
+    Access, Allow, Arrival, Config, ConnectOptions, Connection, Error, Grant, IoDriver, Listener,
     Notifications, PeerEvents, Region, Result, transport,
 };
 
@@ -60,7 +60,7 @@ impl Engine {
     /// all. If they cannot be pinned, the region moves over TCP; where that is not allowed, this fails.
     ///
     /// A peer on this host can copy from it faster than from lent memory. For that it may be a shared
-    /// mapping, of which a forked child gets no copy of its own.
+    /// mapping, so a forked child that uses it calls [`Region::unshare_after_fork`] first.
     ///
     /// To register memory of your own, see [`lend`](Self::lend).
     pub fn alloc(&self, len: u64) -> Result<Region> {
@@ -73,6 +73,8 @@ impl Engine {
     /// Without a driver, the error says what is missing.
     pub fn alloc_on_gpu(&self, gpu: u32, len: u64) -> Result<Region> {
         let accelerator = self.transports.accelerators.open(gpu)?;
+        // Regions that were dropped take up the GPU's memory until they are freed.
+        self.grants.releaser.catch_up();
         let mut held = Arc::clone(&accelerator.device).allocate(len.max(1)).map_err(|error| {
             let message = format!("cannot allocate {len} bytes on GPU {gpu}: {}", error.message());
             Error::new(error.kind(), message)
@@ -84,10 +86,11 @@ impl Engine {
     /// Grants the right to read a regular file or a block device, which may be larger than memory.
     ///
     /// Once the file's size or modification time changes, reads fail with
-    /// [`FileChanged`](crate::ErrorKind::FileChanged), so that nobody gets a mixture of two versions. A device's
-    /// changes are not noticed.
+    /// [`FileChanged`](crate::ErrorKind::FileChanged). A write through a mapping, or to a device, may change
+    /// neither. A reader that needs one version whole therefore compares what it has read with
+    /// [`Connection::checksum`], as `towline pull` does.
     pub fn grant_file(&self, file: File) -> Result<Grant> {
-        Grant::new(&self.grants, Target::File(GrantedFile::new(file)?), Access::Read)
+        Grant::new(&self.grants, Target::File(GrantedFile::new(file)?), Access::Read, None)
     }
 
     /// Lets peers connect at `address`, such as `"[::]:7400"` for every IPv4 and IPv6 interface.
@@ -135,7 +138,7 @@ impl Engine {
         let mut handle = self.actors.session(address.clone()).await?;
         // A new link would cut short the one that is draining.
         while handle.is_leaving() {
-            handle.closer().exited().await;
+            crate::wakers::guarded(handle.closer().exited()).await;
             handle = self.actors.session(address.clone()).await?;
         }
         let connected = Connection::new(Arc::clone(&handle)).connected().await;
@@ -187,7 +190,14 @@ impl Engine {
     /// They queue from the engine's start, so none is missed by calling this late. Streams of one
     /// engine share the queue, and each item goes to one of them.
     pub fn notifications(&self) -> Notifications {
-        Notifications::new(self.actors.letters())
+        Notifications::new(&self.actors.inbox)
+    }
+
+    /// Waits for the notification with exactly this payload, from any peer.
+    ///
+    /// No peer's loss ends it, so give it a timeout, or use [`Connection::arrival`].
+    pub fn arrival(&self, payload: impl AsRef<[u8]>) -> Arrival {
+        Arrival::new(&self.actors.inbox, payload.as_ref(), None)
     }
 
     /// Stops the engine now, for all clones, as dropping the last one would. A call that finds

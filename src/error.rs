@@ -12,6 +12,7 @@ pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
     peer: Option<Arc<str>>,
+    was_stale: bool,
 }
 
 /// The cause of an [`Error`], for programs to match on.
@@ -64,12 +65,19 @@ pub enum ErrorKind {
     Rejected,
     /// The ends do not share the secret, or the peer's allow-list leaves us out.
     Unauthorized,
+    /// An RDMA device could not be stopped, so the memory is not quiet. The engine keeps it for good.
+    FenceFailed,
 }
 
 impl Error {
     /// An error of a layer that is built on Towline.
     pub fn new(kind: ErrorKind, message: impl Into<Arc<str>>) -> Self {
-        Self { kind, message: message.into(), peer: None }
+        Self {
+            kind,
+            message: message.into(),
+            peer: None,
+            was_stale: kind == ErrorKind::PeerRestarted,
+        }
     }
 
     pub(crate) fn invalid(message: impl Into<Arc<str>>) -> Self {
@@ -111,6 +119,10 @@ impl Error {
         Self { peer: Some(Arc::clone(peer)), ..self }
     }
 
+    pub(crate) fn as_stale(&self) -> Self {
+        Self { was_stale: true, ..self.clone() }
+    }
+
     pub(crate) fn message(&self) -> &str {
         &self.message
     }
@@ -123,6 +135,14 @@ impl Error {
     /// The address of the peer, if the error concerns one.
     pub fn peer(&self) -> Option<&str> {
         self.peer.as_deref()
+    }
+
+    /// Whether the descriptor is known to have been void before any of the transfer reached the peer.
+    ///
+    /// It is false if a revocation may have cut the transfer short, and for a `Revoked` transfer of more
+    /// than one slice.
+    pub fn was_stale_on_arrival(&self) -> bool {
+        self.was_stale
     }
 
     /// Whether the same call, unchanged, may succeed later.

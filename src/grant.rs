@@ -3,19 +3,29 @@ use std::sync::Arc;
 
 use crate::memory::{Grants, Issued, Target};
 use crate::sync::Gate;
-use crate::{Access, Descriptor, Error, ErrorKind, Result, limits};
+use crate::{Access, Descriptor, Error, ErrorKind, GpuEvent, Result, fence, limits};
 
 /// The revocable right to read or write a range of a [`Region`](crate::Region).
 ///
 /// Peers come by it through its [`descriptor`](Self::descriptor) or, once it is published, by name
-/// or address. Dropping it revokes it, but does not wait for a copy that is under way: before
-/// reusing the memory, await [`revoke`](Self::revoke).
+/// or address.
+///
+/// Dropping it revokes it, and returns once the memory is quiet. For that it may block while a copy
+/// ends, or while the queue pairs of a peer that holds its keys are cut off. Awaiting
+/// [`revoke`](Self::revoke) blocks no thread.
 #[must_use = "dropping a grant revokes it"]
 pub struct Grant(Issued);
 
 impl Grant {
-    pub(crate) fn new(grants: &Arc<Grants>, target: Target, access: Access) -> Result<Self> {
-        grants.issue(target, access, Gate::new()).map(Self)
+    pub(crate) fn new(
+        grants: &Arc<Grants>,
+        target: Target,
+        access: Access,
+        after: Option<&GpuEvent>,
+    ) -> Result<Self> {
+        grants
+            .issue(target, access, Gate::new(), after.and_then(GpuEvent::unless_reached))
+            .map(Self)
     }
 
     /// The grant in a form that can be sent to a peer.
@@ -29,25 +39,25 @@ impl Grant {
     /// grant is dropped, and so revoked.
     pub fn publish(self, name: &str) -> Result<Self> {
         check_name(name)?;
-        self.0.publish(Some(name)).map(|()| self)
+        self.0.publish(Some(name), None).map(|()| self)
     }
 
     /// Lets every peer find the grant by address, from now until it is revoked.
     pub fn publish_unnamed(self) -> Result<Self> {
-        self.0.publish(None).map(|()| self)
+        self.0.publish(None, None).map(|()| self)
     }
 
     /// Ends the grant. It begins at the call, and the future is a fence: when it ends, no write
-    /// under the grant can land, and no read of later contents can succeed.
+    /// under the grant can land, and no later contents can leave.
     ///
-    /// Transfers under other grants go on. Over TCP it waits for no peer. A peer that holds the
-    /// grant's RDMA keys gets `TOWLINE_RDMA_DRAIN_TIMEOUT` to give them back, and is then cut off.
-    /// One on this host gets half a second to finish a copy that it has begun.
+    /// Transfers under other grants go on. A peer that holds the grant's RDMA keys gets
+    /// `TOWLINE_RDMA_DRAIN_TIMEOUT` to give them back, and is then cut off. The only error is
+    /// [`FenceFailed`](ErrorKind::FenceFailed), from a device that could not be stopped.
     ///
     /// Cancel-safe: call it again to wait again.
-    pub fn revoke(&self) -> impl Future<Output = ()> + Send + use<> {
+    pub fn revoke(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.0.withdraw();
-        self.0.entry().gate.fence()
+        fence::begin(&self.0.entry().gate)
     }
 }
 
@@ -63,7 +73,8 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
 
 impl Drop for Grant {
     fn drop(&mut self) {
-        self.0.entry().gate.close();
+        self.0.withdraw();
+        fence::block(&self.0.entry().gate);
     }
 }
 

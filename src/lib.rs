@@ -5,7 +5,7 @@
 //! the memory runs no code of its own while the bytes move.
 //!
 //! ```
-//! use towline::{Access, Batch, Config, Engine, Notification};
+//! use towline::{Access, Batch, Config, Engine};
 //!
 //! # futures::executor::block_on(async {
 //! // The owner of the destination.
@@ -26,9 +26,8 @@
 //! peer.write(batch.notify("request 1")).await?;
 //!
 //! // The owner again.
-//! let arrived = decode.notifications().recv().await;
-//! assert!(matches!(arrived, Some(Notification::Arrived { payload, .. }) if payload == b"request 1"));
-//! grant.revoke().await; // from here on no peer's byte can land
+//! decode.arrival("request 1").await?; // or the error of that transfer
+//! grant.revoke().await?; // from here on no peer's byte can land
 //! let mut values = [0; 6];
 //! cache.copy_out(8192, &mut values)?;
 //! assert_eq!(&values, b"values");
@@ -44,6 +43,7 @@
 compile_error!("Towline runs on 64-bit Linux only");
 
 mod allow;
+mod arrival;
 mod batch;
 mod blocking;
 mod config;
@@ -53,11 +53,13 @@ mod descriptor;
 mod engine;
 mod error;
 mod gpu;
+mod gpu_event;
 mod grant;
 mod interface;
 mod listener;
 mod notification;
 mod peer_event;
+mod published_file;
 mod rdma_port;
 mod region;
 mod secret;
@@ -69,6 +71,8 @@ mod transfer;
 #[path = "../actors/mod.rs"]
 mod actors;
 mod address;
+mod background;
+mod fence;
 mod id;
 mod interner;
 mod limits;
@@ -76,6 +80,7 @@ mod memory;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod model;
+mod permissions;
 mod pool;
 mod protocol;
 mod rpmem;
@@ -84,9 +89,11 @@ mod stripes;
 mod sync;
 mod threads;
 mod transport;
+mod wakers;
 mod wire;
 
 pub use allow::Allow;
+pub use arrival::{Arrival, Sender};
 pub use batch::{Batch, Blocks};
 pub use blocking::wait_for;
 pub use config::{AddressFamily, Config, IoDriver, Transport};
@@ -96,6 +103,7 @@ pub use descriptor::{Access, Descriptor, Published};
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use gpu::{Gpu, IpcHandle};
+pub use gpu_event::GpuEvent;
 pub use grant::Grant;
 pub use id::EngineId;
 pub use interface::Interface;
@@ -103,6 +111,7 @@ pub use listener::Listener;
 pub use notification::{Notification, Notifications};
 pub use peer_event::{PeerEvent, PeerEvents};
 pub use pool::{Pool, PoolInfo, PoolMap, PoolServer, Pools};
+pub use published_file::PublishedFile;
 pub use rdma_port::{RdmaGid, RdmaPort};
 pub use region::{Allocation, Region};
 pub use rpmem::RpmemServer;
@@ -111,3 +120,16 @@ pub use state::ConnectionState;
 pub use stats::{Latency, RailStats, Stats};
 pub use table::BlockTable;
 pub use transfer::{Progress, Transfer};
+
+/// Runs the Rust examples of the manual as documentation tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/connections.md")]
+    struct Connections;
+    #[doc = include_str!("../docs/gpu.md")]
+    struct Gpu;
+    #[doc = include_str!("../docs/pools.md")]
+    struct Pools;
+}

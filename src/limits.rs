@@ -12,8 +12,13 @@ pub(crate) const BATCH_BYTES: u64 = 1 << 62;
 pub(crate) const NOTIFICATION_BYTES: usize = 64 * KIB;
 pub(crate) const NAME_BYTES: usize = KIB;
 pub(crate) const GRANTS: usize = 1 << 22;
-/// How long a fence waits for a peer that may still read our memory through a lane.
+/// The longest that a fence waits for a copy by a process on this host that is not stopped.
 pub(crate) const FENCE_DRAIN: Duration = Duration::from_millis(500);
+/// What an urgent fence gives RDMA requests to end by themselves. A healthy link needs a fraction of
+/// it, and destroying queue pairs and making new ones takes longer.
+pub(crate) const URGENT_DRAIN: Duration = Duration::from_millis(5);
+/// The calls that a connection's actor has yet to take.
+pub(crate) const COMMANDS: usize = 1 << 20;
 pub(crate) const DETACHED_TRANSFERS: usize = 4096;
 pub(crate) const LISTENERS: usize = 256;
 pub(crate) const PRIVATE_DATA_BYTES: usize = 64 * KIB;
@@ -43,6 +48,7 @@ pub(crate) const SLICE_BLOCKS: usize = 4096;
 pub(crate) const SLICES_PER_SHARD: usize = 128;
 pub(crate) const CONTROL_BYTES: usize = 128 * KIB;
 pub(crate) const OPEN_QUERIES: usize = 64;
+pub(crate) const OPEN_AWAITS: usize = 4096;
 pub(crate) const OPEN_OFFERS: usize = 1024;
 /// The regions that one lane has announced, and its loans that are open.
 pub(crate) const ORIGINS: usize = 4096;
@@ -77,6 +83,10 @@ pub(crate) const PEER_EVENTS: usize = 4096;
 pub(crate) const DOORWAYS: usize = 64;
 /// Above this much unread in the whole engine, no connection gets fresh credit.
 pub(crate) const INBOX_BYTES: u64 = 256 * MIB as u64;
+/// The dropped arrivals that are remembered, so that their notifications take no credit.
+pub(crate) const GIVEN_UP_ARRIVALS: usize = 1 << 16;
+/// The grants that a link remembers as being past their GPU events.
+pub(crate) const READY_GRANTS: usize = 1 << 16;
 pub(crate) const UNREAD_LOSSES: usize = 16_384;
 /// Notices of failed transfers that wait for credit, counted as credit is.
 pub(crate) const UNSENT_FAILURE_BYTES: u64 = 64 * MIB as u64;

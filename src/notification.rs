@@ -1,10 +1,13 @@
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use futures::Stream;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+use parking_lot::Mutex;
 
-use crate::actors::{Letter, News};
+use crate::actors::{Inbox, Letter, News};
 use crate::protocol::Delivery;
 use crate::{Connection, EngineId, Error};
 
@@ -61,25 +64,33 @@ fn open(letter: Letter) -> Notification {
 
 /// The [`Stream`] of an engine's notifications. It ends after the engine has stopped.
 ///
+/// It gives the news of every peer. To wait for one request, use an [`Arrival`](crate::Arrival).
+///
 /// Each peer may have about 4 MiB of notifications unread. Beyond that its transfers that notify
 /// wait, and then time out.
-pub struct Notifications(Pin<Box<async_channel::Receiver<Letter>>>);
+pub struct Notifications {
+    inbox: Arc<Inbox>,
+    /// The lock is never taken. It only makes this `Sync`.
+    stream: Mutex<BoxStream<'static, Letter>>,
+}
 
 impl Notifications {
-    pub(crate) fn new(letters: async_channel::Receiver<Letter>) -> Self {
-        Self(Box::pin(letters))
+    pub(crate) fn new(inbox: &Arc<Inbox>) -> Self {
+        let next = |inbox: Arc<Inbox>| async move { Some((inbox.next().await?, inbox)) };
+        let stream = futures::stream::unfold(Arc::clone(inbox), next).fuse().boxed();
+        Self { inbox: Arc::clone(inbox), stream: Mutex::new(stream) }
     }
 
     /// The next notification, or `None` after the engine has stopped.
     ///
     /// Cancel-safe.
     pub async fn recv(&self) -> Option<Notification> {
-        self.0.recv().await.ok().map(open)
+        self.inbox.next().await.map(open)
     }
 
     /// The next notification, if one is queued. It never blocks.
     pub fn try_recv(&self) -> Option<Notification> {
-        self.0.try_recv().ok().map(open)
+        self.inbox.try_next().map(open)
     }
 }
 
@@ -87,12 +98,12 @@ impl Stream for Notifications {
     type Item = Notification;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Notification>> {
-        self.0.as_mut().poll_next(cx).map(|letter| letter.map(open))
+        self.stream.get_mut().poll_next_unpin(cx).map(|letter| letter.map(open))
     }
 }
 
 impl fmt::Debug for Notifications {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Notifications").field("queued", &self.0.len()).finish()
+        f.debug_struct("Notifications").field("queued", &self.inbox.len()).finish()
     }
 }

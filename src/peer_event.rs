@@ -63,7 +63,7 @@ pub struct PeerEvents(BoxStream<'static, PeerEvent>);
 impl PeerEvents {
     pub(crate) fn new(events: Receiver<PeerEvent>) -> Self {
         let next = |mut events: Receiver<PeerEvent>| async move {
-            match events.recv().await {
+            match crate::wakers::guarded(events.recv()).await {
                 Ok(event) => Some((event, events)),
                 Err(RecvError::Lagged(count)) => Some((PeerEvent::Missed { count }, events)),
                 Err(RecvError::Closed) => None,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::memory::device::Accelerators;
 use crate::memory::{Grants, Memory, Pages, Target, bounded};
-use crate::{Access, Engine, Error, ErrorKind, Grant, IpcHandle, Result};
+use crate::{Access, Engine, Error, ErrorKind, GpuEvent, Grant, IpcHandle, Result, fence};
 
 /// Registered memory, private until [granted](Self::grant). Clones share it.
 ///
@@ -26,7 +26,8 @@ impl Engine {
     /// thread. Ranges may overlap other regions. For RDMA it is pinned as in [`alloc`](Self::alloc).
     ///
     /// A range that is not mapped is an error. So is one that is mapped read-only, with
-    /// [`AccessDenied`](ErrorKind::AccessDenied).
+    /// [`AccessDenied`](ErrorKind::AccessDenied). A mapped file may be truncated later, or its file
+    /// system may fill up. A copy that meets such a page fails with [`Io`](ErrorKind::Io).
     ///
     /// # Safety
     ///
@@ -99,6 +100,28 @@ impl Engine {
         unsafe { self.lend_as(None, start.cast_mut(), len, false, Box::new(owner)) }
     }
 
+    /// Like [`lend_host`](Self::lend_host), for memory whose mapping the caller does not control.
+    ///
+    /// If the bytes lie in one shared mapping of ordinary pages, the engine maps them a second time and
+    /// uses only its own mapping. It is then harmless if the first is unmapped.
+    ///
+    /// # Safety
+    ///
+    /// As for [`lend`](Self::lend), except for that.
+    pub unsafe fn lend_host_remapped(
+        &self,
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise is the same.
+        let mut memory = unsafe {
+            Memory::lent(&self.grants, None, (start, len as u64), true, Box::new(owner))
+        }?;
+        memory.map_again();
+        Region::new(self, memory)
+    }
+
     unsafe fn lend_as(
         &self,
         probed: Option<&Accelerators>,
@@ -116,6 +139,10 @@ impl Engine {
 
 impl Region {
     pub(crate) fn new(engine: &Engine, mut memory: Memory) -> Result<Self> {
+        if engine.transports.fabric.is_some() {
+            // Regions that were dropped count against the memlock limit until they are unpinned.
+            engine.grants.releaser.catch_up();
+        }
         engine.transports.register(&mut memory)?;
         Ok(Self { memory: Arc::new(memory), grants: Arc::clone(&engine.grants) })
     }
@@ -133,7 +160,20 @@ impl Region {
     /// Its first byte. The pointer is valid while this handle lives: for lent and GPU memory until the
     /// region is deregistered, and for allocated host memory until [`into_allocation`](Self::into_allocation).
     pub fn as_ptr(&self) -> *mut u8 {
-        self.memory.base()
+        self.memory.address()
+    }
+
+    /// For a forked child: keeps its writes to an [allocated](Engine::alloc) region from reaching the
+    /// parent. Pages that the child has not written may still show the parent's later writes.
+    ///
+    /// # Safety
+    ///
+    /// Call it only in the child, before it starts a thread. The bytes must not have been taken by
+    /// [`into_allocation`](Self::into_allocation).
+    #[allow(unsafe_code)]
+    pub unsafe fn unshare_after_fork(&self) -> Result<()> {
+        // SAFETY: no other thread exists.
+        unsafe { self.memory.unshare() }.map_err(|error| Error::io("cannot map the region", &error))
     }
 
     /// The index of the GPU that it is on, or `None` for host memory.
@@ -170,6 +210,26 @@ impl Region {
 
     /// Gives peers the right to use `range`. It sends nothing, and is cheap enough to do per request.
     pub fn grant(&self, range: impl RangeBounds<u64>, access: Access) -> Result<Grant> {
+        self.issue(range, access, None)
+    }
+
+    /// Like [`grant`](Self::grant), but peers' transfers wait until a GPU's stream has reached `event`.
+    /// The descriptor can be sent at once.
+    pub fn grant_after(
+        &self,
+        range: impl RangeBounds<u64>,
+        access: Access,
+        event: &GpuEvent,
+    ) -> Result<Grant> {
+        self.issue(range, access, Some(event))
+    }
+
+    fn issue(
+        &self,
+        range: impl RangeBounds<u64>,
+        access: Access,
+        after: Option<&GpuEvent>,
+    ) -> Result<Grant> {
         let Range { start, end } = bounded(range, self.len()).map_err(|Range { start, end }| {
             let message =
                 format!("cannot grant {start}..{end} of a region of {} bytes", self.len());
@@ -179,22 +239,23 @@ impl Region {
             return Err(Memory::read_only());
         }
         let target = Target::Range { memory: Arc::clone(&self.memory), start, len: end - start };
-        Grant::new(&self.grants, target, access)
+        Grant::new(&self.grants, target, access, after)
     }
 
     /// Revokes every grant, and fails the transfers that still need the region, for all clones.
     ///
     /// It begins at the call. When the future ends, the engine will never touch the memory again,
-    /// and drops the owner of lent memory. It waits for a peer no longer than [`Grant::revoke`] does. A transfer that is only waiting,
-    /// such as a posted receive, may learn of it up to a heartbeat later.
+    /// and has dropped the owner of lent memory. It waits for a peer, and fails, only as
+    /// [`Grant::revoke`] does. A transfer that is only waiting, such as a posted receive, may learn
+    /// of it up to a heartbeat later.
     ///
     /// Cancel-safe: call it again to wait again.
-    pub fn deregister(&self) -> impl Future<Output = ()> + Send + use<> {
+    pub fn deregister(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         self.grants.deregister(&self.memory);
-        let (quiet, memory) = (self.memory.gate().fence(), Arc::clone(&self.memory));
+        let (quiet, memory) = (fence::begin(self.memory.gate()), Arc::clone(&self.memory));
         async move {
-            quiet.await;
-            memory.release();
+            quiet.await?;
+            memory.release().await
         }
     }
 
@@ -204,7 +265,7 @@ impl Region {
     ///
     /// Cancel-safe if a clone is kept.
     pub async fn into_allocation(self) -> Result<Allocation> {
-        self.deregister().await;
+        self.deregister().await?;
         let mapping = self.memory.take_mapping();
         mapping.map(Allocation).ok_or_else(|| {
             Error::invalid("the region's bytes are lent, on a GPU, or taken already")

@@ -10,10 +10,9 @@ use crate::error::{Error, Result};
 pub(crate) const IO_THREAD: &str = "towline-io";
 pub(crate) const POLLER_THREAD: &str = "towline-cq";
 
-/// Whether other peers wait while this thread does.
-pub(crate) fn is_on_shared_thread() -> bool {
-    let is_shared = |name: &str| name.starts_with(IO_THREAD) || name == POLLER_THREAD;
-    std::thread::current().name().is_some_and(is_shared)
+/// Whether the name of this thread says that it is an engine's.
+pub(crate) fn is_on_engine_thread() -> bool {
+    std::thread::current().name().is_some_and(|name| name.starts_with("towline-"))
 }
 
 /// A runtime that does not wait for its blocking calls when dropped: a name server, a disk or a device

@@ -5,19 +5,21 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use crate::Result;
 use crate::actors::{Command, Handle};
 use crate::protocol::{Job, Patience};
 use crate::sync::Watch;
 use crate::transport::lane::SHORTCUT_PATROL;
+use crate::{Result, fence, wakers};
 
 /// A started transfer. It runs whether or not it is polled, and gives the number of bytes moved.
 ///
 /// `Ok` means that the bytes are in place. After `Err` nothing touches the local blocks any more,
 /// and the contents of the destination's blocks are unspecified.
 ///
-/// Dropping it cancels it. That is memory-safe, but does not wait for a copy that is under way: to
-/// reuse the blocks, [`cancel`](Self::cancel) and await, or give it a [`timeout`](Self::timeout).
+/// Dropping it, as a timeout or an aborted task does, cancels it, and returns once the local blocks
+/// are quiet. For that it may block while a copy ends, or while queue pairs are cut off. To wait
+/// without blocking, [`cancel`](Self::cancel) it and await it.
+///
 /// Awaiting `&mut transfer` is cancel-safe, and awaiting again gives the same result.
 #[must_use = "dropping a transfer cancels it; await it, or call `detach`"]
 pub struct Transfer {
@@ -70,8 +72,6 @@ impl Transfer {
 
     /// Ends the transfer, whatever the peer does. Awaiting it then gives
     /// [`Cancelled`](crate::ErrorKind::Cancelled), or its result if that was already decided.
-    /// Bytes that a NIC or the peer is still reading get up to half a second to leave, or by RDMA
-    /// `TOWLINE_RDMA_DRAIN_TIMEOUT`.
     pub fn cancel(&self) {
         self.job.cancel();
     }
@@ -85,7 +85,13 @@ impl Transfer {
     /// The result, if the transfer has ended. It never blocks.
     pub fn result(&self) -> Option<Result<u64>> {
         let outcome = self.job.gate().is_quiet().then(|| self.job.outcome())??;
-        Some(outcome.map(|()| self.progress().total))
+        Some(self.conclude(outcome))
+    }
+
+    fn conclude(&self, outcome: Result<()>) -> Result<u64> {
+        let fenced = fence::check(self.job.gate());
+        let fenced = fenced.map_err(|error| error.with_peer(&self.job.ledger.peer));
+        fenced.and(outcome).map(|()| self.progress().total)
     }
 
     /// Blocks this thread until the transfer ends.
@@ -109,7 +115,8 @@ impl Transfer {
     ///
     /// Not cancel-safe: dropping the future cancels the transfer.
     pub async fn detach(mut self) {
-        if let Ok(permit) = Arc::clone(&self.connection.detached).acquire_owned().await {
+        let room = Arc::clone(&self.connection.detached).acquire_owned();
+        if let Ok(permit) = wakers::guarded(room).await {
             self.detached = true;
             self.connection.send(Command::Adopt(
                 Arc::clone(&self.job),
@@ -125,11 +132,11 @@ impl Future for Transfer {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let polled = this.job.poll(&mut this.watch, cx);
+        let polled = wakers::poll_guarded(cx, |cx| this.job.poll(&mut this.watch, cx));
         if polled.is_pending() && this.took_shortcut {
             crate::blocking::offer(|| this.connection.shortcut.collector(this.job.id));
         }
-        polled.map_ok(|()| this.progress().total)
+        polled.map(|outcome| this.conclude(outcome))
     }
 }
 
@@ -137,6 +144,7 @@ impl Drop for Transfer {
     fn drop(&mut self) {
         if !self.detached {
             self.job.cancel();
+            fence::block(self.job.gate());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -225,13 +225,17 @@ fn out_may_be_a_directory_a_link_or_a_pipe() {
     fs::set_permissions(out("private"), fs::Permissions::from_mode(0o600)).unwrap();
     std::os::unix::fs::symlink("private", out("link")).unwrap();
     succeeds(&mut server.client("pull", &["a", "link"]));
-    assert!(out("link").is_symlink() && server.pulled("private") == b"new");
-    assert_eq!(out("private").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(!out("link").is_symlink() && server.pulled("link") == b"new");
+    assert_eq!(server.pulled("private"), b"older and longer");
+    assert_eq!(out("link").metadata().unwrap().mode() & 0o777, 0o600);
+    std::os::unix::fs::symlink("/dev/null", out("sink")).unwrap();
+    succeeds(&mut server.client("pull", &["a", "sink"]));
+    assert!(out("sink").is_symlink());
 
     assert_eq!(succeeds(&mut server.client("pull", &["a", "/dev/stdout"])), "new");
     std::os::unix::fs::symlink("directory/later", out("dangling")).unwrap();
     succeeds(&mut server.client("pull", &["a", "dangling"]));
-    assert_eq!(server.pulled("directory/later"), b"new");
+    assert!(server.pulled("dangling") == b"new" && !out("directory/later").exists());
     fails(&mut server.client("pull", &["a", "missing/a"]), "missing/a");
     fails(&mut server.client("pull", &["a", "missing/"]), "no directory");
 }
@@ -248,10 +252,135 @@ fn redirected_output_is_continued_and_not_replaced() {
 }
 
 #[test]
-fn an_empty_file_that_has_grown_is_not_pulled_as_empty() {
+fn a_file_that_is_rewritten_or_replaced_is_served_anew() {
     let server = Server::serving(&[("a", b"")]);
-    fs::write(server.files.path().join("a"), "grown").unwrap();
-    fails(&mut server.client("pull", &["a"]), "changed");
+    let (file, draft) = (server.files.path().join("a"), server.files.path().join("draft"));
+    fs::write(&file, "grown").unwrap();
+    assert_eq!(succeeds(&mut server.client("pull", &["a", "-"])), "grown");
+    fs::write(&draft, "newer").and_then(|()| fs::rename(&draft, &file)).unwrap();
+    assert_eq!(succeeds(&mut server.client("pull", &["a", "-"])), "newer");
+    fs::remove_file(&file).unwrap();
+    fails(&mut server.client("pull", &["a"]), "nothing named");
+}
+
+/// Changes the first byte and the last, and puts the file's time back.
+fn change_unseen(path: &Path) {
+    let file = File::options().write(true).open(path).unwrap();
+    let before = file.metadata().unwrap();
+    [0, before.len() - 1].into_iter().for_each(|at| file.write_all_at(b"B", at).unwrap());
+    file.set_modified(before.modified().unwrap()).unwrap();
+}
+
+#[test]
+fn a_pull_never_mixes_two_versions() {
+    let server = Server::serving(&[("a", &vec![b'A'; 64 << 20])]);
+    let mut command = server.client("pull", &["a", "-"]);
+    let mut pull = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // The pull waits for us with half of the file unread.
+    pull.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    kill_process(Pid::from_child(&server.child), Signal::STOP).unwrap();
+    change_unseen(&server.files.path().join("a"));
+    kill_process(Pid::from_child(&server.child), Signal::CONT).unwrap();
+    let output = pull.wait_with_output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("changed"));
+}
+
+#[test]
+fn a_push_never_mixes_two_versions() {
+    let server = Server::start(tempdir().unwrap(), &["serve", "--pools", "."]);
+    let source = server.out.path().join("a");
+    fs::write(&source, vec![b'A'; 256 << 20]).unwrap();
+    let mut command = towline(server.out.path(), &["push", "a", &server.address]);
+    let push = command.stderr(Stdio::piped()).spawn().unwrap();
+    let has_first_byte = |name: &String| {
+        let (draft, mut first) = (File::open(server.files.path().join(name)), [0]);
+        draft.and_then(|draft| draft.read_exact_at(&mut first, 0)).is_ok() && first == *b"A"
+    };
+    while !names(server.files.path()).iter().any(has_first_byte) {
+        std::thread::yield_now();
+    }
+    kill_process(Pid::from_child(&server.child), Signal::STOP).unwrap();
+    change_unseen(&source);
+    kill_process(Pid::from_child(&server.child), Signal::CONT).unwrap();
+    let output = push.wait_with_output().unwrap();
+    // If all of it had been read and checked before the change, that version is whole.
+    match fs::read(server.files.path().join("a")) {
+        Ok(pushed) => assert!(output.status.success() && !pushed.contains(&b'B')),
+        Err(_) => assert!(String::from_utf8_lossy(&output.stderr).contains("changed")),
+    }
+}
+
+#[test]
+fn a_replaced_file_keeps_its_mode_and_its_owner() {
+    let server = Server::start(tempdir().unwrap(), &["serve", "--pools", "."]);
+    let files = [server.files.path().join("a"), server.out.path().join("copy")];
+    let facts = || {
+        files
+            .each_ref()
+            .map(|file| file.metadata().map(|it| (it.mode(), it.uid(), it.gid())).unwrap())
+    };
+    for file in &files {
+        fs::write(file, "older").unwrap();
+        // Only root may give a file away. For others the owner stays their own.
+        let _ = std::os::unix::fs::chown(file, Some(4321), Some(4322));
+        fs::set_permissions(file, fs::Permissions::from_mode(0o2756)).unwrap();
+    }
+    let before = facts();
+    fs::write(server.out.path().join("a"), "new").unwrap();
+    succeeds(&mut towline(server.out.path(), &["push", "a", &server.address]));
+    succeeds(&mut server.client("pull", &["a", "copy"]));
+    assert_eq!((facts(), server.pulled("copy")), (before, b"new".to_vec()));
+}
+
+/// Runs the `console` example of a page, on a free port. It checks what each command prints.
+fn run_example(page: &str, folder: &Path) {
+    let example = page.split("```console\n").nth(1).unwrap().split("```").next().unwrap();
+    let (mut servers, mut address) = (Vec::new(), String::from("127.0.0.1:0"));
+    for step in example.split("$ towline ").skip(1) {
+        let (line, printed) = step.split_once('\n').unwrap();
+        let line = line.replace("127.0.0.1:7400", &address);
+        let mut command =
+            towline(folder, &line.trim_end_matches(" &").split(' ').collect::<Vec<_>>());
+        if !line.ends_with('&') {
+            assert_eq!(succeeds(&mut command), printed, "{line}");
+            continue;
+        }
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let banner = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        address = banner.rsplit(' ').next().unwrap().into();
+        let (files, out) = (tempdir().unwrap(), tempdir().unwrap());
+        servers.push(Server { child, address: address.clone(), files, out });
+    }
+}
+
+#[test]
+fn the_manuals_examples_run() {
+    let (folder, weights) = (tempdir().unwrap(), noise(5_000_000));
+    let file = |name| folder.path().join(name);
+    fs::write(file("model.safetensors"), &weights).unwrap();
+    fs::write(file("config.json"), noise(665)).unwrap();
+    fs::create_dir(file("pools")).unwrap();
+    run_example(include_str!("../docs/cli.md"), folder.path());
+    run_example(include_str!("../docs/pools.md"), folder.path());
+    for copy in ["weights.bin", "pools/model.safetensors"] {
+        assert!(fs::read(file(copy)).unwrap() == weights);
+    }
+}
+
+fn until_it_has_written(pull: &Child) {
+    let has_written = || {
+        let mut open = fs::read_dir(format!("/proc/{}/fd", pull.id())).unwrap().flatten();
+        open.any(|fd| {
+            let is_output = fs::read_link(fd.path())
+                .is_ok_and(|to| !to.starts_with("/memfd:towline-region (deleted)"));
+            is_output
+                && fs::metadata(fd.path()).is_ok_and(|file| file.is_file() && file.len() >= 4 << 20)
+        })
+    };
+    while !has_written() {
+        std::thread::yield_now();
+    }
 }
 
 #[test]
@@ -259,14 +388,17 @@ fn a_failed_pull_keeps_the_older_file() {
     let server = Server::serving(&[("a", &noise(20 << 20))]);
     fs::write(server.out.path().join("a"), "older").unwrap();
     fails(&mut server.client("pull", &["b", "a"]), "nothing named \"b\"");
-    File::options()
-        .write(true)
-        .open(server.files.path().join("a"))
-        .unwrap()
-        .set_len((20 << 20) - 1)
-        .unwrap();
-    fails(&mut server.client("pull", &["a"]), "changed");
-    fails(&mut server.client("pull", &["a", "fresh"]), "changed");
+    let source = File::options().write(true).open(server.files.path().join("a")).unwrap();
+    for out in ["a", "fresh"] {
+        source.set_len(2 << 30).unwrap();
+        let pull = server.client("pull", &["a", out]).stderr(Stdio::piped()).spawn().unwrap();
+        until_it_has_written(&pull);
+        source.set_len(20 << 20).unwrap();
+        let output = pull.wait_with_output().unwrap();
+        assert!(
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains("changed")
+        );
+    }
     assert_eq!(
         (names(server.out.path()), server.pulled("a")),
         (vec!["a".to_owned()], b"older".to_vec())
@@ -282,15 +414,7 @@ fn a_pull_that_is_cut_short_leaves_no_partial_file() {
         let server = Server::serving_sparse(2 << 30);
         fs::write(server.out.path().join("huge"), "older").unwrap();
         let pull = server.client("pull", &["huge"]).stderr(Stdio::piped()).spawn().unwrap();
-        let has_written = || {
-            let mut open = fs::read_dir(format!("/proc/{}/fd", pull.id())).unwrap().flatten();
-            open.any(|fd| {
-                fs::metadata(fd.path()).is_ok_and(|file| file.is_file() && file.len() >= 4 << 20)
-            })
-        };
-        while !has_written() {
-            std::thread::yield_now();
-        }
+        until_it_has_written(&pull);
         kill_process(Pid::from_child(if victim_is_server { &server.child } else { &pull }), signal)
             .unwrap();
         let output = pull.wait_with_output().unwrap();

@@ -168,12 +168,39 @@ fn stuck_lease_against_revoke() {
         let (gate, region) = (Gate::new(), Transfer::new(1));
         spawn_with(&gate, &region, |gate, memory| {
             let Some(_lease) = gate.enter() else { return };
-            let mut watch = gate.watch();
-            block_on(poll_fn(|cx| watch.poll_closed(cx)));
+            block_on(Gate::first_closed([gate].into_iter()));
             assert_eq!(memory.get(), 0);
         });
         block_on(gate.fence());
         region.memory[0].set(2);
+    });
+}
+
+/// A drop may come after a revoke, and the holder that is waiting for a peer must hear of it.
+#[test]
+fn urgency_reaches_a_holder_that_has_seen_the_gate_close() {
+    model(|| {
+        let (gate, region) = (Gate::new(), Transfer::new(1));
+        spawn_with(&gate, &region, |gate, memory| {
+            let Some(_lease) = gate.enter() else { return };
+            block_on(Gate::first_urgent([gate].into_iter()));
+            assert_eq!(memory.get(), 0);
+        });
+        gate.close();
+        gate.close_urgently();
+        block_on(gate.fence());
+        region.memory[0].set(2);
+    });
+}
+
+#[test]
+fn a_fence_that_has_ended_knows_whether_it_is_broken() {
+    model(|| {
+        let gate = Gate::new();
+        let lease = gate.enter().unwrap();
+        thread::spawn(move || lease.gate().mark_broken());
+        block_on(gate.fence());
+        assert!(gate.is_broken());
     });
 }
 

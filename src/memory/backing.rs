@@ -8,6 +8,7 @@
 use std::any::Any;
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -15,15 +16,17 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::copy::racy_copy;
 use super::device::{Accelerator, Accelerators, Held, Moves};
-use super::pages::{Pages, Promotion, sealed_file};
+use super::faults::CheckedCopy;
+use super::pages::{HUGE_PAGE, Pages, Promotion, SecondMapping, sealed_file};
 use super::places::SpareLists;
 use super::{Grants, fits, rights};
-use crate::IpcHandle;
+use crate::background::Background;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::sync::{Gate, Lease};
-use crate::threads::is_on_shared_thread;
+use crate::threads::is_on_engine_thread;
 use crate::wire::keys::KeyMap;
+use crate::{IpcHandle, fence};
 
 /// How this engine's NICs, and its peers', name a region's bytes.
 pub(crate) struct Keys {
@@ -31,10 +34,10 @@ pub(crate) struct Keys {
     pub(crate) remote: KeyMap,
 }
 
-/// A device's right to the bytes, which ends when this is dropped.
+/// A device's right to the bytes.
 pub(crate) trait Pins: Send {
-    /// Drops the pins and then what owns the bytes, perhaps later and on another thread.
-    fn drop_before(self: Box<Self>, bytes: Box<dyn Any + Send>);
+    /// Slow. False if the device has kept some of it.
+    fn unpin(self: Box<Self>) -> bool;
 }
 
 struct SharedFile {
@@ -46,10 +49,13 @@ struct SharedFile {
 pub(crate) struct Memory {
     engine: EngineId,
     spare_lists: Arc<SpareLists>,
+    releaser: Background,
     base: *mut u8,
+    /// Where the program knows the bytes to be. Only with a `SecondMapping` does it differ from `base`.
+    address: *mut u8,
     len: u64,
     writable: bool,
-    may_stall: bool,
+    pages: rights::Checked,
     gate: Arc<Gate>,
     keys: Option<Result<Keys>>,
     pins: Mutex<Option<Box<dyn Pins>>>,
@@ -67,15 +73,17 @@ unsafe impl Sync for Memory {}
 
 impl Memory {
     fn new(engine: &Grants, base: *mut u8, len: u64, writable: bool) -> Self {
-        let (engine, spare_lists) = (engine.engine(), Arc::clone(&engine.spare_lists));
+        let (spare_lists, releaser) = (Arc::clone(&engine.spare_lists), engine.releaser.clone());
         let (keys, pins, mapping, lender, file, accelerator, export) = Default::default();
         Self {
-            engine,
+            engine: engine.engine(),
             spare_lists,
+            releaser,
             base,
             len,
             writable,
-            may_stall: false,
+            address: base,
+            pages: rights::Checked::default(),
             gate: Gate::new(),
             keys,
             pins,
@@ -145,9 +153,43 @@ impl Memory {
         let found = accelerators.map(|accelerators| accelerators.holding(start..start + len));
         let accelerator = found.transpose()?.flatten();
         let mut memory = Self::new(engine, base, len, writable);
-        memory.may_stall = accelerator.is_none() && rights::check(start, len, writable)?.may_stall;
+        if accelerator.is_none() {
+            memory.pages = rights::check(start, len, writable)?;
+        }
         (memory.accelerator, *memory.lender.get_mut()) = (accelerator, Some(lender));
         Ok(memory)
+    }
+
+    /// Reaches lent bytes through a mapping of our own, if they lie in one shared mapping. The kernel
+    /// refuses for a driver's pages and for huge ones, which then stay as they are.
+    pub(crate) fn map_again(&mut self) {
+        let second = self
+            .pages
+            .is_one_shared_mapping
+            .then(|| SecondMapping::of(self.base, self.len as usize));
+        if let Some(Ok((mapping, base))) = second {
+            let lender = self.lender.get_mut();
+            *lender = Some(Box::new((mapping, lender.take())));
+            self.base = base;
+        }
+    }
+
+    /// Makes this process's writes to a `SharedFile` its own.
+    ///
+    /// # Safety
+    ///
+    /// No thread may be using the memory.
+    pub(crate) unsafe fn unshare(&self) -> io::Result<()> {
+        let Some(file) = self.shared_file() else { return Ok(()) };
+        let (rights, flags) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE,
+        );
+        // SAFETY: it replaces our own mapping of the file with another that shows the same bytes.
+        let mapped = unsafe {
+            libc::mmap(self.base.cast(), self.len as usize, rights, flags, file.as_raw_fd(), 0)
+        };
+        if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     /// All of this process's addresses, for reading: on the host, or on `accelerator`.
@@ -170,7 +212,23 @@ impl Memory {
 
     /// Whether a page fault may wait for a file system, which no peer should have to do.
     pub(crate) fn may_stall(&self) -> bool {
-        self.may_stall
+        self.pages.may_stall
+    }
+
+    /// Whether only the kernel may touch the bytes, because the processor could raise SIGBUS.
+    #[inline]
+    pub(crate) fn may_fault(&self) -> bool {
+        self.pages.may_fault
+    }
+
+    /// Whether the processor can touch the bytes.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.accelerator.is_none() && !self.may_fault()
+    }
+
+    pub(crate) fn address(&self) -> *mut u8 {
+        self.address
     }
 
     pub(crate) fn shared_file(&self) -> Option<&File> {
@@ -189,14 +247,24 @@ impl Memory {
         self.export.get_or_init(|| Box::new(export())).as_ref().clone()
     }
 
-    /// Call it, under a lease, before the engine touches `spans`.
-    pub(super) fn promote(&self, spans: &[libc::iovec]) {
-        self.file.iter().for_each(|file| file.huge.cover(self.base, spans));
+    /// The huge pages that `spans` lie in and do not have yet.
+    pub(super) fn unpromoted(&self, spans: &[libc::iovec]) -> Vec<usize> {
+        self.file.as_ref().map(|file| file.huge.lacking(self.base, spans)).unwrap_or_default()
+    }
+
+    /// Slow. Call it under a lease.
+    pub(super) fn promote(&self, pages: &[usize]) {
+        let Some(file) = &self.file else { return };
+        pages.iter().for_each(|&page| file.huge.promote(self.base, page));
+    }
+
+    fn promote_range(&self, start: *mut u8, len: usize) {
+        self.promote(&self.unpromoted(&[libc::iovec { iov_base: start.cast(), iov_len: len }]));
     }
 
     /// Pinned pages cannot be promoted. Call it before the memory is shared.
     pub(crate) fn promote_all(&self) {
-        self.promote(&[libc::iovec { iov_base: self.base.cast(), iov_len: self.len as usize }]);
+        self.promote_range(self.base, self.len as usize);
     }
 
     #[inline]
@@ -273,9 +341,16 @@ impl Memory {
     /// One range must be leased in this memory, and the other valid on the host.
     unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
         match &self.accelerator {
-            // SAFETY: the caller's promise is the same.
+            _ if len == 0 => {}
+            None if self.may_fault() => {
+                let mut copy =
+                    CheckedCopy::new(to.addr().wrapping_sub(self.base.addr()) < self.len as usize);
+                // SAFETY: the caller's promise is the same.
+                unsafe { copy.push(from, to, len) }?;
+                copy.finish()?;
+            }
+            // SAFETY: as above.
             None => unsafe { racy_copy(from, to, len) },
-            Some(_) if len == 0 => {}
             Some(accelerator) => {
                 let mut moves = Moves::default();
                 moves.push(from, to, len);
@@ -298,47 +373,59 @@ impl Memory {
         self.check_bounds(offset, len as u64)?;
         let lease = self.gate.enter().ok_or_else(Self::deregistered)?;
         let start = self.base.wrapping_add(offset as usize);
-        self.promote(&[libc::iovec { iov_base: start.cast(), iov_len: len }]);
+        self.promote_range(start, len);
         Ok((start, lease))
     }
 
-    /// False, and does nothing, until the gate is quiet. The lock is held while the pins go, so
-    /// that a second caller cannot give the bytes away sooner.
-    fn unpin(&self) -> bool {
-        let quiet = self.gate.is_quiet();
-        if quiet {
-            *self.pins.lock() = None;
-        }
-        quiet
+    /// Lets go of the pins, and then of the owner of lent memory. The gate must be quiet.
+    pub(crate) async fn release(self: Arc<Self>) -> Result<()> {
+        assert!(self.gate.is_quiet());
+        let memory = Arc::clone(&self);
+        let release = move || {
+            // The lock is held throughout, so that a second caller cannot give the bytes away sooner.
+            let mut pins = memory.pins.lock();
+            let is_free = unpin(pins.take(), &memory.gate);
+            drop(pins);
+            let _lender = is_free.then(|| memory.lender.lock().take());
+        };
+        self.releaser.finish(release).await;
+        fence::check(&self.gate)
     }
 
-    /// Lets go of the pins and of the owner of lent memory. Does nothing until the gate is quiet.
-    pub(crate) fn release(&self) {
-        if self.unpin() {
-            let _lender = self.lender.lock().take();
-        }
-    }
-
-    /// Gives away allocated memory, once. Gives nothing until the gate is quiet.
+    /// Gives away allocated memory, once. Gives nothing until it has been released.
     pub(crate) fn take_mapping(&self) -> Option<Pages> {
-        self.unpin().then(|| self.mapping.lock().take())?
+        let is_released = self.gate.is_quiet() && self.pins.lock().is_none();
+        (is_released && !self.gate.is_broken()).then(|| self.mapping.lock().take())?
     }
+}
+
+/// Whether no device can reach the bytes any more. If one can, they must never be freed.
+fn unpin(pins: Option<Box<dyn Pins>>, gate: &Gate) -> bool {
+    if pins.is_some_and(|pins| !pins.unpin()) {
+        gate.mark_broken();
+    }
+    !gate.is_broken()
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
         // It tells peers to unmap it.
-        let quiet = self.gate.fence();
+        self.gate.close();
         let (pins, accelerator) = (self.pins.get_mut().take(), self.accelerator.take());
-        let bytes = (self.mapping.get_mut().take(), self.lender.get_mut().take());
-        // Peers must close device memory before it is freed, and freeing waits for the program's kernels.
-        if accelerator.is_some() && (is_on_shared_thread() || !self.gate.is_quiet()) {
-            let _ = std::thread::Builder::new().name("towline-free".into()).spawn(move || {
-                futures::executor::block_on(quiet);
-                drop((pins, bytes, accelerator));
-            });
-        } else if let Some(pins) = pins {
-            pins.drop_before(Box::new(bytes));
-        }
+        let (mapping, lender) = (self.mapping.get_mut().take(), self.lender.get_mut().take());
+        let is_slow = pins.is_some()
+|| accelerator.is_some()
+|| (mapping.is_some() && self.len >= HUGE_PAGE as u64)
+// The owner's destructor is the program's own code, which may do anything.
+|| (lender.is_some() && is_on_engine_thread());
+        let (gate, bytes) = (Arc::clone(&self.gate), (mapping, lender, self.file.take()));
+        let free = move || {
+            if let Some(_device) = &accelerator {
+                // Peers must close their handles before device memory is freed.
+                fence::block(&gate);
+            }
+            if unpin(pins, &gate) { drop(bytes) } else { std::mem::forget(bytes) }
+        };
+        if is_slow { self.releaser.run(free) } else { free() }
     }
 }

@@ -5,7 +5,8 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::path::Path;
 use std::time::SystemTime;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -63,7 +64,15 @@ impl GrantedFile {
         })
     }
 
-    /// Call it after reading, so that a reader never gets a mixture of two versions.
+    /// Whether `path` still leads to this file, with the size and time that it was granted with.
+    pub(super) fn is_at(&self, path: &Path) -> bool {
+        let identity = |facts: std::fs::Metadata| (facts.dev(), facts.ino());
+        let [ours, there] =
+            [self.file.metadata(), path.metadata()].map(|facts| facts.map(identity).ok());
+        ours.is_some() && ours == there && self.check_unchanged().is_ok()
+    }
+
+    /// Call it after reading. It finds most changes early, and only a checksum finds the rest.
     pub(crate) fn check_unchanged(&self) -> Result<(), ErrorKind> {
         match stamp(&self.file) {
             Ok(now) if now == self.stamp => Ok(()),

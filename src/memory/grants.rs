@@ -1,20 +1,22 @@
 //! The engine's table of grants, and the published part of it that peers may search.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, HashMap, hash_map};
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
 
+use super::device::Signal;
 use super::places::SpareLists;
-use super::{GrantedFile, Memory, Plan};
+use super::{Followed, GrantedFile, Memory, Plan, request};
+use crate::background::Background;
 use crate::descriptor::{Access, Descriptor, Published};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{self, EngineId, GrantId};
 use crate::limits;
 use crate::sync::Gate;
 use crate::wire::control::{Page, Query};
-use crate::wire::fault::{self, Fault};
+use crate::wire::fault;
 
 /// What a row of a page takes on the wire beside its name, rounded up.
 const ROW_BYTES: usize = 96;
@@ -37,9 +39,16 @@ pub(crate) struct Entry {
     pub(crate) descriptor: Descriptor,
     pub(crate) gate: Arc<Gate>,
     pub(crate) target: Target,
+    /// The GPU event that must end before the grant is used.
+    event: Option<Arc<Signal>>,
 }
 
 impl Entry {
+    /// A peer that follows the protocol asks first, and so is refused only if the stream has failed.
+    pub(crate) fn check_ready(&self) -> Result<(), ErrorKind> {
+        let is_reached = |event: &Arc<Signal>| matches!(event.is_reached(), Ok(true));
+        self.event.as_ref().is_none_or(is_reached).then_some(()).ok_or(ErrorKind::Io)
+    }
     /// The memory and the start, if it grants a range of a region.
     pub(crate) fn range(&self) -> Option<(&Arc<Memory>, u64)> {
         let Target::Range { memory, start, .. } = &self.target else { return None };
@@ -56,6 +65,8 @@ pub(crate) struct Grants {
     table: RwLock<Table>,
     /// Here because a batch knows its engine only through its regions.
     pub(super) spare_lists: Arc<SpareLists>,
+    /// Where the engine's memory is unpinned and freed, which can take seconds.
+    pub(crate) releaser: Background,
 }
 
 #[derive(Default)]
@@ -67,6 +78,8 @@ struct Table {
     next_row: u64,
     withdrawn_rows: u64,
     by_name: HashMap<String, u64>,
+    /// The names that follow a path.
+    followed: HashMap<String, Weak<Followed>>,
     /// Size class, address and position. Within a class lengths differ at most twofold, so a
     /// search looks back only that far, however grants nest.
     by_address: BTreeSet<(u32, u64, u64)>,
@@ -78,28 +91,37 @@ fn address_key(descriptor: &Descriptor, row: u64) -> (u32, u64, u64) {
 
 impl Grants {
     pub(crate) fn new(engine: EngineId) -> Arc<Self> {
-        Arc::new(Self { engine, table: RwLock::default(), spare_lists: Arc::default() })
+        let releaser = Background::new("towline-release");
+        Arc::new(Self { engine, table: RwLock::default(), spare_lists: Arc::default(), releaser })
     }
 
     pub(crate) fn engine(&self) -> EngineId {
         self.engine
     }
 
-    /// Makes a grant that can be used until `gate` closes.
+    /// Makes a grant that can be used from the end of `event` until `gate` closes.
     pub(crate) fn issue(
         self: &Arc<Self>,
         target: Target,
         access: Access,
         gate: Arc<Gate>,
+        event: Option<Arc<Signal>>,
     ) -> Result<Issued> {
         let (address, len) = match &target {
-            Target::Range { memory, start, len } => (memory.base() as u64 + start, *len),
+            Target::Range { memory, start, len } => (memory.address() as u64 + start, *len),
             Target::Message { plan, .. } => (0, plan.bytes()),
             Target::File(file) => (0, file.len()),
         };
         let grant = GrantId(id::random()?);
-        let descriptor = Descriptor { engine: self.engine, grant, access, address, len };
-        let entry = Arc::new(Entry { descriptor, gate, target });
+        let descriptor = Descriptor {
+            engine: self.engine,
+            grant,
+            access,
+            address,
+            len,
+            follows_event: event.is_some(),
+        };
+        let entry = Arc::new(Entry { descriptor, gate, target, event });
 
         let mut table = self.table.write();
         if table.entries.len() >= limits::GRANTS {
@@ -120,6 +142,35 @@ impl Grants {
         grants.map(|grant| table.entries.get(&grant).map(|(entry, _)| Arc::clone(entry))).collect()
     }
 
+    pub(crate) fn has_all(&self, mut grants: impl Iterator<Item = GrantId>) -> bool {
+        let table = self.table.read();
+        grants.all(|grant| table.entries.contains_key(&grant))
+    }
+
+    /// Ends when a request under the grant would get its final answer.
+    pub(crate) fn await_event(&self, grant: GrantId) -> impl Future<Output = ()> + use<> {
+        let waits = self.table.read().entries.get(&grant).and_then(|(entry, _)| {
+            let gates =
+                entry.range().map(|(memory, _)| memory.gate()).into_iter().chain([&entry.gate]);
+            Some((entry.event.clone()?, Gate::first_closed(gates)))
+        });
+        async move {
+            let Some((event, revoked)) = waits else { return };
+            futures::future::select(std::pin::pin!(event.ended()), revoked).await;
+        }
+    }
+
+    pub(super) fn follow(&self, file: &Arc<Followed>) -> Result<()> {
+        match self.table.write().followed.entry(file.name.clone()) {
+            hash_map::Entry::Occupied(_) => Err(name_taken(&file.name)),
+            hash_map::Entry::Vacant(place) => Ok(_ = place.insert(Arc::downgrade(file))),
+        }
+    }
+
+    pub(super) fn unfollow(&self, name: &str) {
+        self.table.write().followed.remove(name);
+    }
+
     /// Closes `memory` to everyone, and forgets its grants.
     pub(crate) fn deregister(&self, memory: &Arc<Memory>) {
         memory.gate().close();
@@ -130,36 +181,83 @@ impl Grants {
         grants.into_iter().for_each(|grant| table.remove(grant));
     }
 
-    pub(crate) fn answer(&self, query: &Query) -> Page {
+    /// `None` if it needs a file or granted bytes, and so `answer_blocking`.
+    pub(crate) fn answer(&self, query: &Query) -> Option<Page> {
         let table = self.table.read();
-        // Counting from the random id makes it differ from a predecessor's too.
-        let revision = (self.engine.0 as u64).wrapping_add(table.withdrawn_rows);
+        let blocks = match query {
+            Query::Name { name } => {
+                table.followed.contains_key(name) || table.empty_file(name).is_some()
+            }
+            Query::List { from } => *from == 0 && !table.followed.is_empty(),
+            Query::Checksum { .. } => true,
+            Query::Address { .. } | Query::Probe {} => false,
+        };
+        (!blocks).then(|| table.search(query, self.engine))
+    }
+
+    pub(crate) fn answer_blocking(&self, query: &Query) -> Page {
         let found = match *query {
-            Query::Name { ref name } => table.by_name.get(name).map(|row| &table.rows[row]),
-            Query::Address { address, len, access } => table.find_address(address, len, access),
-            Query::Probe {} => None,
-            Query::List { from } => return Page { revision, ..table.page(from) },
+            Query::Name { ref name } => self.refresh(name).map(|()| None),
+            Query::Checksum { grant, offset, len } => {
+                request::checksum(self, grant, offset, len).map(Some)
+            }
+            _ => {
+                let files: Vec<_> =
+                    self.table.read().followed.values().filter_map(Weak::upgrade).collect();
+                // One that cannot be opened is left out.
+                files.iter().for_each(|file| _ = file.refresh());
+                Ok(None)
+            }
         };
-        let entry = found.map(|row| Arc::clone(&table.entries[&row.descriptor.grant].0));
-        let rows = found.into_iter().cloned().collect();
-        drop(table);
+        match found {
+            Ok(checksum) => Page { checksum, ..self.table.read().search(query, self.engine) },
+            Err(error) => Page::failed(&error),
+        }
+    }
+
+    fn refresh(&self, name: &str) -> Result<()> {
+        let followed = self.table.read().followed.get(name).and_then(Weak::upgrade);
+        followed.map_or(Ok(()), |file| file.refresh())?;
         // Nobody reads an empty file, so only its lookup can tell that it has grown.
-        let changed = match entry.as_ref().map(|entry| &entry.target) {
-            Some(Target::File(file)) if file.len() == 0 => file.check_unchanged().err(),
-            _ => None,
-        };
-        let fault = changed.map(|kind| Fault::new(&fault::refused(kind)));
-        Page { rows, next: None, fault, revision }
+        let empty = self.table.read().empty_file(name).cloned();
+        match empty.as_ref().map(|entry| &entry.target) {
+            Some(Target::File(file)) => file.check_unchanged().map_err(fault::refused),
+            _ => Ok(()),
+        }
     }
 }
 
+fn name_taken(name: &str) -> Error {
+    Error::new(ErrorKind::AlreadyExists, format!("a grant named {name:?} is already published"))
+}
+
 impl Table {
+    fn search(&self, query: &Query, engine: EngineId) -> Page {
+        // Counting from the random id makes it differ from a predecessor's too.
+        let revision = (engine.0 as u64).wrapping_add(self.withdrawn_rows);
+        let found = match *query {
+            Query::Name { ref name } => self.by_name.get(name).map(|row| &self.rows[row]),
+            Query::Address { address, len, access } => self.find_address(address, len, access),
+            Query::Probe {} | Query::Checksum { .. } => None,
+            Query::List { from } => return Page { revision, ..self.page(from) },
+        };
+        Page { rows: found.into_iter().cloned().collect(), revision, ..Page::default() }
+    }
+
+    fn empty_file(&self, name: &str) -> Option<&Arc<Entry>> {
+        let (entry, _) = &self.entries[&self.rows[self.by_name.get(name)?].descriptor.grant];
+        matches!(&entry.target, Target::File(file) if file.len() == 0).then_some(entry)
+    }
+
     fn remove(&mut self, grant: GrantId) {
-        let Some((entry, row)) = self.entries.remove(&grant) else { return };
-        if let Some(key) = entry.region_key() {
-            self.by_region.remove(&key);
-        }
-        let Some(row) = row else { return };
+        self.unpublish(grant);
+        let region_key = self.entries.remove(&grant).and_then(|(entry, _)| entry.region_key());
+        region_key.inspect(|key| _ = self.by_region.remove(key));
+    }
+
+    fn unpublish(&mut self, grant: GrantId) {
+        let Some((entry, place)) = self.entries.get_mut(&grant) else { return };
+        let Some(row) = place.take() else { return };
         self.withdrawn_rows += 1;
         self.by_address.remove(&address_key(&entry.descriptor, row));
         if let Some(Published { name: Some(name), .. }) = self.rows.remove(&row) {
@@ -206,12 +304,13 @@ impl Issued {
         &self.entry
     }
 
-    pub(crate) fn publish(&self, name: Option<&str>) -> Result<()> {
+    /// No lookup comes between the end of what it is `replacing` and its own start.
+    pub(crate) fn publish(&self, name: Option<&str>, replacing: Option<&Self>) -> Result<()> {
         let descriptor = self.entry.descriptor;
         let table = &mut *self.grants.table.write();
+        replacing.inspect(|older| table.unpublish(older.entry.descriptor.grant));
         if let Some(name) = name.filter(|&name| table.by_name.contains_key(name)) {
-            let message = format!("a grant named {name:?} is already published");
-            return Err(Error::new(ErrorKind::AlreadyExists, message));
+            return Err(name_taken(name));
         }
         let row = table.next_row;
         match table.entries.get_mut(&descriptor.grant) {
@@ -226,6 +325,11 @@ impl Issued {
             table.by_address.insert(address_key(&descriptor, row));
         }
         Ok(())
+    }
+
+    /// Those who have its descriptor can go on using it.
+    pub(super) fn unpublish(&self) {
+        self.grants.table.write().unpublish(self.entry.descriptor.grant);
     }
 
     pub(crate) fn withdraw(&self) {

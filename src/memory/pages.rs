@@ -91,6 +91,36 @@ impl Pages {
     }
 }
 
+/// A second mapping of shared pages, which stays when the first is unmapped.
+pub(super) struct SecondMapping {
+    start: usize,
+    len: usize,
+}
+
+impl SecondMapping {
+    /// The bytes must lie in one shared mapping. Also gives where they are in the new one.
+    pub(super) fn of(bytes: *mut u8, len: usize) -> io::Result<(Self, *mut u8)> {
+        let offset = bytes.addr() % rustix::param::page_size();
+        let (first, len) = (bytes.wrapping_sub(offset), offset + len);
+        // SAFETY: with an old length of 0 it leaves the old mapping alone, and picks a free place.
+        let start = unsafe { libc::mremap(first.cast(), 0, len, libc::MREMAP_MAYMOVE) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        Ok((
+            Self { start: start.expose_provenance(), len },
+            start.cast::<u8>().wrapping_add(offset),
+        ))
+    }
+}
+
+impl Drop for SecondMapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and its `Memory` has let go of it.
+        unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(self.start), self.len) };
+    }
+}
+
 /// Gives a memory file huge pages when the engine first touches them, as private memory has. Most
 /// hosts give it none by themselves, which made 256-byte blocks almost twice as slow.
 pub(super) struct Promotion {
@@ -106,23 +136,22 @@ impl Promotion {
         Self { left: done.len().into(), done, turn: Mutex::new(()) }
     }
 
-    /// `spans` lie in the pages at `base`, which must be kept mapped.
-    pub(super) fn cover(&self, base: *mut u8, spans: &[libc::iovec]) {
+    /// The pages that `spans` touch and that are not done. `base` is the start of page 0.
+    pub(super) fn lacking(&self, base: *mut u8, spans: &[libc::iovec]) -> Vec<usize> {
         if self.left.load(Ordering::Relaxed) == 0 {
-            return;
+            return Vec::new();
         }
-        for span in spans {
+        let touched = spans.iter().flat_map(|span| {
             let offset = span.iov_base.addr() - base.addr();
-            for page in offset / HUGE_PAGE..(offset + span.iov_len).div_ceil(HUGE_PAGE) {
-                if self.done.get(page).is_some_and(|done| !done.load(Ordering::Relaxed)) {
-                    self.promote(base, page);
-                }
-            }
-        }
+            offset / HUGE_PAGE..(offset + span.iov_len).div_ceil(HUGE_PAGE)
+        });
+        let is_lacking =
+            |&page: &usize| self.done.get(page).is_some_and(|done| !done.load(Ordering::Relaxed));
+        touched.filter(is_lacking).collect()
     }
 
-    #[cold]
-    fn promote(&self, base: *mut u8, page: usize) {
+    /// The pages at `base` must be kept mapped.
+    pub(super) fn promote(&self, base: *mut u8, page: usize) {
         let (_turn, start) = (self.turn.lock(), base.wrapping_add(page * HUGE_PAGE).cast());
         if self.done[page].load(Ordering::Relaxed) || self.left.load(Ordering::Relaxed) == 0 {
             return;

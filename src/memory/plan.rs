@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::device::Signal;
 use super::places::Places;
 use super::{Memory, Scatter, fits};
 use crate::descriptor::{Access, Descriptor};
@@ -20,6 +21,8 @@ pub(crate) struct Plan {
     open_run: Option<(usize, GrantId, u64)>,
     regions: Interner<usize, Arc<Memory>>,
     grants: Interner<GrantId, Descriptor>,
+    /// The GPU events that must end before the local blocks are touched.
+    events: Vec<Arc<Signal>>,
     /// Blocks that were empty or bad.
     left_out: usize,
     bytes: u64,
@@ -128,10 +131,29 @@ impl Plan {
         &self.regions.values()[index as usize]
     }
 
-    /// Whether the local blocks can be copied without waiting for a device or a disk.
+    pub(crate) fn wait_for(&mut self, event: Option<Arc<Signal>>) {
+        self.events.extend(event);
+    }
+
+    pub(crate) fn events(&self) -> &[Arc<Signal>] {
+        &self.events
+    }
+
+    /// Whether every event is reached. One that has failed shows in `check_local`.
+    pub(crate) fn is_ready(&self) -> bool {
+        self.events.iter().all(|event| matches!(event.is_reached(), Ok(true)))
+    }
+
+    /// The grants that the peer has made behind a GPU event.
+    pub(crate) fn grants_after_events(&self) -> impl Iterator<Item = GrantId> {
+        self.grants.values().iter().filter(|grant| grant.follows_event).map(|grant| grant.grant)
+    }
+
+    /// Whether the processor can copy the local blocks, and nothing at either end must be waited for.
     pub(crate) fn is_at_hand(&self) -> bool {
-        let regions = self.regions.values();
-        regions.iter().all(|memory| memory.accelerator().is_none() && !memory.may_stall())
+        self.regions.values().iter().all(|memory| memory.is_plain())
+            && self.events.is_empty()
+            && self.grants_after_events().next().is_none()
     }
 
     /// Checks that `engine` may use the local blocks, as a destination if `written`.
@@ -139,6 +161,7 @@ impl Plan {
         if let Some(fault) = &self.fault {
             return Err(fault.clone());
         }
+        self.events.iter().try_for_each(|event| event.is_reached().map(drop))?;
         for memory in self.regions.values() {
             if memory.engine() != engine {
                 return Err(Error::invalid("a local region belongs to another engine"));
@@ -171,7 +194,7 @@ impl Plan {
     /// Whether a local block would overlap a remote one, if the peer were this process.
     pub(crate) fn overlaps_itself(&self) -> bool {
         let (regions, grants) = (self.regions.values(), self.grants.values());
-        let near = regions.iter().map(|memory| (memory.base() as u64, memory.len()));
+        let near = regions.iter().map(|memory| (memory.address() as u64, memory.len()));
         // A file has the address 0, and no place in memory.
         let in_memory = |&(address, _): &(u64, u64)| address != 0;
         let far = grants.iter().map(|grant| (grant.address, grant.len)).filter(in_memory);
@@ -181,7 +204,7 @@ impl Plan {
         let (mut near, mut far) = (Vec::new(), Vec::new());
         for group in self.list().cut(0, 0, self.bytes).groups(self.list()) {
             let (here, there) =
-                (regions[group.region as usize].base(), grants[group.grant as usize].address);
+                (regions[group.region as usize].address(), grants[group.grant as usize].address);
             near.extend(group.local().map(|(offset, len)| (here as u64 + offset, len)));
             far.extend(group.remote().map(|(offset, len)| (there.wrapping_add(offset), len)));
         }

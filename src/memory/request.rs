@@ -1,15 +1,20 @@
 //! A peer's request, checked against the grants before any byte is touched.
 
+use std::iter::once;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::{Entry, Grants, Scatter, Target, fits};
 use crate::descriptor::Access;
-use crate::error::ErrorKind;
+use crate::error::{Error, ErrorKind};
+use crate::id::GrantId;
 use crate::interner::Interner;
+use crate::limits;
 use crate::sync::Gate;
-use crate::wire::frame::{Extent, Table};
+use crate::wakers;
+use crate::wire::frame::{self, Extent, HEADER, Header, Kind, Table};
 use crate::wire::keys::KeyMap;
+use crate::wire::{fault, field};
 
 /// Every grant exists and allows the access, and every extent lies within its grant.
 pub(crate) struct Request<'a> {
@@ -27,6 +32,7 @@ impl<'a> Request<'a> {
         if !entries.iter().all(|entry| entry.descriptor.access.allows(wanted)) {
             return Err(ErrorKind::AccessDenied);
         }
+        entries.iter().try_for_each(|entry| entry.check_ready())?;
         let request = Self { table, entries };
         let in_bounds = |(entry, extent): (&Entry, Extent)| {
             fits(extent.offset, extent.len.into(), entry.descriptor.len)
@@ -86,6 +92,10 @@ impl<'a> Request<'a> {
     /// Appends the requested bytes to `out`, waiting for the disk where it must. Each extent has
     /// its own lease, so that the fence of a region never waits for a file.
     pub(crate) fn read_blocking(&self, out: &mut Vec<u8>) -> Result<(), ErrorKind> {
+        wakers::postponed(|| self.read_extents(out))
+    }
+
+    fn read_extents(&self, out: &mut Vec<u8>) -> Result<(), ErrorKind> {
         out.reserve(self.table.bytes() as usize);
         let mut scatter = Scatter::default();
         for (entry, extent) in self.extents() {
@@ -111,11 +121,32 @@ impl<'a> Request<'a> {
     }
 }
 
+/// The hash of granted bytes as they are now. It blocks.
+pub(super) fn checksum(
+    grants: &Grants,
+    grant: GrantId,
+    offset: u64,
+    len: u64,
+) -> Result<u128, Error> {
+    if !(1..=limits::SLICE_BYTES as u64).contains(&len) {
+        let message = format!("a checksum covers 1 to {} bytes, not {len}", limits::SLICE_BYTES);
+        return Err(Error::invalid(message));
+    } else if !fits(offset, len, u64::MAX) {
+        return Err(fault::refused(ErrorKind::OutOfBounds));
+    }
+    let (mut read, mut bytes) = (Vec::new(), Vec::new());
+    frame::encode_request(Kind::Read, 0, once((grant, once((offset, len)))), &mut read);
+    let table = Table::decode(&Header::decode(&field(&read, 0))?, &read[HEADER..])?;
+    let request = Request::check(grants, table, Access::Read);
+    request.and_then(|request| request.read_blocking(&mut bytes)).map_err(fault::refused)?;
+    Ok(xxhash_rust::xxh3::xxh3_128(&bytes))
+}
+
 fn place(entry: &Entry, extent: Extent, scatter: &mut Scatter) {
     let len = u64::from(extent.len);
     match &entry.target {
         Target::Range { memory, start, .. } => {
-            scatter.extend(memory, std::iter::once((start + extent.offset, len)))
+            scatter.extend(memory, once((start + extent.offset, len)))
         }
         Target::Message { plan, served } => {
             served.fetch_add(len, Ordering::Relaxed);

@@ -14,21 +14,36 @@ struct Mapping {
     end: u64,
     readable: bool,
     writable: bool,
+    shared: bool,
     /// That of its file, or 0.
     device: u64,
+    /// Whether its name is one of `UNFAILING`.
+    is_unfailing: bool,
+}
+
+/// How the names begin of the files that nobody can truncate, and that no file system's size limits:
+/// shared anonymous memory, System V's, our own sealed files, and the pages that CUDA pins.
+const UNFAILING: [&str; 5] =
+    ["/dev/zero", "[anon_shmem:", "/SYSV", "/memfd:towline-region", "/dev/nvidia"];
+
+fn is_unfailing(name: &[u8]) -> bool {
+    UNFAILING.iter().any(|start| name.starts_with(start.as_bytes()))
 }
 
 #[derive(Default)]
 pub(super) struct Checked {
     /// Some of it is a file that is not only in memory.
     pub(super) may_stall: bool,
+    /// Some of it is a file, so that touching it may come to raise SIGBUS.
+    pub(super) may_fault: bool,
+    pub(super) is_one_shared_mapping: bool,
 }
 
-/// Without `/proc` the caller is trusted.
+/// Without `/proc` nothing can be refused, and every page may fault.
 pub(super) fn check(start: u64, len: u64, written: bool) -> Result<Checked> {
     let mut checked = Checked::default();
     let Some(maps) = File::open("/proc/self/maps").ok().filter(|_| len > 0) else {
-        return Ok(checked);
+        return Ok(Checked { may_fault: len > 0, ..checked });
     };
     let lines = BufReader::new(&maps).split(b'\n').map_while(io::Result::ok);
     let (mut listed, mut next) = (lines.filter_map(|line| parse(&line)), start);
@@ -44,6 +59,8 @@ pub(super) fn check(start: u64, len: u64, written: bool) -> Result<Checked> {
             return Err(Error::new(ErrorKind::AccessDenied, message));
         }
         checked.may_stall |= mapping.device != 0 && !is_in_memory(mapping.device);
+        checked.may_fault |= mapping.device != 0 && !mapping.is_unfailing;
+        checked.is_one_shared_mapping = mapping.shared && mapping.start <= start;
         next = mapping.end.min(start + len);
         if would_fault(next - 1) {
             let last = next - 1;
@@ -65,9 +82,13 @@ fn is_in_memory(device: u64) -> bool {
 /// From Linux 6.11 one call replaces reading the list, which takes a millisecond in a large process.
 fn ask(maps: &File, address: u64) -> io::Result<Option<Mapping>> {
     const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611_u32 as _;
-    let mut query = [0u64; 13];
+    let (mut query, mut name) = ([0u64; 13], [0u8; libc::PATH_MAX as usize]);
     (query[0], query[2]) = (size_of_val(&query) as u64, address);
-    // SAFETY: `query` has the layout of `struct procmap_query`, and asks for no names.
+    // The room for the name and that for a build id share a word.
+    let rooms = [name.len() as u32, 0].map(u32::to_ne_bytes);
+    query[10] = u64::from_ne_bytes(crate::wire::field(rooms.as_flattened(), 0));
+    query[11] = name.as_mut_ptr().expose_provenance() as u64;
+    // SAFETY: `query` has the layout of `struct procmap_query`, and gives the size of `name`.
     if unsafe { libc::ioctl(maps.as_raw_fd(), PROCMAP_QUERY, query.as_mut_ptr()) } != 0 {
         let error = io::Error::last_os_error();
         return if error.kind() == io::ErrorKind::NotFound { Ok(None) } else { Err(error) };
@@ -76,14 +97,23 @@ fn ask(maps: &File, address: u64) -> io::Result<Option<Mapping>> {
     let bytes = device.to_ne_bytes();
     let [major, minor] = [0, 4].map(|at| u32::from_ne_bytes(crate::wire::field(&bytes, at)));
     let device = libc::makedev(major, minor);
-    Ok(Some(Mapping { start, end, readable: flags & 1 != 0, writable: flags & 2 != 0, device }))
+    Ok(Some(Mapping {
+        start,
+        end,
+        readable: flags & 1 != 0,
+        writable: flags & 2 != 0,
+        shared: flags & 8 != 0,
+        device,
+        is_unfailing: is_unfailing(&name),
+    }))
 }
 
-/// A line starts like `7f10-7f30 rw-p 00000000 fe:00`.
+/// A line is like `7f10-7f30 rw-p 00000000 fe:00 1234    /path`.
 fn parse(line: &[u8]) -> Option<Mapping> {
-    let mut fields = line.split(|&byte| byte == b' ').map(str::from_utf8);
-    let mut field = || fields.next()?.ok();
+    let mut fields = line.split(|&byte| byte == b' ').filter(|field| !field.is_empty());
+    let mut field = || str::from_utf8(fields.next()?).ok();
     let (range, rights, _offset, device) = (field()?, field()?, field()?, field()?);
+    let name = fields.nth(1).unwrap_or_default();
     let pair = |text: &str, between| {
         let (first, second) = text.split_once(between)?;
         u64::from_str_radix(first, 16).ok().zip(u64::from_str_radix(second, 16).ok())
@@ -95,6 +125,8 @@ fn parse(line: &[u8]) -> Option<Mapping> {
         end,
         readable: rights.contains('r'),
         writable: rights.contains('w'),
+        shared: rights.contains('s'),
+        is_unfailing: is_unfailing(name),
         device,
     })
 }

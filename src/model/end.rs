@@ -60,7 +60,7 @@ impl End {
 
     pub(super) fn grant(&self, start: u64, len: u64) -> Issued {
         let target = Target::Range { memory: Arc::clone(&self.memory), start, len };
-        self.grants.issue(target, Access::ReadWrite, Gate::new()).expect("there are few")
+        self.grants.issue(target, Access::ReadWrite, Gate::new(), None).expect("there are few")
     }
 
     pub(super) fn start(
@@ -84,6 +84,7 @@ impl End {
                     self.protocol.slice_answered(job, shard, bytes, result, now)
                 }
                 Event::Cancelled(job) => self.protocol.cancelled(job),
+                Event::GpuEventEnded(job) => self.protocol.event_ended(job, now),
                 Event::Departed(ticket) => self.protocol.departed(ticket, now),
                 Event::ShardLost { .. } | Event::ShortcutTaken | Event::Nudge => {}
             }

@@ -36,6 +36,7 @@ const PEER: EngineId = EngineId(2);
 
 fn descriptor() -> Descriptor {
     Descriptor {
+        follows_event: false,
         engine: PEER,
         grant: GrantId(3),
         access: Access::ReadWrite,
@@ -155,7 +156,7 @@ fn handshake_seeds() -> Vec<Vec<u8>> {
 fn control(mut input: &[u8]) {
     let (mut end, mut now) = (End::new(1, LEN), Instant::now());
     let grant = end.grant(0, LEN);
-    grant.publish(Some("kv")).expect("the name is free");
+    grant.publish(Some("kv"), None).expect("the name is free");
     end.link_up(PEER, now);
     let works = [
         Work::Query(Query::Probe {}, Arc::default()),
@@ -228,7 +229,12 @@ fn control_seeds() -> Vec<Vec<u8>> {
     let messages = [
         Control::Heartbeat { echo: true },
         Control::Credit { bytes: 1 << 20 },
-        Control::Reply { id: 1, page: Page { rows, next: Some(1), fault: None, revision: 7 } },
+        Control::Reply {
+            id: 1,
+            page: Page { rows, next: Some(1), fault: None, revision: 7, checksum: Some(9) },
+        },
+        Control::Await { grant: GrantId(1) },
+        Control::Ready { grant: GrantId(1) },
         Control::Noted { id: 2 },
         Control::Notify { id: 1, payload: vec![1], failure: Some(fault.clone()) },
         Control::Offer { id: 1, grant: GrantId(1), bytes: 50 },

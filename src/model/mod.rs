@@ -6,3 +6,5 @@ pub mod fuzz;
 mod network;
 #[cfg(test)]
 mod simulation;
+#[cfg(test)]
+mod timeouts;

@@ -22,7 +22,6 @@ struct Lane {
     unsent: [VecDeque<Slice>; 2],
     unanswered: [BTreeMap<u64, Slice>; 2],
     frames: [VecDeque<Frame>; 2],
-    arrived: [u64; 2],
 }
 
 #[derive(Default)]
@@ -87,8 +86,7 @@ impl Network {
     pub(super) fn deliver_frame(&mut self, from: usize, number: usize, to: &mut End, now: Instant) {
         let lane = &mut self.lanes[number];
         let Some(frame) = lane.frames[from].pop_front() else { return };
-        lane.arrived[from] += 1;
-        to.protocol.observe(number, lane.arrived[from], now);
+        to.protocol.observe(number, now);
         match frame {
             Frame::Request(tag, frame) => {
                 lane.frames[1 - from].push_back(Frame::Answer(tag, to.serve(&frame)))

@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use super::backing::{Backing, disk, lock};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::length_of;
-use crate::{id, limits};
+use crate::{id, limits, permissions};
 
 /// No pool's name begins so.
 const RESERVED: &str = ".towline-";
@@ -268,10 +268,12 @@ impl Opened {
             draft.as_ref().ok_or_else(|| Error::invalid("the pool has its name already"))?;
         self.check()?;
         if let Ok(facts) = folder.look_at(name).and_then(|facts| identity(&facts).map(|_| facts)) {
-            // The umask may have taken some away.
-            let _ = rustix::fs::fchmod(
+            // Some file systems have no modes.
+            let _ = permissions::inherit(
                 &self.backing().file,
-                Mode::from_raw_mode(facts.st_mode & 0o777),
+                facts.st_mode,
+                facts.st_uid,
+                facts.st_gid,
             );
         }
         self.backing().sync_all()?;

@@ -213,7 +213,10 @@ impl Session {
 
     fn unmap(&mut self, id: u64) {
         let Some(map) = self.maps.remove(&id) else { return };
-        block_on(map.grant.revoke());
+        if block_on(map.grant.revoke()).is_err() {
+            // The client may still reach it, so it must not become another map.
+            return;
+        }
         self.spare.push(map.region);
         while self.spare.len() > limits::SPARE_MAPS
             || self.spare.iter().map(Region::len).sum::<u64>() > limits::SPARE_MAP_BYTES

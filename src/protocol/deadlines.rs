@@ -1,7 +1,7 @@
 //! Heartbeats, silence and stalls.
 //!
-//! No job has a timer of its own. A sweep looks at them all, a few times in each timeout, so a
-//! transfer that ends in time costs no timer operation.
+//! No job has a timer of its own. A sweep looks at them all, a few times in each timeout and again when
+//! the first would expire. So a transfer that ends in time costs no timer operation.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -85,11 +85,12 @@ impl Protocol {
         link.into_iter().chain(self.next_sweep).min()
     }
 
-    /// Takes note of a count that grows whenever `shard` moves bytes.
-    pub(crate) fn observe(&mut self, shard: usize, activity: u64, now: Instant) {
+    /// Takes note of when the peer's bytes last reached `shard`.
+    pub(crate) fn observe(&mut self, shard: usize, at: Instant) {
         if let Some(link) = &mut self.link {
-            link.scheduler.observe(shard, activity, now);
+            link.scheduler.observe(shard, at);
         }
+        self.heard(at);
     }
 
     /// Takes note that our slices are moving by RDMA.
@@ -107,9 +108,9 @@ impl Protocol {
     }
 
     /// Takes note that the peer's process has sent something.
-    pub(crate) fn heard(&mut self, now: Instant) {
+    pub(crate) fn heard(&mut self, at: Instant) {
         if let Some(link) = &mut self.link {
-            link.liveness.heard_at = now;
+            link.liveness.heard_at = link.liveness.heard_at.max(at);
         }
     }
 
@@ -143,14 +144,17 @@ impl Protocol {
                 self.out.control.push(Control::Heartbeat { echo: false });
             }
             liveness.next_check = liveness.rhythm.next(self.peer_timeout / LOOKS_PER_TIMEOUT, now);
-            let too_long =
-                |since: Instant| now - since.max(liveness.resumed_at) >= self.peer_timeout;
+            let mut too_long = |since: Instant| {
+                let due = since.max(liveness.resumed_at) + self.peer_timeout;
+                liveness.next_check = liveness.next_check.min(due);
+                due <= now
+            };
             let lost = |what| {
                 Error::new(ErrorKind::ConnectionLost, format!("{what} for {:?}", self.peer_timeout))
             };
             if too_long(liveness.heard_at) {
                 return Err(lost("the peer has been silent"));
-            } else if link.scheduler.stuck_since().is_some_and(too_long) {
+            } else if link.scheduler.stuck_since().is_some_and(&mut too_long) {
                 return Err(lost("a lane has been stuck"));
             }
             // The peer's own transfers time out first, unless it has given them longer.
@@ -218,7 +222,8 @@ impl Protocol {
 
     /// Waiting for a dial, a sender or other transfers has no timeout unless the caller sets one.
     fn stall_limit(&self, record: &Record) -> Option<Duration> {
-        let waits = matches!(record.stage, Stage::Linking | Stage::Posted | Stage::Flushing);
+        let waits = matches!(record.stage, Stage::Linking | Stage::Posted | Stage::Flushing)
+            && !record.asked_again;
         record.ticket.patience.lock().stall.or((!waits).then_some(self.timeout))
     }
 
@@ -231,7 +236,14 @@ impl Protocol {
         }
         let Some(limit) = self.stall_limit(record) else { return Ok(()) };
         let (moved_at, what) = match (&record.stage, &mut self.link) {
+            (Stage::Linking, _) if record.asked_again => (None, "no answer"),
             (_, None) | (Stage::Linking, _) => (None, "no connection"),
+            (Stage::Waiting { grant: Some(_) }, _) => {
+                (None, "the peer's GPU did not reach its event")
+            }
+            _ if !job.plan.is_ready() => (None, "the GPU did not reach its event"),
+            // The news of its event is on its way.
+            (Stage::Waiting { grant: None }, _) => return Ok(()),
             (Stage::Posted, _) => (None, "no message arrived"),
             (Stage::Moving { .. } | Stage::Flushing, Some(link)) => {
                 (link.scheduler.moved_at(id), "nothing moved")
@@ -272,6 +284,7 @@ impl Protocol {
                 format!("timed out: {what} for {limit:?}"),
             ));
         }
+        self.sweep_by(since + limit.min(now - since + *DURATIONS.end()));
         Ok(())
     }
 }

@@ -52,6 +52,7 @@ pub(crate) enum Event {
         error: Error,
     },
     Cancelled(JobId),
+    GpuEventEnded(JobId),
     /// A job that took the shortcut needs the actor after all. Its one slice is on shard 0.
     Departed(Ticket),
     /// For the first time since the last patrol.
@@ -191,7 +192,7 @@ impl Job {
                 self.decide(Err(Error::new(ErrorKind::Cancelled, "the transfer was cancelled")));
             // The actor must hear first, or the caller's retry could overtake slices in flight.
             self.ledger.tell(Event::Cancelled(self.id));
-            self.gate().close();
+            self.gate().close_urgently();
         }
     }
 
@@ -218,6 +219,14 @@ impl Job {
 
 /// The duty to end a job. Wherever it is dropped, the job ends and its caller wakes.
 pub(crate) struct Ticket(pub(crate) Arc<Job>);
+
+impl Ticket {
+    /// Fails a job that the actor will never hear of, and so must not count as a write to wait for.
+    pub(crate) fn refuse(self, error: Error) {
+        let error = error.with_peer(&self.ledger.peer);
+        self.counter.end(Err(error), |_| self.ledger.tally.lock().errors += 1);
+    }
+}
 
 impl Deref for Ticket {
     type Target = Arc<Job>;
@@ -246,6 +255,8 @@ pub(crate) struct Slice {
     pub(crate) attempts: u8,
     /// A loan of it could not be pulled, so its bytes must travel.
     pub(crate) declined: bool,
+    /// A queue pair has had it, so some of its bytes may have moved.
+    pub(crate) was_posted: bool,
     pub(crate) leg: Option<Leg>,
 }
 
@@ -253,7 +264,28 @@ impl Slice {
     /// All of a short job, for shard 0.
     pub(crate) fn whole(job: Arc<Job>) -> Self {
         let cut = job.plan.list().cut(0, 0, job.plan.bytes());
-        Self { job, cut, shard: 0, message: None, attempts: 0, declined: false, leg: None }
+        Self {
+            job,
+            cut,
+            shard: 0,
+            message: None,
+            attempts: 0,
+            declined: false,
+            was_posted: false,
+            leg: None,
+        }
+    }
+
+    /// For a refusal that the peer gave as soon as this attempt reached it. If nothing else of the
+    /// transfer has left, the grant was gone before any of it arrived.
+    pub(crate) fn refused_on_arrival(&self, refusal: Error) -> Error {
+        let is_first_attempt = self.attempts == 0 && !self.declined && !self.was_posted;
+        let is_whole = self.cut.bytes() == self.job.plan.bytes();
+        if refusal.kind() == ErrorKind::Revoked && is_first_attempt && is_whole {
+            refusal.as_stale()
+        } else {
+            refusal
+        }
     }
 
     /// Appends the frame header and table that describe the remote side.

@@ -32,6 +32,11 @@ impl Protocol {
         self.leaving || self.link.as_ref().is_some_and(|link| link.farewell.since.is_some())
     }
 
+    /// Whether we have told the peer that all of our work has ended.
+    pub(crate) fn has_drained(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.farewell.drained)
+    }
+
     /// Whether the link ends because both ends have drained.
     pub(crate) fn has_parted(&self) -> bool {
         self.link.as_ref().is_some_and(|link| link.farewell.drained && link.farewell.peer_drained)

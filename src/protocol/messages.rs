@@ -77,12 +77,13 @@ impl Protocol {
         while let Some(link) = &mut self.link
             && !link.scheduler.has_stragglers()
             && let Some(id) = link.messages.sends.front()
+            && self.records[&id].ticket.plan.is_ready()
         {
             let record = self.records.get_mut(&id).expect("a queued send has a record");
             let job = &record.ticket;
             let target =
                 Target::Message { plan: Arc::clone(&job.plan), served: Arc::clone(&job.moved) };
-            match self.grants.issue(target, Access::Read, Arc::clone(job.gate())) {
+            match self.grants.issue(target, Access::Read, Arc::clone(job.gate()), None) {
                 Ok(issued) => {
                     let grant = issued.entry().descriptor.grant;
                     self.out.control.push(Control::Offer { id, grant, bytes: job.plan.bytes() });
@@ -97,6 +98,11 @@ impl Protocol {
     pub(super) fn match_messages(&mut self, now: Instant) {
         while let Some(link) = &mut self.link
             && let Some(&offer) = link.messages.offers.front()
+            && link
+                .messages
+                .posted
+                .first()
+                .is_some_and(|id| self.records[id].ticket.plan.is_ready())
             && let Some(id) = link.messages.posted.pop_first()
         {
             let job = Arc::clone(&self.records[&id].ticket);

@@ -13,6 +13,7 @@ mod leaving;
 mod line;
 mod messages;
 mod notices;
+mod readiness;
 mod scheduler;
 mod terms;
 
@@ -34,14 +35,21 @@ use self::leaving::Farewell;
 use self::line::Line;
 use self::messages::Messages;
 use self::notices::{Failures, Notices};
+use self::readiness::Readiness;
 use self::scheduler::Scheduler;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::EngineId;
+use crate::id::{EngineId, GrantId};
 use crate::limits;
 use crate::memory::{Grants, Issued};
 use crate::sync::Gate;
-use crate::wire::control::Control;
+use crate::wire::control::{Control, Query};
+
+/// What the peer has asked that cannot be answered at once.
+pub(crate) enum Question {
+    Query { id: u64, query: Query },
+    Await { grant: GrantId },
+}
 
 /// What the actor must do, in this order: a caller that wakes and exits at once must not keep the
 /// peer from hearing of it.
@@ -50,8 +58,11 @@ pub(crate) struct Outbox {
     pub(crate) slices: Vec<Slice>,
     pub(crate) control: Vec<Control>,
     pub(crate) deliveries: Vec<Delivery>,
+    pub(crate) questions: Vec<Question>,
     /// Lanes to replace, because they are stuck while the peer is not.
     pub(crate) stuck_lanes: Vec<usize>,
+    /// A transfer has failed, perhaps with slices in flight.
+    pub(crate) has_abandoned: bool,
     /// Decided jobs. Dropping a ticket wakes its caller.
     pub(crate) ended: Vec<Ticket>,
 }
@@ -83,6 +94,7 @@ struct Link {
     queries: Line,
     /// The peer's queries since the last `advance`, whose replies have not left.
     queries_heard: usize,
+    readiness: Readiness,
     notices: Notices,
     messages: Messages,
     liveness: Liveness,
@@ -106,6 +118,10 @@ impl Record {
 
 enum Stage {
     Linking,
+    /// A READ or WRITE that waits for a GPU event: that of a grant of the peer's, or else its own.
+    Waiting {
+        grant: Option<GrantId>,
+    },
     /// Its slices are with the scheduler. A receive remembers the offer that it is taking.
     Moving {
         offer: Option<u64>,
@@ -170,12 +186,20 @@ impl Protocol {
             scheduler: Scheduler::new(shape, now),
             queries: Line::new(limits::OPEN_QUERIES, now),
             queries_heard: 0,
+            readiness: Readiness::default(),
             notices: Notices::new(now),
             messages: Messages::new(now),
             liveness: Liveness::new(patience, rhythm, now),
             farewell: Farewell::default(),
         });
         self.start_unlinked(now);
+    }
+
+    /// Cuts slices this way from now on. The number of shards must stay the same.
+    pub(crate) fn reshape(&mut self, shape: Shape) {
+        if let Some(link) = &mut self.link {
+            link.scheduler.shape = shape;
+        }
     }
 
     pub(crate) fn link_ready(&mut self, now: Instant) {
@@ -191,7 +215,8 @@ impl Protocol {
     }
 
     /// Fails every job, after a lost link or a failed dial. If `will_redial`, each query gets one
-    /// more try: it is harmless to repeat, and may be how we found out that the peer restarted.
+    /// more try within its own timeout: it is harmless to repeat, and may be how we found out that the
+    /// peer restarted.
     pub(crate) fn link_down(&mut self, error: &Error, will_redial: bool) {
         self.link = None;
         for id in self.records.keys().copied().collect::<Vec<_>>() {
@@ -245,10 +270,13 @@ impl Protocol {
         let job = Arc::clone(&self.records[&id].ticket);
         let stage = match job.work {
             Work::Write | Work::Read | Work::Notify => {
-                return match job.plan.check_remote(link.peer, job.remote_access()) {
-                    Ok(()) => self.start_moving(job, None, now),
-                    Err(error) => self.settle(id, Err(error)),
-                };
+                if let Err(error) = job.plan.check_remote(link.peer, job.remote_access()) {
+                    return self.settle(id, Err(error));
+                }
+                match link.readiness.lacking(&job) {
+                    None if job.plan.is_ready() => return self.start_moving(job, None, now),
+                    grant => Stage::Waiting { grant },
+                }
             }
             Work::Send => {
                 link.messages.sends.join(id);
@@ -317,8 +345,12 @@ impl Protocol {
             (Stage::Linking, _) => drop(self.unlinked.remove(&id)),
             (Stage::Flushing, _) => drop(self.flushes.waiting.remove(&id)),
             (_, None) => {}
+            (Stage::Waiting { grant }, Some(link)) => {
+                grant.inspect(|&grant| _ = link.readiness.waiting.remove(&(grant, id)));
+            }
             (Stage::Moving { offer, .. }, Some(link)) => {
                 link.scheduler.abandon(id);
+                self.out.has_abandoned |= outcome.is_err();
                 self.out.control.extend(offer.map(|offer| messages::taken(offer, &outcome)));
             }
             (Stage::Notifying, Some(link)) => link.notices.line.leave(id),
@@ -389,8 +421,13 @@ impl Protocol {
                 if link.queries_heard > limits::OPEN_QUERIES {
                     return Err(Error::protocol("too many unanswered queries"));
                 }
-                self.out.control.push(Control::Reply { id, page: self.grants.answer(&query) });
+                match self.grants.answer(&query) {
+                    Some(page) => self.out.control.push(Control::Reply { id, page }),
+                    None => self.out.questions.push(Question::Query { id, query }),
+                }
             }
+            Control::Await { grant } => self.out.questions.push(Question::Await { grant }),
+            Control::Ready { grant } => self.grant_ready(grant, now)?,
             Control::Reply { id, page } => {
                 link.queries.answered(id)?;
                 link.queries.moved_at = now;
@@ -440,6 +477,7 @@ impl Protocol {
     pub(crate) fn advance(&mut self, now: Instant) -> Result<()> {
         self.keep_time(now)?;
         self.ask_queries();
+        self.ask_for_readiness();
         self.offer_messages();
         self.match_messages(now);
         self.send_notices()?;

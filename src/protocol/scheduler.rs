@@ -56,7 +56,6 @@ pub(super) struct Scheduler {
 struct Load {
     bytes: u64,
     slices: usize,
-    activity: u64,
     /// When the shard itself last moved bytes.
     active_at: Instant,
     /// When anything dealt to it last moved, by RDMA too.
@@ -101,7 +100,7 @@ impl Flow {
 
 impl Scheduler {
     pub(super) fn new(shape: Shape, now: Instant) -> Self {
-        let idle = |_| Load { bytes: 0, slices: 0, activity: 0, active_at: now, moved_at: now };
+        let idle = |_| Load { bytes: 0, slices: 0, active_at: now, moved_at: now };
         Self {
             shape,
             shards: (0..shape.shards).map(idle).collect(),
@@ -191,7 +190,16 @@ impl Scheduler {
         flow.charge(load, shard, cut.bytes(), now);
         let (job, message) = (Arc::clone(&flow.job), flow.message);
         let leg = flow.leg.as_mut().map(|leg| leg.split_front(cut.bytes()));
-        Some(Slice { job, cut, shard, message, attempts: 0, declined: false, leg })
+        Some(Slice {
+            job,
+            cut,
+            shard,
+            message,
+            attempts: 0,
+            declined: false,
+            was_posted: false,
+            leg,
+        })
     }
 
     /// Returns a slice's credit. True if it was the last of a transfer that is still wanted.
@@ -224,12 +232,10 @@ impl Scheduler {
         }
     }
 
-    /// Takes note of a shard's activity count.
-    pub(super) fn observe(&mut self, shard: usize, activity: u64, now: Instant) {
+    /// Takes note of when a shard last moved bytes.
+    pub(super) fn observe(&mut self, shard: usize, at: Instant) {
         let load = &mut self.shards[shard];
-        if load.activity != activity {
-            (load.activity, load.active_at, load.moved_at) = (activity, now, now);
-        }
+        (load.active_at, load.moved_at) = (load.active_at.max(at), load.moved_at.max(at));
     }
 
     /// Takes note that slices, of any shard, are moving by RDMA.

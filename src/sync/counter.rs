@@ -57,8 +57,10 @@ impl<E: Clone> Counter<E> {
 
     /// Ends the transfer, as `proposed` unless it is already decided.
     pub(crate) fn end(&self, proposed: Result<(), E>, on_first: impl FnOnce(&Result<(), E>)) {
-        let _ = self.decide(proposed, on_first);
-        self.gate.close();
+        match self.decide(proposed, on_first) {
+            Ok(()) => self.gate.close(),
+            Err(_) => self.gate.close_urgently(),
+        }
     }
 
     pub(crate) fn outcome(&self) -> Option<Result<(), E>> {

@@ -6,7 +6,8 @@
 //! | closed | refuses | holders of earlier leases, who are woken so that they let go |
 //! | quiet: closed, no lease left | refuses | only the owner, who sees all that holders did |
 //!
-//! A gate never reopens.
+//! A gate never reopens. Two flags add to its state. It is *urgent* once its holders must not wait
+//! for a peer. It is *broken* once a holder has let go without being able to stop its device.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -18,10 +19,16 @@ use slab::Slab;
 use super::shim::{AtomicUsize, Mutex};
 
 const CLOSED: usize = 1;
-const ONE_LEASE: usize = 2;
+const URGENT: usize = 2;
+const BROKEN: usize = 4;
+const ONE_LEASE: usize = 8;
+
+fn without_flags(state: usize) -> usize {
+    state & !(URGENT | BROKEN)
+}
 
 pub(crate) struct Gate {
-    /// `CLOSED`, plus `ONE_LEASE` for each lease.
+    /// `CLOSED` and the flags, plus `ONE_LEASE` for each lease.
     state: AtomicUsize,
     /// One slot for each waiting `Watch`. The state changes before this lock is taken to wake, and
     /// a watch reads the state again after registering, so no wake-up is lost.
@@ -41,9 +48,30 @@ impl Gate {
     }
 
     pub(crate) fn close(&self) {
-        if self.state.fetch_or(CLOSED, Ordering::Release) & CLOSED == 0 {
+        self.announce(CLOSED);
+    }
+
+    pub(crate) fn close_urgently(&self) {
+        self.announce(CLOSED | URGENT);
+    }
+
+    fn announce(&self, bits: usize) {
+        if self.state.fetch_or(bits, Ordering::Release) & bits != bits {
             self.wake_all();
         }
+    }
+
+    fn is_urgent(&self) -> bool {
+        self.state.load(Ordering::Relaxed) & URGENT != 0
+    }
+
+    /// Call it under a lease, so that whoever finds the gate quiet also finds it broken.
+    pub(crate) fn mark_broken(&self) {
+        self.state.fetch_or(BROKEN, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_broken(&self) -> bool {
+        self.state.load(Ordering::Relaxed) & BROKEN != 0
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -56,7 +84,7 @@ impl Gate {
     }
 
     pub(crate) fn is_quiet(&self) -> bool {
-        self.state.load(Ordering::Acquire) == CLOSED
+        without_flags(self.state.load(Ordering::Acquire)) == CLOSED
     }
 
     pub(crate) fn watch(self: &Arc<Self>) -> Watch {
@@ -72,7 +100,12 @@ impl Gate {
 
     /// Ends when any of `gates` is closed.
     pub(crate) fn first_closed<'a>(gates: impl Iterator<Item = &'a Arc<Self>>) -> FirstClosed {
-        FirstClosed(gates.map(Self::watch).collect())
+        FirstClosed(gates.map(Self::watch).collect(), Self::is_closed)
+    }
+
+    /// Ends when any of `gates` is closed urgently.
+    pub(crate) fn first_urgent<'a>(gates: impl Iterator<Item = &'a Arc<Self>>) -> FirstClosed {
+        FirstClosed(gates.map(Self::watch).collect(), Self::is_urgent)
     }
 
     fn wake_all(&self) {
@@ -89,11 +122,16 @@ impl Lease {
     pub(crate) fn is_recalled(&self) -> bool {
         self.0.is_closed()
     }
+
+    pub(crate) fn gate(&self) -> &Arc<Gate> {
+        &self.0
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.0.state.fetch_sub(ONE_LEASE, Ordering::Release) == CLOSED | ONE_LEASE {
+        let before = self.0.state.fetch_sub(ONE_LEASE, Ordering::Release);
+        if without_flags(before) == CLOSED | ONE_LEASE {
             self.0.wake_all();
         }
     }
@@ -106,10 +144,6 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    pub(crate) fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.poll_until(cx, Gate::is_closed)
-    }
-
     pub(crate) fn poll_quiet(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.poll_until(cx, Gate::is_quiet)
     }
@@ -129,13 +163,14 @@ impl Watch {
     }
 }
 
-pub(crate) struct FirstClosed(Vec<Watch>);
+pub(crate) struct FirstClosed(Vec<Watch>, fn(&Gate) -> bool);
 
 impl Future for FirstClosed {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let closed = self.0.iter_mut().any(|watch| watch.poll_closed(cx).is_ready());
+        let Self(watches, reached) = &mut *self;
+        let closed = watches.iter_mut().any(|watch| watch.poll_until(cx, *reached).is_ready());
         if closed { Poll::Ready(()) } else { Poll::Pending }
     }
 }

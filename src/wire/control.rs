@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::fault::Fault;
 use super::rdma::{ToInitiator, ToTarget};
 use crate::descriptor::{Access, Published};
+use crate::error::Error;
 use crate::id::GrantId;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,6 +27,11 @@ pub(crate) enum Query {
     },
     /// Answered by an empty page.
     Probe {},
+    Checksum {
+        grant: GrantId,
+        offset: u64,
+        len: u64,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,6 +41,13 @@ pub(crate) struct Page {
     /// Why the row that was found cannot be used.
     pub(crate) fault: Option<Fault>,
     pub(crate) revision: u64,
+    pub(crate) checksum: Option<u128>,
+}
+
+impl Page {
+    pub(crate) fn failed(error: &Error) -> Self {
+        Self { fault: Some(Fault::new(error)), ..Self::default() }
+    }
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -60,6 +73,13 @@ pub(crate) enum Control {
     Reply {
         id: u64,
         page: Page,
+    },
+    /// Answered by `Ready`, once the grant's GPU event has ended or the grant is revoked.
+    Await {
+        grant: GrantId,
+    },
+    Ready {
+        grant: GrantId,
     },
     /// Room for this many more bytes of notifications.
     Credit {

@@ -6,7 +6,7 @@ use crate::error::{Error, ErrorKind};
 use crate::limits;
 
 /// A kind's code is its place here, from 1. Codes are part of the protocol: only append.
-const KINDS: [ErrorKind; 23] = [
+const KINDS: [ErrorKind; 24] = [
     ErrorKind::Revoked,
     ErrorKind::OutOfBounds,
     ErrorKind::AccessDenied,
@@ -30,6 +30,7 @@ const KINDS: [ErrorKind; 23] = [
     ErrorKind::Unsupported,
     ErrorKind::Rejected,
     ErrorKind::Unauthorized,
+    ErrorKind::FenceFailed,
 ];
 
 pub(crate) fn code_of(kind: ErrorKind) -> u8 {

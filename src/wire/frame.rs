@@ -19,6 +19,8 @@ const LONGEST_ORIGIN: u32 = 1024;
 pub(crate) const LENT: u8 = 1;
 /// The flag of a `Done` that declines a loan, and of a `Read` that is repeated after declining one.
 pub(crate) const DECLINED: u8 = 2;
+/// The flag of a `Done` whose request was refused as soon as its table had been read.
+pub(crate) const ON_ARRIVAL: u8 = 4;
 
 /// Sets the flags of a frame that is encoded already.
 pub(crate) fn set_flags(frame: &mut [u8], flags: u8) {
@@ -225,6 +227,15 @@ impl<'a> Table<'a> {
             return Err(Error::protocol("a frame's table disagrees with its header"));
         }
         Ok(table)
+    }
+
+    /// The grants that a table names, without a walk over its extents. `bytes` is as for `decode`.
+    pub(crate) fn keys_of(
+        header: &Header,
+        bytes: &'a [u8],
+    ) -> impl Iterator<Item = GrantId> + use<'a> {
+        let keys = bytes[header.extents as usize * EXTENT..].as_chunks().0;
+        Self { extents: &[], keys: &keys[..header.keys.into()], bytes: 0 }.keys()
     }
 
     pub(crate) fn bytes(&self) -> u32 {

@@ -16,6 +16,8 @@ pub(crate) struct KeyMap {
     keys: Vec<u32>,
     /// A bit for each NIC that is far from the memory.
     pub(crate) far: u16,
+    /// The GPU that the memory is on. It matters only for writes, which are to one region.
+    pub(crate) gpu: Option<u32>,
 }
 
 /// The offsets from `start` to `end`, on one NIC.
@@ -29,7 +31,7 @@ pub(crate) struct Segment {
 
 impl KeyMap {
     pub(crate) fn new(nics: usize) -> Self {
-        Self { nics, segments: Vec::new(), keys: Vec::new(), far: 0 }
+        Self { nics, segments: Vec::new(), keys: Vec::new(), far: 0, gpu: None }
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -72,7 +74,7 @@ impl KeyMap {
             self.push(address + (offset - other.start_of(at)), end.min(stop) - offset, keys);
             (offset, at) = (end, at + 1);
         }
-        self.far |= other.far;
+        (self.far, self.gpu) = (self.far | other.far, other.gpu);
         // MessagePack takes at most this much for each.
         self.segments.len() * 19 + self.keys.len() * 5 <= limits::CONTROL_BYTES - 1024
     }

@@ -181,8 +181,8 @@ proptest! {
 
 #[test]
 fn every_error_code_reads_back() {
-    for code in 1..=23 {
+    for code in 1..=24 {
         assert_eq!(code_of(refusal(code).kind()), code);
     }
-    assert_eq!(refusal(24).kind(), ErrorKind::Io);
+    assert_eq!(refusal(25).kind(), ErrorKind::Io);
 }

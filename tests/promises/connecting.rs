@@ -15,6 +15,7 @@ crate::scenarios![
     every_way_of_failing_has_its_own_kind,
     retries_reach_a_listener_that_starts_late,
     the_state_can_be_read_and_awaited,
+    a_disconnect_succeeds_though_the_lanes_close_first on Lanes,
     disconnecting_drains_both_ends if lacks_proxy,
     closing_cancels_what_is_queued,
     a_disconnect_from_a_frozen_peer_ends,
@@ -145,6 +146,19 @@ async fn the_state_can_be_read_and_awaited(path: Path) {
     peer.thaw();
     disconnect.await.unwrap();
     assert_eq!(becomes(Connected).await, Closed);
+}
+
+/// The peer has closed its lanes and takes no new ones, while its last words are still on their way.
+async fn a_disconnect_succeeds_though_the_lanes_close_first(path: Path) {
+    let log = Log::capture(tracing::Level::DEBUG);
+    let pair = path.proxied_pair(KIB).await;
+    let back = pair.listener.accept().await.unwrap();
+    pair.proxy().hold([Flow::Down(0)]);
+    let disconnect = pair.connection.disconnect();
+    back.wait_for_state(|_| false).await;
+    until(|| log.text().contains("no new lane, but the link is ending")).await;
+    pair.proxy().release();
+    disconnect.await.unwrap();
 }
 
 async fn disconnecting_drains_both_ends(path: Path) {

@@ -278,7 +278,7 @@ async fn memory_is_found_by_name_address_or_descriptor(path: Path) {
         late.grant(.., Access::Read).unwrap().publish(&"x".repeat(1025)),
         ErrorKind::LimitExceeded,
     );
-    outer.revoke().await;
+    outer.revoke().await.unwrap();
     fails(connection.lookup("späte Schicht").await, ErrorKind::NotFound);
     let successor = late.grant(..1, Access::Read).unwrap().publish("späte Schicht").unwrap();
     drop(outer);
@@ -366,7 +366,7 @@ async fn flush_awaits_detached_transfers_and_reports_their_failure(path: Path) {
     pair.connection.flush().await.unwrap();
     assert!(matches!(held.result(), Some(Ok(_))));
 
-    pair.grant.revoke().await;
+    pair.grant.revoke().await.unwrap();
     pair.connection.write(pair.all()).detach().await;
     fails(pair.connection.flush().await, ErrorKind::Revoked);
     pair.connection.flush().await.unwrap();

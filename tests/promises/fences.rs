@@ -16,6 +16,7 @@ crate::scenarios![
     revoke_finishes_a_stuck_answer_with_the_earlier_bytes on Tcp,
     revoke_races_writers,
     dropping_a_grant_revokes_it,
+    only_a_transfer_that_met_no_live_grant_is_called_stale if lacks_proxy,
     an_old_descriptor_never_reaches_new_memory_at_its_address,
     overlapping_registrations_are_independent,
     a_retry_is_not_overtaken_by_the_write_that_failed if lacks_proxy,
@@ -31,7 +32,7 @@ async fn a_write_held_in_the_network_cannot_land_after_revoke(path: Path) {
     pair.proxy().hold(Flow::lanes(Flow::Up));
     let write = pair.connection.write(pair.all());
     pair.proxy().holding(2 * MIB).await;
-    pair.grant.revoke().await;
+    pair.grant.revoke().await.unwrap();
     pair.remote.copy_in(0, &noise(3, 2 * MIB)).unwrap();
     pair.proxy().release();
     assert!(!fails(write.await, ErrorKind::Revoked).is_retryable());
@@ -52,7 +53,7 @@ async fn revoke_in_the_middle_of_a_frame_spares_other_grants(path: Path) {
             .map(|_| pair.connection.write(whole(&pair.local, &other_grant.descriptor())))
             .collect();
 
-        pair.grant.revoke().await;
+        pair.grant.revoke().await.unwrap();
         pair.remote.copy_in(0, &noise(3, MIB)).unwrap();
         pair.proxy().release();
         fails(doomed.await, ErrorKind::Revoked);
@@ -73,7 +74,7 @@ async fn a_frozen_reader_never_sees_later_contents(path: Path) {
     let connection = listener.accept().await.unwrap();
     until(|| connection.stats().bytes_sent > 0).await;
     reader.freeze();
-    grant.revoke().await;
+    grant.revoke().await.unwrap();
     region.copy_in(0, &noise(3, len)).unwrap();
     reader.thaw();
     assert_eq!(reader.hear(), "Revoked");
@@ -90,7 +91,7 @@ async fn revoke_finishes_a_stuck_answer_with_the_earlier_bytes(path: Path) {
     until(|| connection.stats().bytes_sent > 0).await;
     pair.connection.read(pair.all()).await.unwrap();
 
-    pair.grant.revoke().await;
+    pair.grant.revoke().await.unwrap();
     pair.remote.copy_in(0, &noise(3, 4 * MIB)).unwrap();
     let kinds = (0..32).map(|_| {
         let (kind, ..) = mock.next_header();
@@ -114,7 +115,7 @@ async fn revoke_races_writers(path: Path) {
         while writes[round % 4].progress().done == 0 {
             std::thread::yield_now();
         }
-        grant.revoke().await;
+        grant.revoke().await.unwrap();
         pair.remote.copy_in(0, &fresh).unwrap();
         futures::future::join_all(writes.drain(..)).await;
         pair.connection.notify("").await.unwrap();
@@ -128,6 +129,31 @@ async fn dropping_a_grant_revokes_it(path: Path) {
     drop(pair.grant);
     fails(pair.connection.write(batch).await, ErrorKind::Revoked);
     assert_holds(&pair.remote, &noise(2, KIB));
+}
+
+async fn only_a_transfer_that_met_no_live_grant_is_called_stale(path: Path) {
+    let pair = path.proxied_pair(MIB).await;
+    let gone = pair.remote.grant(.., Access::ReadWrite).unwrap().descriptor();
+    for (start, len) in [Connection::write, Connection::read]
+        .into_iter()
+        .flat_map(|start| [(start, 64), (start, MIB)])
+    {
+        let refused = start(&pair.connection, Batch::single(&pair.local, 0, &gone, 0, len));
+        assert!(fails(refused.await, ErrorKind::Revoked).was_stale_on_arrival());
+    }
+    // It has several slices, of which one could have landed before the next was refused.
+    let several = pair.connection.write(backwards(&pair.local, &gone, 64));
+    assert!(!fails(several.await, ErrorKind::Revoked).was_stale_on_arrival());
+
+    pair.connection.notify("the lanes are drained").await.unwrap();
+    if path.memory == Memory::Host {
+        pair.proxy().allow(Flow::lanes(Flow::Up), 300 * KIB);
+        let cut_short = pair.connection.write(pair.all());
+        until(|| contents(&pair.remote) != noise(2, MIB)).await;
+        pair.grant.revoke().await.unwrap();
+        pair.proxy().release();
+        assert!(!fails(cut_short.await, ErrorKind::Revoked).was_stale_on_arrival());
+    }
 }
 
 /// Registers the bytes of `backing` once more, in the same engine.
@@ -151,7 +177,7 @@ async fn an_old_descriptor_never_reaches_new_memory_at_its_address(path: Path) {
             assert!(error.to_string().contains("stale"));
         }
         bystander.await.unwrap();
-        region.deregister().await;
+        region.deregister().await.unwrap();
         assert_eq!(Arc::strong_count(&token), 1);
     }
     assert_holds(&backing, &[0; 4096]);
@@ -163,7 +189,7 @@ async fn overlapping_registrations_are_independent(path: Path) {
         .map(|(at, len)| alias(&pair.target, &pair.remote, at, len, Arc::default()));
     let (gone, readable) =
         (same.grant(.., Access::ReadWrite).unwrap(), nested.grant(.., Access::Read).unwrap());
-    same.deregister().await;
+    same.deregister().await.unwrap();
     fails(pair.connection.write(whole(&pair.local, &gone.descriptor())).await, ErrorKind::Revoked);
     let part = Batch::single(&pair.local, 0, &readable.descriptor(), 0, 50);
     fails(pair.connection.write(part.clone()).await, ErrorKind::AccessDenied);
@@ -246,7 +272,7 @@ async fn stalled_reader(path: Path, target: Engine, len: u64) -> (Pair, Mock) {
 /// The whole answer fits the sockets, so only the kernel has it when the grant is revoked.
 async fn answers_that_wait_in_a_socket_keep_their_earlier_bytes(path: Path) {
     let (pair, mut mock) = stalled_reader(path, path.engine(), MIB).await;
-    pair.grant.revoke().await;
+    pair.grant.revoke().await.unwrap();
     pair.remote.copy_in(0, &noise(3, MIB)).unwrap();
     assert_eq!(mock.next_header().0, raw::DATA);
     assert!(raw::read_bytes(&mut mock.lane, MIB as usize) == noise(2, MIB));

@@ -179,7 +179,7 @@ async fn nothing_ends_before_the_devices_copy_and_others_go_on(path: Path) {
     until(|| driver.get("waiting") > 0).await;
     assert!(tokio::time::timeout(SHORT, pair.grant.revoke()).await.is_err());
     driver.set("holds", 0);
-    pair.grant.revoke().await;
+    pair.grant.revoke().await.unwrap();
 }
 
 async fn a_broken_device_fails_its_transfers_and_no_others(path: Path) {
@@ -257,7 +257,7 @@ async fn a_copy_that_outlasts_revoke_does_not_count(path: Path) {
     driver.set("holds", 1);
     let read = pair.connection.read(pair.all());
     until(|| driver.get("waiting") > 0).await;
-    pair.grant.revoke().await;
+    pair.grant.revoke().await.unwrap();
     pair.remote.copy_in(0, &noise(3, KIB)).unwrap();
     driver.set("holds", 0);
     fails(read.await, ErrorKind::Revoked);

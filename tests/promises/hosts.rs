@@ -150,7 +150,7 @@ async fn memory_that_cannot_be_touched_is_refused(path: Path) {
     }
 }
 
-/// A thread that polled or spun would keep being scheduled, and this would never end.
+/// Once the last transfer's spinning has ended, nothing may run until the next heartbeat, 15 s later.
 async fn an_idle_connection_wakes_no_thread(path: Path) {
     let pair = path.pair(4 * MIB).await;
     pair.connection.write(pair.all().notify("x")).await.unwrap();
@@ -168,13 +168,16 @@ async fn an_idle_connection_wakes_no_thread(path: Path) {
         };
         ours.map(of).collect::<Vec<_>>()
     };
+    let began = std::time::Instant::now();
+    // The timer of the transfer's timeout is still set, and it is as far away as the heartbeat.
     loop {
         let before = activity();
         assert!(before.len() >= 6);
-        tokio::time::sleep(2 * SHORT).await;
+        tokio::time::sleep(15 * SHORT).await;
         if activity() == before {
             break;
         }
+        assert!(began.elapsed() < LONG / 6, "a thread keeps waking");
     }
 }
 
@@ -197,7 +200,7 @@ async fn transfers_need_no_tokio_runtime(path: Path) {
             let pair = path.pair(MIB).await;
             pair.connection.write(pair.all().notify("x")).await.unwrap();
             assert_eq!(arrived(&pair.target).await, b"x");
-            pair.grant.revoke().await;
+            pair.grant.revoke().await.unwrap();
             pair.connection.close().await;
         });
     });

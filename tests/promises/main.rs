@@ -4,13 +4,17 @@
 //! if descriptors or threads are left over.
 
 mod admission;
+mod arrivals;
 mod connecting;
 mod data;
+mod dropping;
 mod fences;
+mod files;
 mod gpu;
 mod hosts;
 mod keeping;
 mod local;
+mod mapped;
 mod messages;
 mod mock_peer;
 mod network;
@@ -21,6 +25,7 @@ mod quiet;
 mod rdma;
 mod sessions;
 mod shortcut;
+mod streams;
 mod support;
 
 use std::process::Command;
@@ -62,8 +67,13 @@ macro_rules! scenarios {
 
 fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
     let about_bytes = [
+        arrivals::ALL,
         data::ALL,
+        dropping::ALL,
         fences::ALL,
+        files::ALL,
+        mapped::ALL,
+        streams::ALL,
         gpu::ALL,
         messages::ALL,
         notifications::ALL,
@@ -87,12 +97,14 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         rdma::gpu::ALL,
         rdma::mock_peer::ALL,
         rdma::rails::ALL,
+        rdma::stuck::ALL,
         sessions::ALL,
         shortcut::ALL,
     ];
     PATHS.into_iter().flat_map(move |path| {
         // The other paths make their links as one of these does.
         let has_own_links = path.memory == Memory::Host
+            && !(path.is_rdma() && path.has_lanes())
             && (path.transport != Transport::Local || path.pull == Pull::AsTwoProcesses);
         (about_bytes.into_iter().chain(about_links.into_iter().filter(move |_| has_own_links)))
             .flatten()
@@ -152,7 +164,10 @@ fn run_in_child(name: &str, path: Path) -> Result<(), Failed> {
     } else {
         this_program(name)
     };
-    if path.memory == Memory::SimulatedGpu || name.contains("rdma::gpu::") {
+    if path.memory == Memory::SimulatedGpu
+        || name.contains("rdma::gpu::")
+        || name.contains("::streams::")
+    {
         let version = if name.contains("an_old_driver") { "OLD" } else { "NEW" };
         command.env("LD_LIBRARY_PATH", support::library::simulated_cuda(version));
     }
@@ -190,8 +205,8 @@ fn run_here(name: &str) {
     let baseline = support::descriptors_and_threads();
     let (_, path, scenario) = cases().find(|case| case.0 == name).unwrap();
     runtime().block_on((scenario.run)(*CURRENT.get_or_init(|| path)));
-    if path.memory == Memory::RealGpu || name.contains("::rpmem::") {
-        // The driver and librdmacm keep descriptors of their own.
+    if path.memory == Memory::RealGpu || name.contains("::rpmem::") || name.contains("::stuck::") {
+        // The driver and librdmacm keep descriptors of their own, and so does a device that is stuck.
         return;
     }
     // Threads for blocking calls end a moment after their engine, and nothing announces it.

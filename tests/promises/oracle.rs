@@ -153,7 +153,7 @@ async fn run(path: Path, seed: u64) {
                 let (index, region) = (random.usize(..far.grants.len()), random.usize(..REGIONS));
                 far.grant(region, &mut random);
                 let known = &mut far.grants[index];
-                known.grant.revoke().await;
+                known.grant.revoke().await.unwrap();
                 known.revoked = true;
                 let batch =
                     Batch::single(&near.regions[0], 0, &known.grant.descriptor(), 0, LEN / 2);

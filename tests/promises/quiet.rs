@@ -12,7 +12,8 @@ crate::scenarios![
     no_success_while_the_target_is_stopped,
     a_read_that_timed_out_never_touches_its_buffer,
     a_read_cancelled_in_the_middle_of_a_frame_stops_there on Host if lacks_proxy,
-    later_contents_of_a_failed_writes_source_never_leave on Lanes,
+    a_write_that_is_stuck_in_a_frame_keeps_its_earlier_bytes on Lanes,
+    later_contents_of_a_failed_writes_source_never_leave if lacks_proxy,
     deregistering_fails_the_transfers_that_need_the_region on Host,
     the_default_timeout_and_a_deadline_both_end_a_stall,
     a_slow_link_that_keeps_moving_is_not_dead on Lanes,
@@ -82,8 +83,19 @@ async fn a_read_cancelled_in_the_middle_of_a_frame_stops_there(path: Path) {
     }
 }
 
-/// The window is wider than the sockets' buffers, so the writer is stuck in the middle of a frame.
 async fn later_contents_of_a_failed_writes_source_never_leave(path: Path) {
+    let len = 8 * MIB;
+    let pair = path.proxied_pair(len).await;
+    pair.proxy().hold(Flow::lanes(Flow::Up));
+    fails(pair.connection.write(pair.all()).timeout(SHORT).await, ErrorKind::TimedOut);
+    pair.local.copy_in(0, &noise(3, len)).unwrap();
+    pair.proxy().release();
+    pair.connection.read(pair.all()).await.unwrap();
+    assert_each_byte_from(&pair.local, &noise(2, len), &noise(1, len));
+}
+
+/// The window is wider than the sockets' buffers, so the writer is stuck in the middle of a frame.
+async fn a_write_that_is_stuck_in_a_frame_keeps_its_earlier_bytes(path: Path) {
     let len = 64 * MIB;
     for block in [256, MIB] {
         let engine = path.engine_with(|config| (config.tcp_lanes, config.tcp_window) = (1, len));
@@ -238,7 +250,7 @@ async fn teardown_in_every_order_touches_no_freed_memory(path: Path) {
 
         let mut steps: Vec<Box<dyn FnOnce()>> = vec![
             Box::new(move || if case < 24 { drop(transfers) } else { std::mem::forget(transfers) }),
-            Box::new(move || futures::executor::block_on(local.deregister())),
+            Box::new(move || futures::executor::block_on(local.deregister()).unwrap()),
             Box::new(move || futures::executor::block_on(connection.close())),
             Box::new(move || drop(engine)),
         ];
@@ -248,7 +260,7 @@ async fn teardown_in_every_order_touches_no_freed_memory(path: Path) {
             steps.remove(order % choices)();
             order /= choices;
         }
-        grant.revoke().await;
+        grant.revoke().await.unwrap();
         assert!(
             !dug.try_recv().unwrap().iter().any(|&byte| byte != POISON),
             "case {case} wrote freed memory"

@@ -140,7 +140,7 @@ async fn the_revision_tells_when_a_lookup_may_be_stale(path: Path) {
     drop(pair.remote.grant(.., Access::Read).unwrap());
     let published = pair.remote.grant(.., Access::Read).unwrap().publish_unnamed().unwrap();
     assert_eq!(pair.connection.revision().await.unwrap(), first);
-    published.revoke().await;
+    published.revoke().await.unwrap();
     assert_ne!(pair.connection.revision().await.unwrap(), first);
 
     pair.target.close();
@@ -157,7 +157,7 @@ async fn closing_an_engine_ends_it_for_every_clone(path: Path) {
     fails(clone.session(pair.listener.local_addr()).await, ErrorKind::Closed);
     assert!(clone.notifications().recv().await.is_none());
     clone.close();
-    pair.local.deregister().await;
+    pair.local.deregister().await.unwrap();
     lost(&pair.target).await;
 }
 

@@ -23,6 +23,39 @@ crate::scenarios![
 const LONGEST: u64 = 16 * KIB;
 const SHORT_LANE: usize = 1;
 
+/// Starts transfers, and checks that they take the shortcut.
+struct Witness(Log);
+
+impl Witness {
+    fn new() -> Self {
+        Self(Log::capture(tracing::Level::TRACE))
+    }
+
+    fn count(&self) -> usize {
+        self.0.text().matches("took the shortcut").count()
+    }
+
+    /// Waits until the shortcut is open. It then stays so until the connection is next used.
+    async fn opened(&self, pair: &Pair) {
+        let byte = pair.initiator.alloc(1).unwrap();
+        loop {
+            let before = self.count();
+            pair.connection.read(whole(&byte, &pair.descriptor)).await.unwrap();
+            if self.count() > before {
+                break;
+            }
+        }
+        // The lane's halves come to rest a moment after the answer, and nothing announces that.
+        pair.connection.probe().await.unwrap();
+    }
+
+    fn short(&self, start: impl FnOnce() -> Transfer) -> Transfer {
+        let (before, transfer) = (self.count(), start());
+        assert_eq!(self.count(), before + 1, "it went through the actor");
+        transfer
+    }
+}
+
 /// Holds the thread that wakes it, between two meetings at the barrier.
 struct Trap(Barrier);
 
@@ -70,13 +103,14 @@ async fn a_short_transfer_needs_no_worker(path: Path) {
 
 async fn a_failed_write_and_its_retry_keep_their_order_across_lanes(path: Path) {
     // Too long for the short lane.
-    let long = 256 * KIB;
+    let (long, witness) = (256 * KIB, Witness::new());
     for (first, second, held) in [(long, KIB, SHORT_LANE + 1), (KIB, long, SHORT_LANE)] {
         let pair = path.proxied_pair(long).await;
         let write =
             |len| pair.connection.write(Batch::single(&pair.local, 0, &pair.descriptor, 0, len));
+        witness.opened(&pair).await;
         pair.proxy().hold([Flow::Up(held)]);
-        let failed = write(first);
+        let failed = if first == long { write(first) } else { witness.short(|| write(first)) };
         pair.proxy().holding(KIB).await;
         failed.cancel();
         fails(failed.wait(), ErrorKind::Cancelled);
@@ -91,11 +125,13 @@ async fn a_failed_write_and_its_retry_keep_their_order_across_lanes(path: Path) 
 
 async fn a_cancelled_write_holds_back_an_earlier_ones_notification(path: Path) {
     let pair = path.proxied_pair(256 * KIB).await;
-    let answer = Flow::Down(SHORT_LANE + 1);
+    let (answer, witness) = (Flow::Down(SHORT_LANE + 1), Witness::new());
+    witness.opened(&pair).await;
     pair.proxy().hold([Flow::Up(SHORT_LANE), answer]);
     let mut earlier = pair.connection.write(pair.all().notify("done"));
     pair.proxy().holding(1).await;
-    let cancelled = pair.connection.write(Batch::single(&pair.local, 0, &pair.descriptor, 0, KIB));
+    let cancelled = witness
+        .short(|| pair.connection.write(Batch::single(&pair.local, 0, &pair.descriptor, 0, KIB)));
     cancelled.cancel();
     pair.proxy().allow([answer], KIB);
     assert!(tokio::time::timeout(SHORT, &mut earlier).await.is_err());
@@ -106,9 +142,11 @@ async fn a_cancelled_write_holds_back_an_earlier_ones_notification(path: Path) {
 
 async fn one_that_nobody_looks_at_still_times_out(path: Path) {
     let pair = path.proxied_pair(KIB).await;
+    let witness = Witness::new();
+    witness.opened(&pair).await;
     pair.proxy().hold([Flow::Down(SHORT_LANE)]);
     // The default timeout is too long to be what makes the engine look.
-    let read = pair.connection.read(pair.all()).timeout(SHORT);
+    let read = witness.short(|| pair.connection.read(pair.all())).timeout(SHORT);
     let waited = tokio::time::timeout(LONG / 8, until(|| pair.connection.stats().errors == 1));
     waited.await.expect("only a heartbeat would have ended it");
     pair.proxy().release();
@@ -119,11 +157,13 @@ async fn one_that_nobody_looks_at_still_times_out(path: Path) {
 }
 
 async fn flush_and_either_ends_disconnect_wait_for_it(path: Path) {
+    let witness = Witness::new();
     for case in 0..3 {
         let pair = path.proxied_pair(KIB).await;
         let back = pair.listener.accept().await.unwrap();
+        witness.opened(&pair).await;
         pair.proxy().hold([Flow::Up(SHORT_LANE)]);
-        let write = pair.connection.write(pair.all());
+        let write = witness.short(|| pair.connection.write(pair.all()));
         let mut waiting = match case {
             0 => pair.connection.flush().map(|flushed| flushed.map(drop)).boxed(),
             1 => pair.connection.disconnect().boxed(),
@@ -138,9 +178,11 @@ async fn flush_and_either_ends_disconnect_wait_for_it(path: Path) {
 }
 
 async fn it_goes_again_if_its_lane_is_lost(path: Path) {
+    let witness = Witness::new();
     let pair = path.proxied_pair(KIB).await;
+    witness.opened(&pair).await;
     pair.proxy().hold([Flow::Up(SHORT_LANE)]);
-    let write = pair.connection.write(pair.all());
+    let write = witness.short(|| pair.connection.write(pair.all()));
     pair.proxy().cut([SHORT_LANE]);
     write.wait().unwrap();
     assert_holds(&pair.remote, &noise(1, KIB));
@@ -154,9 +196,14 @@ async fn the_lane_finishes_a_frame_that_the_socket_took_in_part(path: Path) {
         })
     };
     let pair = Pair::new(cramped(), cramped(), LONGEST, false).await;
+    let witness = Witness::new();
     for seed in 3..6 {
         pair.local.copy_in(0, &noise(seed, LONGEST)).unwrap();
-        pair.connection.write(backwards(&pair.local, &pair.descriptor, 64)).wait().unwrap();
+        witness.opened(&pair).await;
+        witness
+            .short(|| pair.connection.write(backwards(&pair.local, &pair.descriptor, 64)))
+            .wait()
+            .unwrap();
         pair.local.copy_in(0, &noise(1, LONGEST)).unwrap();
         pair.connection.read(pair.all()).wait().unwrap();
         assert_holds(&pair.local, &noise(seed, LONGEST));
@@ -164,7 +211,7 @@ async fn the_lane_finishes_a_frame_that_the_socket_took_in_part(path: Path) {
 }
 
 async fn both_ends_wait_cancel_and_drop_at_once(path: Path) {
-    let pair = path.pair(LONGEST).await;
+    let (pair, witness) = (path.pair(LONGEST).await, Witness::new());
     let back = pair.listener.accept().await.unwrap();
     let caller = |seed: u64, near: &Engine, connection: &Connection, far: &Engine| {
         let (local, remote) = (near.alloc(LONGEST).unwrap(), far.alloc(LONGEST).unwrap());
@@ -200,5 +247,6 @@ async fn both_ends_wait_cancel_and_drop_at_once(path: Path) {
         scope.spawn(|| caller(2, &pair.target, &back, &pair.initiator));
         caller(4, &pair.initiator, &pair.connection, &pair.target);
     });
+    assert!(witness.count() > 100);
     pair.connection.disconnect().await.unwrap();
 }

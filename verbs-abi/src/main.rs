@@ -21,7 +21,7 @@ const FUNCTIONS: &str = "\
     ibv_(get|free)_device_list|ibv_(open|close|query)_device|ibv_query_(port|gid)|\
     _ibv_query_gid_table|ibv_(get|ack)_async_event|ibv_(alloc|dealloc)_pd|ibv_(reg|dereg)_mr|\
     ibv_reg_mr_iova2|ibv_reg_dmabuf_mr|ibv_(create|destroy)_(comp_channel|cq|qp)|ibv_get_cq_event|\
-    ibv_ack_cq_events|ibv_modify_qp|ibv_wc_status_str|ibv_is_fork_initialized";
+    ibv_ack_cq_events|ibv_modify_qp|ibv_wc_status_str|ibv_is_fork_initialized|ibv_fork_init";
 
 const TYPES: &str =
     "ibv_(port_attr|access_flags|qp_attr_mask|send_flags|gid_type)|ib_uverbs_query_port_flags";

@@ -20,10 +20,12 @@ impl Node {
         self.tickets.driver.spawn(task);
     }
 
-    /// Fails every transfer, and blocks until all registered memory may be freed.
-    pub fn close(&self) {
+    /// Fails every transfer, and blocks until all registered memory may be freed. After an error
+    /// it must not be freed.
+    pub fn close(&self) -> Result<()> {
         self.engine.close();
-        self.registry.clear();
+        let cleared = self.registry.clear();
         self.tickets.driver.finish();
+        cleared
     }
 }

@@ -3,20 +3,23 @@
 //! Addresses become grants through a cache, which goes stale when the peer registers its memory anew
 //! or restarts. A long transfer therefore asks first whether it has, and is never tried again: one that
 //! a deregistration cuts short must not go on into whatever is registered there next. A short one
-//! arrives at once, so it is its own question, and is sent again if it is promptly refused as stale.
+//! is a single slice, so it is its own question. It goes again only if the peer says that the grant
+//! was gone before any of it arrived.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::{self, FutureExt};
 use parking_lot::{Mutex, RwLock};
-use towline::{Access, Batch, Connection, Descriptor, Error, ErrorKind, Result};
+use towline::{Access, Batch, Connection, Descriptor, Engine, Error, ErrorKind, Result};
 
 use crate::ranges::Ranges;
 use crate::{Entry, Registry, Stop, in_block, invalid};
 
 /// Up to this long, a round trip more would show.
 const SHORT_BYTES: u64 = 1 << 20;
+/// The most blocks of one slice.
+const SHORT_BLOCKS: usize = 4096;
 /// After this long, a refusal may be of a registration that ended during the call.
 const PROMPT: Duration = Duration::from_secs(2);
 /// Each round of lookups is this much larger than the last, up to the most.
@@ -128,11 +131,14 @@ impl Known {
 pub struct Peer {
     pub connection: Connection,
     known: Mutex<Arc<Known>>,
+    /// The longest transfer that is one slice, and short.
+    short_bytes: u64,
 }
 
 impl Peer {
-    pub fn new(connection: Connection) -> Self {
-        Self { connection, known: Mutex::default() }
+    pub fn new(engine: &Engine, connection: Connection) -> Self {
+        let short_bytes = SHORT_BYTES.min(engine.config().tcp_slice_size);
+        Self { connection, known: Mutex::default(), short_bytes }
     }
 
     fn known(&self) -> Arc<Known> {
@@ -251,14 +257,14 @@ impl Peer {
             }
             transfer.await.map(drop)
         };
-        if request.bytes() <= SHORT_BYTES {
+        if request.lengths.as_ref().len() <= SHORT_BLOCKS && request.bytes() <= self.short_bytes {
             let known = self.known();
             let batch = stop.unless_given(self.resolve(&known, registry, request)).await?;
             let (sent_at, outcome) = (Instant::now(), attempt(batch).await);
-            match outcome.as_ref().map_err(Error::kind) {
-                Err(ErrorKind::PeerRestarted) => {}
-                Err(ErrorKind::Revoked) if sent_at.elapsed() < PROMPT => {}
-                Err(ErrorKind::Revoked) => {
+            match &outcome {
+                Err(error) if error.kind() == ErrorKind::PeerRestarted => {}
+                Err(error) if error.was_stale_on_arrival() && sent_at.elapsed() < PROMPT => {}
+                Err(error) if error.kind() == ErrorKind::Revoked => {
                     *self.known.lock() = Arc::default();
                     return outcome;
                 }

@@ -153,8 +153,9 @@ impl Registry {
         Ok(entry)
     }
 
-    /// Blocks until the memory of these regions may be freed. Unknown ids are ignored.
-    pub fn remove(&self, ids: &[u64]) {
+    /// Blocks until the memory of these regions may be freed. Unknown ids are ignored. After an error
+    /// it must not be freed.
+    pub fn remove(&self, ids: &[u64]) -> Result<()> {
         let mut leaving = Vec::new();
         let mut table = self.table.write();
         for id in ids {
@@ -168,13 +169,14 @@ impl Registry {
         drop(table);
         // All begin before any is awaited, so that a frozen peer delays them only once.
         let fences: Vec<_> = leaving.iter().map(|entry| entry.region.deregister()).collect();
-        fences.into_iter().for_each(futures::executor::block_on);
+        let fenced = futures::executor::block_on(futures::future::join_all(fences));
         let mut table = self.table.write();
         leaving.iter().for_each(|entry| drop(table.by_id.remove(&entry.id)));
+        fenced.into_iter().collect()
     }
 
-    pub(crate) fn clear(&self) {
+    pub(crate) fn clear(&self) -> Result<()> {
         let ids: Vec<u64> = self.table().by_id.keys().copied().collect();
-        self.remove(&ids);
+        self.remove(&ids)
     }
 }

@@ -132,7 +132,8 @@ struct FlagcxP2pMd {
   FlagcxP2pNotifyMsg notifyData;
 };
 
-// Gives 512 once the peer has it, or -1. It fails, unsent, if it follows a failed transfer.
+// Gives 512 once the peer has it, or -1. It first waits for the connection's reads and writes, and
+// fails, unsent, if one has failed and no call has said so.
 int flagcxP2pEngineSendNotif(FlagcxP2pConn *conn, FlagcxP2pNotifyMsg *notifyMsg);
 // Takes what all of this process's engines have received. It never blocks.
 std::vector<FlagcxP2pNotifyMsg> flagcxP2pEngineGetNotifs();

@@ -1,6 +1,5 @@
 //! `FlagcxP2pConn`: transfers, their ids and notifications.
 
-use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
@@ -18,12 +17,6 @@ use crate::notifs::{self, Message};
 
 /// A run of `MakeDesc` calls with no transfer between them shares one look at the peer, for this long.
 const FRESH_FOR: Duration = Duration::from_millis(10);
-
-thread_local! {
-    /// The connection on which this thread has seen a transfer succeed, and has started and announced
-    /// nothing since.
-    static SAW_SUCCESS_ON: Cell<*const Conn> = const { Cell::new(std::ptr::null()) };
-}
 
 /// A local block. Without a region's id, the region is found by address.
 #[derive(Clone, Copy)]
@@ -64,7 +57,7 @@ pub(crate) struct Conn {
 impl Conn {
     pub(crate) fn new(node: &Arc<Node>, connection: Connection, is_cached: bool) -> Arc<Self> {
         let (node, peer, (ledger, refreshed_at)) =
-            (Arc::clone(node), Peer::new(connection), Default::default());
+            (Arc::clone(node), Peer::new(&node.engine, connection), Default::default());
         Arc::new(Self { node, peer, is_cached, ledger, refreshed_at })
     }
 
@@ -126,7 +119,6 @@ impl Conn {
     }
 
     fn issue(&self, is_one_sided: bool, start: impl FnOnce() -> Transfer) -> u64 {
-        SAW_SUCCESS_ON.take();
         block_on(self.node.tickets.issue(|id| {
             self.ledger.lock().moving.extend(is_one_sided.then_some(id));
             let (transfer, ledger) = (start(), Arc::clone(&self.ledger));
@@ -193,9 +185,8 @@ impl Conn {
     pub(crate) fn has_ended(&self, id: u64) -> bool {
         match self.node.tickets.status(id) {
             Status::Running => return false,
-            Status::Ended(Ok(())) => SAW_SUCCESS_ON.set(self),
             Status::Ended(Err(error)) => self.ledger.lock().failures.seen(id, error),
-            Status::Unknown => {}
+            Status::Ended(Ok(())) | Status::Unknown => {}
         }
         true
     }
@@ -203,23 +194,18 @@ impl Conn {
     /// A caller that learns of a failure here needs no notification to fail.
     pub(crate) fn outcome(&self, id: u64) -> Status {
         let status = self.node.tickets.status(id);
-        match status {
-            Status::Ended(Ok(())) => SAW_SUCCESS_ON.set(self),
-            Status::Ended(Err(_)) => self.ledger.lock().failures.told(id),
-            Status::Running | Status::Unknown => {}
+        if let Status::Ended(Err(_)) = status {
+            self.ledger.lock().failures.told(id);
         }
         status
     }
 
     pub(crate) fn notify(&self, message: &Message) -> Result<()> {
-        let follows_a_success = std::ptr::eq(SAW_SUCCESS_ON.take(), self);
         self.ledger.lock().failures.tell_own()?;
-        if !follows_a_success {
-            // It may be about any transfer, and must neither overtake one nor hide its failure.
-            let moving = self.ledger.lock().moving.clone();
-            moving.into_iter().for_each(|id| drop(block_on(self.node.tickets.ended(id))));
-            self.ledger.lock().failures.tell_any()?;
-        }
+        // It may be about any transfer, and must neither overtake one nor hide its failure.
+        let moving = self.ledger.lock().moving.clone();
+        moving.into_iter().for_each(|id| drop(block_on(self.node.tickets.ended(id))));
+        self.ledger.lock().failures.tell_any()?;
         self.connection().notify(message).wait()?;
         if self.connection().peer_id().is_some_and(notifs::is_of_this_process) {
             // A peer confirms just before it queues, and within a process callers look at once.

@@ -58,11 +58,12 @@ impl Engine {
     }
 
     /// Blocks until its registered memory may be freed.
-    pub(crate) fn destroy(&self) {
+    pub(crate) fn destroy(&self) -> Result<()> {
         self.door.stop();
-        self.node.close();
+        let closed = self.node.close();
         notifs::keep_left_overs(&self.node.engine);
         CONNS.remove_if(|conn| Arc::ptr_eq(&conn.node, &self.node));
+        closed
     }
 
     pub(crate) fn metadata(&self) -> Result<String> {

@@ -1,7 +1,8 @@
 //! Which `SendNotif` must fail.
 //!
-//! `XferStatus` says only that a transfer has ended, and callers then announce it. So the notification
-//! that follows a failed transfer fails too, while those that follow other transfers go through.
+//! `XferStatus` says only that a transfer has ended, and callers then announce it. A notification does
+//! not name its transfer. So none goes out while any failure on its connection is untold, and a thread
+//! that has seen a failed transfer end is told of that one even if another thread has been.
 
 use std::collections::{BTreeMap, HashMap};
 use std::thread::{self, ThreadId};
@@ -16,7 +17,7 @@ type ById = BTreeMap<u64, Error>;
 /// A connection's failed transfers. Each fails one notification.
 #[derive(Default)]
 pub(crate) struct Failures {
-    /// Those that no call has reported.
+    /// Those that no call has reported since they happened, or since `XferStatus` last showed them.
     untold: ById,
     /// Those that `XferStatus` has shown to a thread as ended, and that it has not been told of.
     owed: HashMap<ThreadId, ById>,
@@ -31,6 +32,8 @@ impl Failures {
     }
 
     pub(crate) fn seen(&mut self, id: u64, error: Error) {
+        // The notification that follows may come from any thread, even if an earlier one was refused.
+        self.happened(id, error.clone());
         if self.owed_in_all >= KEPT {
             // The fullest is most likely that of a thread that never notifies.
             let fullest =

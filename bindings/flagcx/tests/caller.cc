@@ -242,11 +242,14 @@ static void aFailedTransferFailsItsNotification() {
   FlagcxP2pMr region = initiator.add(source);
   flagcxP2pEngineMrDestroy(target, target.add(gone));
 
+  // Having just seen a success does not let a notification pass a failure.
   uint64_t failed = startWrite(conn, source, KIB, stale), done = startWrite(conn, source, KIB, good);
   poll(conn, done);
-  CHECK(notify(conn, 'a') == 512);
+  CHECK(notify(conn, '!') == -1 && said("revoked") && notify(conn, 'a') == 512);
+
+  // The thread that saw it end is told, and so is whichever thread notifies next.
   poll(conn, failed);
-  std::thread([&] { poll(conn, done), CHECK(notify(conn, 'b') == 512); }).join();
+  std::thread([&] { poll(conn, done), CHECK(notify(conn, '!') == -1 && notify(conn, 'b') == 512); }).join();
   CHECK(notify(conn, '!') == -1 && said("revoked") && notify(conn, 'c') == 512);
 
   // Each failure fails one notification.

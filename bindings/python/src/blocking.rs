@@ -27,7 +27,9 @@ pub(crate) fn block_on<T: Send>(
         other => other.err(),
     };
     stop();
-    let outcome = wait_until(py, &mut future, None)?.expect("there is no limit");
+    // It ends without the peer's help. A second signal waits, or it would raise before memory is quiet.
+    let outcome =
+        py.detach(|| towline::wait_for(&mut future, Duration::MAX)).expect("there is no limit");
     match (interruption, outcome, timeout) {
         (Some(interruption), ..) => Err(interruption),
         (_, Err(error), Some(seconds)) if error.kind() == ErrorKind::Cancelled => {
@@ -48,6 +50,6 @@ fn wait_until<T: Send>(
         if output.is_some() || rest <= SIGNAL_PERIOD {
             return Ok(output);
         }
-        py.check_signals()?;
+        crate::collector::check_signals(py)?;
     }
 }

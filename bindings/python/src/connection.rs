@@ -1,9 +1,12 @@
 use std::hash::{Hash, Hasher};
 
+use futures::FutureExt;
 use pyo3::prelude::*;
 
 use crate::batch::{Batch, Blocks, message};
+use crate::collector::Uncollected;
 use crate::descriptor::Descriptor;
+use crate::event::{Events, after};
 use crate::fork::OfProcess;
 use crate::numbers::Numbers;
 use crate::operation::Operation;
@@ -38,11 +41,13 @@ impl Connection {
         &self,
         writes: bool,
         blocks: Blocks,
+        events: Events,
         notice: Option<&[u8]>,
         timeout: Option<f64>,
     ) -> PyResult<Transfer> {
         let connection = self.0.get()?;
         let batch = notice.into_iter().fold(blocks.for_direction(writes)?, towline::Batch::notify);
+        let batch = after(batch, events, towline::Batch::after)?;
         let transfer = if writes { connection.write(batch) } else { connection.read(batch) };
         Ok(self.1.add(transfer, timeout, true))
     }
@@ -65,12 +70,12 @@ impl Connection {
         Ok(self.0.get()?.is_local())
     }
 
-    fn stats(&self) -> PyResult<Stats> {
+    fn stats(&self) -> PyResult<Uncollected<Stats>> {
         let stats = self.0.get()?.stats();
         let [p50, p99, max] = [stats.latency.p50, stats.latency.p99, stats.latency.max]
             .map(|time| time.as_secs_f64());
         let transport = stats.transport.map(|transport| transport.to_string());
-        Ok((
+        Ok(Uncollected((
             transport,
             stats.bytes_sent,
             stats.bytes_received,
@@ -80,7 +85,7 @@ impl Connection {
             p50,
             p99,
             max,
-        ))
+        )))
     }
 
     fn start(
@@ -88,24 +93,31 @@ impl Connection {
         writes: bool,
         batch: &Batch,
         keep: bool,
+        events: Events,
         notice: Option<&[u8]>,
         timeout: Option<f64>,
     ) -> PyResult<Transfer> {
         let blocks =
             if keep { batch.0.lock().clone() } else { std::mem::take(&mut *batch.0.lock()) };
-        self.start_blocks(writes, blocks, notice, timeout)
+        self.start_blocks(writes, blocks, events, notice, timeout)
     }
 
     fn start_indexed(
         &self,
         writes: bool,
         tables: (PyRef<BlockTable>, PyRef<BlockTable>),
-        here: Numbers,
-        there: Numbers,
+        indices: (Numbers, Numbers),
+        events: Events,
         notice: Option<&[u8]>,
         timeout: Option<f64>,
     ) -> PyResult<Transfer> {
-        self.start_blocks(writes, tables.0.pair(&tables.1, here, there)?, notice, timeout)
+        self.start_blocks(
+            writes,
+            tables.0.pair(&tables.1, indices.0, indices.1)?,
+            events,
+            notice,
+            timeout,
+        )
     }
 
     fn send(
@@ -113,9 +125,11 @@ impl Connection {
         region: &Region,
         offsets: Numbers,
         lengths: Option<Numbers>,
+        events: Events,
         timeout: Option<f64>,
     ) -> PyResult<Transfer> {
-        Ok(self.1.add(self.0.get()?.send(message(region, &offsets, lengths)?), timeout, true))
+        let blocks = after(message(region, &offsets, lengths)?, events, towline::Blocks::after)?;
+        Ok(self.1.add(self.0.get()?.send(blocks), timeout, true))
     }
 
     fn recv(
@@ -123,17 +137,23 @@ impl Connection {
         region: &Region,
         offsets: Numbers,
         lengths: Option<Numbers>,
+        events: Events,
         timeout: Option<f64>,
     ) -> PyResult<Transfer> {
-        Ok(self.1.add(self.0.get()?.recv(message(region, &offsets, lengths)?), timeout, false))
+        let blocks = after(message(region, &offsets, lengths)?, events, towline::Blocks::after)?;
+        Ok(self.1.add(self.0.get()?.recv(blocks), timeout, false))
     }
 
     fn notify(&self, payload: &[u8], timeout: Option<f64>) -> PyResult<Transfer> {
         Ok(self.1.add(self.0.get()?.notify(payload), timeout, true))
     }
 
-    fn held(&self) -> PyResult<Vec<Transfer>> {
-        self.0.get().map(|_| self.1.all())
+    fn held(&self) -> PyResult<Uncollected<Vec<Transfer>>> {
+        self.0.get().map(|_| Uncollected(self.1.all()))
+    }
+
+    fn arrival(&self, payload: &[u8]) -> PyResult<Operation> {
+        Ok(crate::engine::sender_of(self.0.get()?.arrival(payload)))
     }
 
     fn flush(&self) -> PyResult<Operation> {
@@ -170,6 +190,6 @@ impl Connection {
     }
 
     fn close(&self) -> PyResult<Operation> {
-        Ok(Operation::fence(self.0.get()?.close()))
+        Ok(Operation::fence(self.0.get()?.close().map(Ok)))
     }
 }

@@ -1,11 +1,13 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use futures::{FutureExt, TryFutureExt};
 use pyo3::prelude::*;
 use towline::{Config, Error, ErrorKind, Notification};
 
 use crate::connection::Connection;
 use crate::errors::{OrRaise, exception};
+use crate::event::GpuEvent;
 use crate::fork::OfProcess;
 use crate::operation::Operation;
 use crate::pools::{PoolServer, Pools};
@@ -49,6 +51,13 @@ fn news(notification: Notification) -> Option<News> {
     })
 }
 
+/// Gives the peer's id and the connection.
+pub(crate) fn sender_of(arrival: towline::Arrival) -> Operation {
+    Operation::new(
+        arrival.map_ok(|sender| (sender.peer.to_string(), Connection::new(sender.connection))),
+    )
+}
+
 #[pyclass(frozen, weakref, module = "towline._native")]
 pub(crate) struct Engine(OfProcess<towline::Engine>);
 
@@ -70,8 +79,21 @@ impl Engine {
         Ok(Region(OfProcess::new(py.detach(|| engine.alloc(len)).or_raise()?)))
     }
 
-    fn lend(&self, buffer: &Bound<'_, PyAny>) -> PyResult<Region> {
-        Region::lend(self.0.get()?, buffer)
+    fn lend(
+        &self,
+        buffer: &Bound<'_, PyAny>,
+        holds: &Bound<'_, PyAny>,
+        remap: bool,
+    ) -> PyResult<Region> {
+        Region::lend(self.0.get()?, buffer, holds, remap)
+    }
+
+    fn record_event(&self, py: Python<'_>, gpu: u32, stream: usize) -> PyResult<GpuEvent> {
+        GpuEvent::record(py, self.0.get()?, gpu, stream)
+    }
+
+    fn arrival(&self, payload: &[u8]) -> PyResult<Operation> {
+        Ok(sender_of(self.0.get()?.arrival(payload)))
     }
 
     fn lend_device(
@@ -155,6 +177,6 @@ impl Listener {
     }
 
     fn stop(&self) -> PyResult<Operation> {
-        Ok(Operation::fence(self.0.get()?.stop()))
+        Ok(Operation::fence(self.0.get()?.stop().map(Ok)))
     }
 }

@@ -1,7 +1,6 @@
 //! Towline's errors as the exceptions of `towline/_errors.py`.
 //!
-//! Making one runs no Python code. Such code may give up the GIL, and before Python 3.14 a daemon thread
-//! that wants it back during exit is unwound by force, which through Rust's frames is an abort.
+//! Making one runs no Python code, for the reason that `collector` gives.
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
@@ -43,14 +42,15 @@ fn exception_about(error: &towline::Error, peer: Option<&str>) -> PyErr {
         return PyRuntimeError::new_err(error.to_string());
     };
     let kind = snake_case(&format!("{:?}", error.kind()));
-    let made = Python::attach(|py| {
+    let make = |py: Python<'_>| {
         let made = by_kind.get(&kind).unwrap_or(base).bind(py).call1((error.to_string(),))?;
         made.setattr("kind", kind)?;
         made.setattr("peer", peer)?;
         made.setattr("retryable", error.is_retryable())?;
         Ok(PyErr::from_value(made))
-    });
-    made.unwrap_or_else(|failure| failure)
+    };
+    Python::attach(|py| crate::collector::uncollected(py, || make(py)))
+        .unwrap_or_else(|failure| failure)
 }
 
 pub(crate) fn invalid(message: impl AsRef<str>) -> PyErr {

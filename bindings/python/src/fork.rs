@@ -31,6 +31,11 @@ impl<T> OfProcess<T> {
         self.value.as_ref().filter(|_| self.forks == FORKS.load(Ordering::Relaxed))
     }
 
+    /// Also in a forked child, for the few calls that take no lock.
+    pub(crate) fn inherited(&self) -> &T {
+        self.value.as_ref().expect("only dropping takes it")
+    }
+
     pub(crate) fn get(&self) -> PyResult<&T> {
         let message = "the engine was made before this process was forked; make one in the child";
         self.own().ok_or_else(|| exception(&Error::new(ErrorKind::Closed, message)))

@@ -6,11 +6,13 @@
 
 mod batch;
 mod blocking;
+mod collector;
 mod connection;
 mod descriptor;
 mod doorbell;
 mod engine;
 mod errors;
+mod event;
 mod fork;
 mod mooncake;
 mod numbers;
@@ -33,6 +35,7 @@ mod native {
         doorbell::Doorbell,
         engine::{Engine, Listener},
         errors::set_error_classes,
+        event::GpuEvent,
         fork::after_fork,
         mooncake::Mooncake,
         operation::Operation,

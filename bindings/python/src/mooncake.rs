@@ -14,6 +14,7 @@ use towline_bindings::{
 };
 
 use crate::blocking;
+use crate::collector::Uncollected;
 use crate::errors::{OrRaise, invalid};
 use crate::fork::OfProcess;
 use crate::numbers::Numbers;
@@ -38,7 +39,8 @@ impl Inner {
         }
         // Peers come back under other names, so the lost ones must not pile up.
         self.peers.lock().retain(|_, peer| is_connected(peer));
-        let peer = Arc::new(Peer::new(self.node.engine.session(with_brackets(name)).await?));
+        let engine = &self.node.engine;
+        let peer = Arc::new(Peer::new(engine, engine.session(with_brackets(name)).await?));
         self.peers.lock().insert(name.into(), Arc::clone(&peer));
         Ok(peer)
     }
@@ -126,7 +128,7 @@ impl Mooncake {
                 unsafe { registry.lend(address, len, Place::Anywhere, Overlap::Refused) }
                     .map(|id| ids.push(id))
             });
-            all.inspect_err(|_| registry.remove(&ids))
+            all.or_else(|error| registry.remove(&ids).and(Err(error)))
         });
         registered.or_raise()
     }
@@ -136,7 +138,8 @@ impl Mooncake {
         let registry = &self.inner.get()?.node.registry;
         let id = |address| registry.table().starting_at(address).map(|entry| entry.id);
         let found: Vec<Result<u64>> = addresses.into_vec().into_iter().map(id).collect();
-        py.detach(|| registry.remove(&found.iter().flatten().copied().collect::<Vec<_>>()));
+        py.detach(|| registry.remove(&found.iter().flatten().copied().collect::<Vec<_>>()))
+            .or_raise()?;
         found.into_iter().try_for_each(|id| id.map(drop)).or_raise()
     }
 
@@ -227,7 +230,7 @@ impl Mooncake {
     }
 
     /// Those of failed transfers are left out.
-    fn notices(&self) -> PyResult<Vec<Vec<u8>>> {
+    fn notices(&self) -> PyResult<Uncollected<Vec<Vec<u8>>>> {
         let stream = self.inner.get()?.node.engine.notifications();
         let payloads =
             std::iter::from_fn(|| stream.try_recv()).filter_map(
@@ -236,11 +239,11 @@ impl Mooncake {
                     _ => None,
                 },
             );
-        Ok(payloads.take(1 << 20).collect())
+        Ok(Uncollected(payloads.take(1 << 20).collect()))
     }
 
-    fn close(&self, py: Python<'_>) {
-        self.inner.own().inspect(|inner| py.detach(|| inner.node.close()));
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.inner.own().map_or(Ok(()), |inner| py.detach(|| inner.node.close())).or_raise()
     }
 }
 
@@ -259,6 +262,6 @@ impl Mooncake {
 impl Drop for Mooncake {
     fn drop(&mut self) {
         // Unfinished transfers share the node, and must not outlive the caller's memory.
-        self.inner.own().inspect(|inner| inner.node.close());
+        self.inner.own().inspect(|inner| drop(inner.node.close()));
     }
 }

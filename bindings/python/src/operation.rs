@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use towline_bindings::{Stop, invalid};
 
 use crate::blocking::block_on;
+use crate::collector::Uncollected;
 use crate::doorbell::Doorbell;
 use crate::errors::OrRaise;
 use crate::fork::OfProcess;
@@ -40,14 +41,16 @@ impl Operation {
         F: Future<Output = towline::Result<T>> + Send + 'static,
     {
         let stop = Arc::<Stop>::default();
-        let future =
-            start(stop.clone()).map_ok(|value| -> Output { Box::new(|py| value.into_py_any(py)) });
+        let future = start(stop.clone())
+            .map_ok(|value| -> Output { Box::new(|py| Uncollected(value).into_py_any(py)) });
         Self { state: OfProcess::new(Mutex::new(MaybeDone::Future(future.boxed()))), stop }
     }
 
     /// For a fence, which gives `None`.
-    pub(crate) fn fence(future: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self::stoppable(|_| future.map(|()| Ok(None::<bool>)))
+    pub(crate) fn fence(
+        future: impl Future<Output = towline::Result<()>> + Send + 'static,
+    ) -> Self {
+        Self::stoppable(|_| future.map_ok(|()| None::<bool>))
     }
 }
 
@@ -79,6 +82,17 @@ impl Operation {
     /// Makes it end soon, if it is polled again.
     fn stop(&self) {
         self.stop.give();
+    }
+
+    /// Unless it has ended, stops it, and blocks until it has ended, whatever signal comes.
+    fn abandon(&self, py: Python<'_>) {
+        let Some(state) = self.state.own() else { return };
+        if !matches!(*state.lock(), MaybeDone::Future(_)) {
+            return;
+        }
+        self.stop.give();
+        let mut ended = std::future::poll_fn(|cx| advance(state, cx));
+        py.detach(|| towline::wait_for(&mut ended, std::time::Duration::MAX));
     }
 
     fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {

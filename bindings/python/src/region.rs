@@ -3,8 +3,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 use towline::Access;
 
+use crate::collector::uncollected;
 use crate::descriptor::Descriptor;
 use crate::errors::{OrRaise, invalid};
+use crate::event::GpuEvent;
 use crate::fork::OfProcess;
 use crate::operation::Operation;
 use crate::owner::Owner;
@@ -38,9 +40,14 @@ pub(crate) struct Region(pub(crate) OfProcess<towline::Region>);
 
 impl Region {
     #[allow(unsafe_code)]
-    pub(crate) fn lend(engine: &towline::Engine, object: &Bound<'_, PyAny>) -> PyResult<Self> {
+    pub(crate) fn lend(
+        engine: &towline::Engine,
+        object: &Bound<'_, PyAny>,
+        holds: &Bound<'_, PyAny>,
+        remap: bool,
+    ) -> PyResult<Self> {
         // Nobody else has this view, so nobody can release it.
-        let view = PyMemoryView::from(object)?;
+        let view = uncollected(object.py(), || PyMemoryView::from(object))?;
         let buffer = PyUntypedBuffer::get(&view)?;
         if !buffer.is_c_contiguous() {
             return Err(invalid("cannot register a buffer that is not contiguous"));
@@ -48,15 +55,17 @@ impl Region {
         let (start, len, is_read_only) =
             (buffer.buf_ptr().expose_provenance(), buffer.len_bytes(), buffer.readonly());
         drop(buffer);
-        let owner = Owner::new(view.into_any());
+        let owner = (Owner::new(view.into_any()), Owner::new(holds.clone()));
         // Pinning for RDMA is slow.
         let region = object.py().detach(move || {
             let start = std::ptr::with_exposed_provenance_mut(start);
-            // SAFETY: the exporter keeps these bytes in place while `owner` views them. Rust makes
-            // references only into `bytes` objects, which are read-only.
+            // SAFETY: the exporter keeps these bytes in place while `owner` views and holds them. Rust
+            // makes references only into `bytes` objects, which are read-only.
             unsafe {
                 if is_read_only {
                     engine.lend_host_read_only(start, len, owner)
+                } else if remap {
+                    engine.lend_host_remapped(start, len, owner)
                 } else {
                     engine.lend_host(start, len, owner)
                 }
@@ -128,14 +137,26 @@ impl Region {
         rights: &str,
         name: Option<&str>,
         by_address: bool,
+        event: Option<&GpuEvent>,
     ) -> PyResult<Grant> {
-        let grant = self.0.get()?.grant(start..start.saturating_add(len), access(rights)?);
+        let (region, range, access) =
+            (self.0.get()?, start..start.saturating_add(len), access(rights)?);
+        let grant = match event {
+            Some(event) => region.grant_after(range, access, event.0.get()?),
+            None => region.grant(range, access),
+        };
         let grant = grant.and_then(|grant| match name {
             Some(name) => grant.publish(name),
             None if by_address => grant.publish_unnamed(),
             None => Ok(grant),
         });
         Ok(Grant(OfProcess::new(grant.or_raise()?)))
+    }
+
+    #[allow(unsafe_code)]
+    fn unshare_after_fork(&self) -> PyResult<()> {
+        // SAFETY: `_lifetime.py` calls it from the child's fork hook, and Python takes no allocation.
+        unsafe { self.0.inherited().unshare_after_fork() }.or_raise()
     }
 
     fn deregister(&self) -> PyResult<Operation> {

@@ -50,8 +50,6 @@ def test_tensors_are_filled_in_place(pair):
         assert fill(pair, tensor) == tensor.detach().numpy().tobytes()
     pair.peer.write(pair.local, pair.remote, torch.tensor([4]), torch.tensor(0), 1).wait()
     assert pair.there[0] == pair.here[4]
-    with pytest.raises(RuntimeError, match="not resizable"):
-        cache.resize_(1000)
     with pytest.raises(ValueError, match="contiguous"):
         pair.near.register(torch.zeros(2, 3).T)
     with pytest.raises(towline.Error, match="meta"):

@@ -30,9 +30,17 @@ PROLOGUE = """
         is_conj = is_neg = lambda self: False
         is_contiguous = lambda self: True
         untyped_storage = lambda self: self
+        resizable = lambda self: False
         data_ptr = lambda self, address=allocate(1 << 20): address
 
-    sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, strided="strided", bool=None)
+    def spy(name):
+        return ctypes.c_long.in_dll(cuda, "spy_" + name)
+
+    torch = sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, strided="strided", bool=None)
+    torch.cuda = types.SimpleNamespace(
+        is_initialized=lambda: True,
+        current_stream=lambda gpu: types.SimpleNamespace(cuda_stream=70 + gpu),
+    )
 """
 
 
@@ -75,6 +83,87 @@ def test_a_tensor_and_an_array_move_between_processes(spawn, driver, transport):
     assert spawn(PROLOGUE + reader, address, **environment).succeeds() == expected
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "peer.write(on_gpu, to_host)",
+        "peer.read(on_gpu, to_host)",
+        "peer.write_batch(towline.Batch().add(on_gpu, to_host))",
+        "peer.read_indexed(table(on_gpu), table(to_host), 0, 0)",
+        "(back.recv(far_host), peer.send(on_gpu))[1]",
+        "(back.send(far_host), peer.recv(on_gpu))[1]",
+        "back.read(far_host, on_gpu.grant('read').descriptor)",
+    ],
+)
+def test_work_waits_for_the_current_stream(spawn, driver, start):
+    source = f"""
+    near, far = towline.Engine(), towline.Engine()
+    listener = far.listen("127.0.0.1")
+    peer, back = near.connect(listener.address), listener.accept()
+    on_gpu, far_host = near.register(Tensor()), far.alloc(1 << 20)
+    to_host = far_host.grant("read_write").descriptor
+    table = lambda owner: towline.BlockTable().add(owner, 0, 1 << 20)
+    spy("launched").value = 1
+    # Both ends of a message are kept, since a receive that is dropped is cancelled.
+    kept, recv = [], back.recv
+    back.recv = lambda region: kept.append(recv(region))
+    transfer = {start}
+    peer.read(near.alloc(1 << 20), to_host).wait()
+    print(transfer.done(0.2), spy("recorded_stream").value, spy("copies").value)
+    spy("finished").value = 1
+    print(transfer.wait())
+    """
+    assert spawn(PROLOGUE + source, **driver).succeeds().split() == ["False", "70", "0", "1048576"]
+
+
+def test_a_gpu_tensor_cannot_be_shared_while_it_is_registered(spawn, driver):
+    source = """
+    Tensor._share_cuda_ = lambda self: print("shared")
+    tensor = Tensor()
+    with towline.Engine() as engine, engine.register(tensor):
+        try:
+            tensor._share_cuda_()
+        except RuntimeError as error:
+            print("registered" in str(error))
+    tensor._share_cuda_()
+    """
+    assert spawn(PROLOGUE + source, **driver).succeeds().split() == ["True", "shared"]
+
+
+def test_a_second_ctrl_c_waits_until_the_memory_is_quiet(spawn, driver):
+    source = """
+    import os, signal, threading, time
+    near, far = towline.Engine(), towline.Engine()
+    peer = near.connect(far.listen("127.0.0.1").address)
+    on_gpu, remote = near.register(Tensor()), far.alloc(1 << 20).grant("read").descriptor
+    spy("holds").value = 99
+    transfer = peer.read(on_gpu, remote)
+    def press():
+        while not spy("waiting").value:
+            time.sleep(0.001)
+        # Signals are looked for every 0.1 s.
+        for _ in range(3):
+            time.sleep(0.25)
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.25)
+        spy("holds").value = 0
+    def interrupt(*_):
+        copies_when_raised.append(spy("waiting").value)
+        raise KeyboardInterrupt
+    copies_when_raised = []
+    signal.signal(signal.SIGINT, interrupt)
+    threading.Thread(target=press).start()
+    try:
+        try:
+            transfer.wait()
+        finally:
+            time.sleep(0)
+    except KeyboardInterrupt:
+        print(copies_when_raised, transfer.done())
+    """
+    assert spawn(PROLOGUE + source, **driver).succeeds() == "[1, 0] True"
+
+
 def test_mooncake_takes_device_addresses(spawn, driver):
     source = """
     from towline.mooncake import TransferEngine
@@ -111,7 +200,6 @@ def test_real_tensors_move_between_processes(spawn, transport):
     import sys, torch, towline
     torch.zeros(5, device="cuda")
     engine, cache = towline.Engine(), torch.arange(1 << 22, device="cuda").to(torch.bfloat16)
-    torch.cuda.synchronize()
     engine.register(cache[1000:]).grant("read", name="kv")
     print(engine.listen("127.0.0.1").address, flush=True)
     sys.stdin.read()
@@ -119,9 +207,10 @@ def test_real_tensors_move_between_processes(spawn, transport):
     address = spawn(owner, TOWLINE_TRANSPORTS=transport).hear()
     expected = torch.arange(1 << 22, device="cuda").to(torch.bfloat16)[1000:]
     found = torch.zeros_like(expected)
-    torch.cuda.synchronize()
     with towline.Engine(transports=transport) as engine:
         peer, region = engine.connect(address), engine.register(found)
         peer.read(region, peer.lookup("kv")).wait()
         assert region.gpu == 0 and torch.equal(found, expected)
         assert peer.stats().bytes_pulled == (found.nbytes if peer.is_local else 0)
+        with pytest.raises(RuntimeError, match="not resizable"):
+            found.untyped_storage().resize_(0)

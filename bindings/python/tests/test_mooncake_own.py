@@ -54,6 +54,15 @@ def test_a_restarted_peer_works_at_the_first_try(host):
     assert successor.holds(0, 1) == b"k"
 
 
+def test_a_frozen_peer_is_blamed_for_not_answering(host):
+    a, b = host(MC_TRANSFER_TIMEOUT="5").start(), host().start()
+    many = [a.base] * 8, [b.base] * 8, [POOL // 2] * 8
+    assert a.batch_transfer_sync_write(b.name, *many) == 0
+    b.process.freeze()
+    assert a.batch_transfer_sync_write(b.name, *many) == -1
+    assert "no answer for 5s" in a.log()
+
+
 def test_mc_transfer_timeout_ends_a_transfer(host):
     # Towline's own timeouts are out of reach, so only this one can end it.
     a = host(MC_TRANSFER_TIMEOUT="1", TOWLINE_TIMEOUT="1h", TOWLINE_PEER_TIMEOUT="1h").start()

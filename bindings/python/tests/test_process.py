@@ -1,7 +1,6 @@
 """Signals, exits and forks, each in an interpreter of its own."""
 
 import signal
-from pathlib import Path
 
 import pytest
 from support import SERVER
@@ -96,8 +95,60 @@ def test_a_forked_child_is_told_and_spoils_nothing(spawn):
     assert client.succeeds().split() == ["True", "True", str(1 << 20), "False"]
 
 
-def test_the_manuals_example_runs(spawn):
-    manual = (Path(__file__).parents[3] / "docs/python.md").read_text()
-    assert (
-        spawn(manual.split("```python")[1].split("```")[0] + "print('done')").succeeds() == "done"
+def test_a_forked_childs_writes_stay_its_own(spawn):
+    source = """
+    import os, towline, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    view = towline.Engine(transports="local").alloc("4MiB").view()
+    view[:6] = b"parent"
+    if os.fork() == 0:
+        seen, view[:6] = bytes(view[:6]), b"child!"
+        os._exit(seen != b"parent")
+    print(os.wait()[1], bytes(view[:6]))
+    """
+    assert spawn(source).succeeds() == "0 b'parent'"
+
+
+def test_no_collection_begins_under_a_native_call(spawn):
+    """There a finalizer could let the exiting interpreter unwind a daemon thread, and so abort."""
+    client = spawn(
+        CONNECTED
+        + """
+    import gc, numpy, pickle
+    calls, inside = [], set()
+    def profile(frame, event, called):
+        if event == "c_call":
+            owner = getattr(called, "__self__", None)
+            module = getattr(owner, "__name__", None) or type(owner).__module__
+            calls.append(called.__name__ if module.startswith("towline") else None)
+        elif event == "call":
+            calls.append(None)
+        elif calls:
+            calls.pop()
+    def collecting(phase, _):
+        # The last entry may be this very function.
+        inside.update(filter(None, calls[-2:]))
+    async def read():
+        await peer.read(local, remote)
+    def work():
+        transfer = peer.write(local, remote, numpy.array([0], "i2"), [0], [numpy.int8(1)])
+        transfer.wait(), transfer.progress, peer.published(), peer.stats(), peer.flush()
+        pickle.dumps(remote), engine.register(bytearray(1)).deregister(), asyncio.run(read())
+        try:
+            peer.lookup("missing")
+        except towline.NotFoundError:
+            pass
+        # Lists and tuples that are kept come from no free list, and so count towards a collection.
+        kept.append(([[] for _ in range(100)], [(n,) * (n % 10) for n in range(1000)]))
+    kept = []
+    gc.callbacks.append(collecting)
+    for threshold in range(1, 40):
+        gc.set_threshold(threshold % 5 + 1)
+        sys.setprofile(profile)
+        work()
+        sys.setprofile(None)
+    print(sorted(inside))
+    """,
+        spawn(SERVER).hear(),
     )
+    assert client.succeeds() == "[]"

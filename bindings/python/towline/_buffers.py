@@ -1,5 +1,6 @@
 """The caller's buffers and numbers, checked."""
 
+import ctypes
 import itertools
 import operator
 import re
@@ -17,6 +18,7 @@ Payload: TypeAlias = bytes | bytearray | memoryview | str
 _MOST_BLOCKS = 1 << 24
 # NumPy's array joins these when it is first seen, since we never import it.
 _native_types: set[type] = {list, int}
+_HOST_ONLY = "this takes only host memory"
 _STRIDED = "cannot use {} that is not contiguous in C order, since its bytes are not one range"
 
 
@@ -28,14 +30,14 @@ def count(name: str, value: SupportsIndex) -> int:
 
 
 def _is_mask(value: Any) -> bool:
-    return _is_a(value, "torch", "Tensor") and value.dtype is sys.modules["torch"].bool
+    return is_a(value, "torch", "Tensor") and value.dtype is sys.modules["torch"].bool
 
 
 def numbers(value: Numbers) -> Numbers:
     """As an int, a list or a NumPy array, which the native code reads without running Python."""
     if type(value) in _native_types:
         return value
-    if _is_a(value, "numpy", "ndarray"):
+    if is_a(value, "numpy", "ndarray"):
         _native_types.add(sys.modules["numpy"].ndarray)
         return value
     if isinstance(value, list | int):
@@ -80,7 +82,7 @@ def payload(value: Payload) -> bytes:
         raise TypeError(f"expected a str or bytes, not {type(value).__name__}") from None
 
 
-def _check_tensor(tensor: Any) -> None:
+def check_tensor(tensor: Any) -> None:
     if tensor.device.type not in ("cpu", "cuda"):
         message = f"the tensor is on {tensor.device}, and only cpu and cuda are supported"
         raise error_of("unsupported", message)
@@ -90,15 +92,8 @@ def _check_tensor(tensor: Any) -> None:
         raise InvalidInputError("cannot use a conjugated or negated view; resolve it first")
 
 
-def device_range(buffer: Any) -> tuple[int, int, bool, object] | None:
-    """For GPU memory: its address and length, whether it is read-only, and what keeps it alive."""
-    if _is_a(buffer, "torch", "Tensor"):
-        # Its `__cuda_array_interface__` refuses bfloat16.
-        _check_tensor(buffer)
-        on_gpu = buffer.device.type == "cuda"
-        return (
-            (buffer.data_ptr(), buffer.nbytes, False, buffer.untyped_storage()) if on_gpu else None
-        )
+def device_range(buffer: Any) -> tuple[int, int, bool] | None:
+    """For a GPU array that is not torch's: its address and length, and whether it is read-only."""
     if (interface := getattr(buffer, "__cuda_array_interface__", None)) is None:
         return None
     item = re.fullmatch(r"[<>|][biufcmMSV](\d+)(\[.*\])?", interface["typestr"])
@@ -111,13 +106,15 @@ def device_range(buffer: Any) -> tuple[int, int, bool, object] | None:
             raise InvalidInputError(_STRIDED.format("a device array"))
         length *= extent
     address, is_read_only = interface["data"]
-    return count("its address", address), count("its length", length), bool(is_read_only), buffer
+    return count("its address", address), count("its length", length), bool(is_read_only)
 
 
-def _tensor_bytes(tensor: Any) -> Any:
-    torch = sys.modules["torch"]
-    # As bytes, since NumPy lacks bfloat16. From here on torch refuses to resize the storage.
-    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+def _tensor_bytes(tensor: Any) -> bytes:
+    """A copy, since a NumPy view would keep the tensor from ever being resized."""
+    check_tensor(tensor)
+    if tensor.device.type != "cpu":
+        raise InvalidInputError(_HOST_ONLY)
+    return bytes((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
 def _array_bytes(array: Any) -> Any:
@@ -129,17 +126,17 @@ def _array_bytes(array: Any) -> Any:
     return sys.modules["numpy"].asarray(array).reshape(-1).view("u1")
 
 
-def _is_a(value: object, module: str, name: str) -> bool:
+def is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def byte_view(buffer: Any) -> memoryview:
-    """The very bytes of a tensor, an array or any other buffer."""
-    if device_range(buffer) is not None:
-        raise InvalidInputError("this takes only host memory")
-    if _is_a(buffer, "torch", "Tensor"):
+    """The very bytes of an array or any other buffer, or a copy of a tensor's."""
+    if is_a(buffer, "torch", "Tensor"):
         buffer = _tensor_bytes(buffer)
-    elif _is_a(buffer, "numpy", "ndarray"):
+    elif device_range(buffer) is not None:
+        raise InvalidInputError(_HOST_ONLY)
+    elif is_a(buffer, "numpy", "ndarray"):
         buffer = _array_bytes(buffer)
     view = memoryview(buffer)
     if "O" in re.sub(":[^:]*:", "", view.format):

@@ -1,13 +1,20 @@
-from dataclasses import dataclass
-from typing import Self
+from __future__ import annotations
 
-from . import _native
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from . import _native, _streams
 from ._buffers import Access, Numbers, Payload, count, numbers, payload
 from ._memory import Region, native_region
 from ._native import Descriptor
+from ._notifications import Arrived
 from ._table import BlockTable
 from ._transfer import Transfer
 from ._waiting import seconds, wait, wait_async
+
+if TYPE_CHECKING:
+    from ._engine import Engine
 
 
 def _lengths(lengths: Numbers | None) -> Numbers | None:
@@ -19,6 +26,7 @@ class Batch:
 
     def __init__(self) -> None:
         self._native = _native.Batch()
+        self._gpus: tuple[int, ...] = ()
 
     def add(
         self,
@@ -38,13 +46,15 @@ class Batch:
             raise TypeError(f"expected a Descriptor, not {given}; see lookup and Grant.descriptor")
         blocks = numbers(local_offsets), numbers(remote_offsets), _lengths(lengths)
         self._native.add(native_region(local), remote, *blocks)
+        if local._gpus:
+            self._gpus = tuple({*self._gpus, *local._gpus})
         return self
 
 
-def _checked(batch: Batch) -> _native.Batch:
+def _checked(batch: Batch) -> Batch:
     if not isinstance(batch, Batch):
         raise TypeError(f"expected a Batch, not {type(batch).__name__}")
-    return batch._native
+    return batch
 
 
 @dataclass(frozen=True)
@@ -69,9 +79,11 @@ class Connection:
 
     One from `Engine.connect` is shared by all who dial that address, and reconnects when it is next
     used. A transfer's `timeout` is the seconds that it may go without progress.
+
+    A transfer of GPU memory waits for the kernels that torch's current stream has at the call.
     """
 
-    def __init__(self, native: _native.Connection, engine: object) -> None:
+    def __init__(self, native: _native.Connection, engine: Engine) -> None:
         self._native = native
         self._engine = engine
 
@@ -92,16 +104,21 @@ class Connection:
     def stats(self) -> Stats:
         return Stats(*self._native.stats())
 
+    def _events(self, gpus: Collection[int]) -> list[_native.GpuEvent]:
+        return _streams.record(self._engine._native, gpus)
+
     def _start(
         self,
         writes: bool,
-        batch: _native.Batch,
+        batch: Batch,
         keep: bool,
         notify: Payload | None,
         timeout: float | None,
     ) -> Transfer:
         notice = None if notify is None else payload(notify)
-        return Transfer(self._native.start(writes, batch, keep, notice, seconds(timeout)), self)
+        events = self._events(batch._gpus) if batch._gpus else None
+        started = self._native.start(writes, batch._native, keep, events, notice, seconds(timeout))
+        return Transfer(started, self)
 
     def _indexed(
         self,
@@ -119,8 +136,8 @@ class Connection:
         started = self._native.start_indexed(
             writes,
             (local._native, remote._native),
-            numbers(here),
-            numbers(there),
+            (numbers(here), numbers(there)),
+            self._events(local._gpus) if local._gpus else None,
             None if notify is None else payload(notify),
             None if timeout is None else seconds(timeout),
         )
@@ -142,7 +159,7 @@ class Connection:
         The peer gets `notify`, of up to 64 KiB, once every byte is in place, or hears why not.
         """
         batch = Batch().add(local, remote, local_offsets, remote_offsets, lengths)
-        return self._start(True, batch._native, False, notify, timeout)
+        return self._start(True, batch, False, notify, timeout)
 
     def read(
         self,
@@ -157,7 +174,7 @@ class Connection:
     ) -> Transfer:
         """Like `write`, but the bytes come from the peer."""
         batch = Batch().add(local, remote, local_offsets, remote_offsets, lengths)
-        return self._start(False, batch._native, False, notify, timeout)
+        return self._start(False, batch, False, notify, timeout)
 
     def write_batch(
         self, batch: Batch, *, notify: Payload | None = None, timeout: float | None = None
@@ -206,8 +223,9 @@ class Connection:
         timeout: float | None = None,
     ) -> Transfer:
         """Sends blocks as one message. It succeeds once they are in the peer's `recv`."""
-        blocks = numbers(offsets), _lengths(lengths)
-        started = self._native.send(native_region(region), *blocks, seconds(timeout))
+        blocks = native_region(region), numbers(offsets), _lengths(lengths)
+        events = self._events(region._gpus) if region._gpus else None
+        started = self._native.send(*blocks, events, seconds(timeout))
         return Transfer(started, self)
 
     def recv(
@@ -219,13 +237,23 @@ class Connection:
         timeout: float | None = None,
     ) -> Transfer:
         """Receives the next message into blocks, and gives its length. It may wait for ever."""
-        blocks = numbers(offsets), _lengths(lengths)
-        started = self._native.recv(native_region(region), *blocks, seconds(timeout))
+        blocks = native_region(region), numbers(offsets), _lengths(lengths)
+        events = self._events(region._gpus) if region._gpus else None
+        started = self._native.recv(*blocks, events, seconds(timeout))
         return Transfer(started, self)
 
     def notify(self, message: Payload, *, timeout: float | None = None) -> Transfer:
         """Sends a notification of up to 64 KiB. It does not wait for unfinished transfers."""
         return Transfer(self._native.notify(payload(message), seconds(timeout)), self)
+
+    def arrival(self, message: Payload, timeout: float | None = None) -> Arrived:
+        """Like `Engine.arrival`, from this peer alone. It also raises once this peer is lost."""
+        sent = payload(message)
+        return self._engine._arrived(sent, *wait(self._native.arrival(sent), timeout))
+
+    async def arrival_async(self, message: Payload) -> Arrived:
+        sent = payload(message)
+        return self._engine._arrived(sent, *await wait_async(self._native.arrival(sent)))
 
     def flush(self) -> None:
         """Waits for all that has been started, and raises a failure that nobody has waited for."""

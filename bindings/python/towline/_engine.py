@@ -4,13 +4,13 @@ import os
 import weakref
 from typing import Any, Self
 
-from . import _native
-from ._buffers import Address, byte_view, device_range, host_and_port, size
+from . import _native, _owners
+from ._buffers import Address, Payload, host_and_port, payload, size
 from ._connection import Connection
 from ._errors import InvalidInputError, error_of
 from ._lifetime import open_engines
 from ._memory import Grant, Region
-from ._notifications import Notifications
+from ._notifications import Arrived, Notifications
 from ._pools import Pools
 from ._waiting import wait, wait_async
 
@@ -67,10 +67,10 @@ class Engine:
     def _connection(self, native: _native.Connection) -> Connection:
         return self._connections.setdefault(native, Connection(native, self))
 
-    def _adopt(self, native: _native.Region, is_allocated: bool) -> Region:
+    def _adopt(self, native: _native.Region, gpus: tuple[int, ...], is_allocated: bool) -> Region:
         if self._is_closed:
             raise error_of("closed", "the engine has stopped")
-        region = Region(self, native, is_allocated)
+        region = Region(self, native, is_allocated, gpus)
         self._regions[id(region)] = region
         return region
 
@@ -79,17 +79,18 @@ class Engine:
 
         A read-only one can be the source of transfers, but not their destination.
 
-        It also takes a CUDA tensor, and whatever has `__cuda_array_interface__`. Transfers wait for
-        no CUDA stream, so let the kernels that use the memory finish first.
+        It also takes a CUDA tensor, and whatever has `__cuda_array_interface__`.
+        While a tensor is registered, resizing or sharing it raises.
         """
         _native.take_released()
-        if (found := device_range(buffer)) is not None:
-            return self._adopt(self._native.lend_device(*found), is_allocated=False)
-        return self._adopt(self._native.lend(byte_view(buffer)), is_allocated=False)
+        try:
+            return self._adopt(*_owners.lend(self._native, buffer), is_allocated=False)
+        finally:
+            _native.take_released()
 
     def alloc(self, nbytes: int | str) -> Region:
         """Allocates zeroed memory, such as `alloc("8GiB")`. `Region.view` gives its bytes."""
-        return self._adopt(self._native.alloc(size(nbytes)), is_allocated=True)
+        return self._adopt(self._native.alloc(size(nbytes)), (), is_allocated=True)
 
     def listen(self, address: Address) -> Listener:
         """Lets peers connect at `address`, such as "[::]:7400". Without a port it picks one.
@@ -121,6 +122,21 @@ class Engine:
     def notifications(self) -> Notifications:
         """What peers send, and news of their failed transfers and of their loss."""
         return Notifications(self._native, self._connection)
+
+    def _arrived(self, sent: bytes, peer_id: str, native: _native.Connection) -> Arrived:
+        return Arrived(sent, peer_id, self._connection(native))
+
+    def arrival(self, message: Payload, timeout: float | None = None) -> Arrived:
+        """Waits for the notification `message` from any peer, and raises if its transfer failed.
+
+        It also finds one that came earlier, unless `notifications` has given that out.
+        """
+        sent = payload(message)
+        return self._arrived(sent, *wait(self._native.arrival(sent), timeout))
+
+    async def arrival_async(self, message: Payload) -> Arrived:
+        sent = payload(message)
+        return self._arrived(sent, *await wait_async(self._native.arrival(sent)))
 
     def close(self) -> None:
         """Fails unfinished transfers, and lets go of every buffer. It waits for no peer."""

@@ -3,10 +3,22 @@
 import atexit
 import os
 import weakref
+from typing import Any
 
 from . import _native
 
 open_engines: weakref.WeakSet[_native.Engine | _native.Mooncake] = weakref.WeakSet()
+
+
+viewed_regions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The views of allocated regions that the program holds, each with its `owner`."""
+
+
+def _after_fork() -> None:
+    _native.after_fork()
+    # A large region is a shared mapping, so the child's writes would reach the parent.
+    for region in {view.owner for view in viewed_regions.values()}:
+        region.unshare_after_fork()
 
 
 @atexit.register
@@ -15,4 +27,4 @@ def _close_all() -> None:
         engine.close()
 
 
-os.register_at_fork(after_in_child=_native.after_fork)
+os.register_at_fork(after_in_child=_after_fork)

@@ -6,9 +6,10 @@ import ctypes
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from . import _native
+from . import _native, _streams
 from ._buffers import Access, byte_view, count
 from ._errors import InvalidInputError
+from ._lifetime import viewed_regions
 from ._waiting import wait, wait_async
 
 if TYPE_CHECKING:
@@ -22,7 +23,10 @@ class Region:
     are gone. Leaving a `with` block deregisters it.
     """
 
-    def __init__(self, engine: Engine, native: _native.Region, is_allocated: bool) -> None:
+    def __init__(
+        self, engine: Engine, native: _native.Region, is_allocated: bool, gpus: tuple[int, ...]
+    ) -> None:
+        self._gpus = gpus
         self._engine = engine
         self._native = native
         self._is_allocated = is_allocated
@@ -48,14 +52,26 @@ class Region:
             raise InvalidInputError("a registered buffer needs no view: use the buffer itself")
         array = (ctypes.c_ubyte * self.nbytes).from_address(self.address)
         vars(array)["owner"] = self._native
+        viewed_regions[id(array)] = array
         return memoryview(array).cast("B") if self.nbytes else memoryview(bytearray())
+
+    def _event(self) -> _native.GpuEvent | None:
+        """The end of the kernels that have been launched so far and may use it."""
+        events = _streams.record(self._engine._native, self._gpus) if self._gpus else []
+        return events[0] if events else None
+
+    def _await_kernels(self) -> None:
+        if (event := self._event()) is not None:
+            wait(event.reached())
 
     def copy_in(self, offset: int, data: Any) -> None:
         """Copies a buffer's bytes to `offset`."""
+        self._await_kernels()
         self._native.copy_in(count("offset", offset), byte_view(data))
 
     def copy_out(self, offset: int = 0, length: int | None = None) -> bytes:
         """A copy of `length` bytes at `offset`; by default, of all from there on."""
+        self._await_kernels()
         return self._native.copy_out(*self._range(offset, length))
 
     def _range(self, offset: int, length: int | None) -> tuple[int, int]:
@@ -75,25 +91,31 @@ class Region:
 
         With a `name`, every peer can look it up by that, or by address. With `by_address`, by
         address alone. Otherwise only a peer that is sent its descriptor can use it.
+
+        On a GPU, peers' transfers wait for the kernels that torch's current stream has now.
         """
-        native = self._native.grant(*self._range(offset, length), access, name, by_address)
+        start, length = self._range(offset, length)
+        native = self._native.grant(start, length, access, name, by_address, self._event())
         grant = Grant(self, native)
         self._grants.add(grant)
         self._engine._grants.add(grant)
         return grant
 
-    def _begin_deregistering(self) -> _native.Operation[None]:
-        operation = self._native.deregister()
-        for grant in list(self._grants):
+    def _forget_grants(self) -> list[Grant]:
+        """The caller keeps them until its fence has ended: dropping one earlier would block."""
+        grants = list(self._grants)
+        for grant in grants:
             grant._forget()
-        return operation
+        return grants
 
     def deregister(self) -> None:
         """Revokes its grants and fails its transfers. Afterwards the engine never touches it."""
-        wait(self._begin_deregistering())
+        fence, _grants = self._native.deregister(), self._forget_grants()
+        wait(fence)
 
     async def deregister_async(self) -> None:
-        await wait_async(self._begin_deregistering())
+        fence, _grants = self._native.deregister(), self._forget_grants()
+        await wait_async(fence)
 
     def __enter__(self) -> Self:
         return self

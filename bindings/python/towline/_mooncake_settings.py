@@ -43,8 +43,9 @@ def _is_loopback(host: str) -> bool:
 def start(local_hostname: str, protocol: str, device_names: str) -> _native.Mooncake:
     time_limit = _time_limit()
     timeout = time_limit or _USUAL_TIMEOUT
-    # A peer that is frozen for less than the timeout must not be given up.
-    settings = {"timeout": str(timeout), "peer_timeout": str(timeout + _SHORTEST_TIMEOUT)}
+    # A peer that is frozen for less than the timeout must not be given up. Its silence counts from
+    # its last heartbeat, which may be more than a quarter of the peer timeout earlier.
+    settings = {"timeout": str(timeout), "peer_timeout": str(timeout * 3 // 2 + 1)}
     settings["connect_timeout"] = str(min(timeout, 10))
     if "MC_FORCE_TCP" in os.environ:
         settings["transports"] = "tcp"

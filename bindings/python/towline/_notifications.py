@@ -1,11 +1,15 @@
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 from . import _native
-from ._connection import Connection
 from ._errors import ClosedError, Error
 from ._waiting import wait, wait_async
+
+if TYPE_CHECKING:
+    from ._connection import Connection
 
 
 @dataclass(frozen=True)

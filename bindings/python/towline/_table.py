@@ -14,6 +14,7 @@ class BlockTable:
 
     def __init__(self) -> None:
         self._native = _native.BlockTable()
+        self._gpus: set[int] = set()
 
     def add(self, owner: Region | Descriptor, offsets: Numbers, lengths: Numbers) -> Self:
         """Appends blocks, given as for `Batch.add`: all of them, or after an error none."""
@@ -22,6 +23,7 @@ class BlockTable:
             self._native.add_remote(owner, *blocks)
         elif isinstance(owner, Region):
             self._native.add_local(owner._native, *blocks)
+            self._gpus.update(owner._gpus)
         else:
             raise TypeError(f"expected a Region or a Descriptor, not {type(owner).__name__}")
         return self

@@ -83,5 +83,8 @@ async def wait_async(operation: Operation[T]) -> T:
                 await porter.until_ended(operation)
                 break
         raise
+    finally:
+        # After Ctrl-C, or when the coroutine is closed, there is no loop left to wait in.
+        operation.abandon()
     take_released()
     return operation.result()

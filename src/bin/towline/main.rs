@@ -6,10 +6,13 @@ mod info;
 mod logging;
 mod ls;
 mod output_file;
+#[path = "../../permissions.rs"]
+mod permissions;
 mod pull;
 mod push;
 mod serve;
 mod terminal;
+mod version;
 
 use std::process::ExitCode;
 

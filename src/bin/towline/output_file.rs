@@ -1,9 +1,9 @@
 //! A file that appears whole or not at all.
 
-use std::fs::{File, Permissions};
+use std::fs::{File, Metadata, Permissions};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,8 +11,12 @@ use rustix::fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags};
 use tempfile::TempPath;
 use tokio::task::spawn_blocking;
 
+use crate::{permissions, version};
+
 /// Before the umask.
 const NEW_FILE_MODE: u32 = 0o666;
+/// Until it gets the mode of the file that it replaces.
+const PRIVATE_MODE: u32 = 0o600;
 const MAX_LINKS: usize = 40;
 
 pub struct OutputFile {
@@ -21,15 +25,17 @@ pub struct OutputFile {
     replaces: Option<PathBuf>,
     /// Only where the file system has no unnamed files, which leave nothing even after a kill.
     temporary: Option<TempPath>,
+    /// The file that it replaces.
+    older: Option<Metadata>,
 }
 
 fn directory_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn temporary_name() -> tempfile::Builder<'static, 'static> {
+fn temporary_name(mode: u32) -> tempfile::Builder<'static, 'static> {
     let mut builder = tempfile::Builder::new();
-    builder.prefix(".towline-").permissions(Permissions::from_mode(NEW_FILE_MODE));
+    builder.prefix(".towline-").permissions(Permissions::from_mode(mode));
     builder
 }
 
@@ -37,10 +43,9 @@ fn link_to(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-fn unnamed_in(directory: &Path) -> Option<File> {
+fn unnamed_in(directory: &Path, mode: u32) -> Option<File> {
     let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-    let file =
-        File::from(rustix::fs::open(directory, flags, Mode::from_raw_mode(NEW_FILE_MODE)).ok()?);
+    let file = File::from(rustix::fs::open(directory, flags, Mode::from_raw_mode(mode)).ok()?);
     link_to(&file).exists().then_some(file)
 }
 
@@ -62,10 +67,15 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
 impl OutputFile {
     /// Blocks, for a pipe until it has a reader.
     pub fn create(path: &Path, len: u64) -> io::Result<Self> {
-        let direct = |file| Ok(Self { file: Arc::new(file), replaces: None, temporary: None });
-        // A link stays a link, to the new contents.
-        let (is_dash, path) = (path.as_os_str() == "-", follow_links(path)?);
-        if is_dash || path == Path::new(&format!("/proc/{}/fd/1", std::process::id())) {
+        let direct =
+            |file| Ok(Self { file: Arc::new(file), replaces: None, temporary: None, older: None });
+        let target = match follow_links(path) {
+            // A link that leads nowhere is replaced like any other.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && path.is_symlink() => None,
+            target => Some(target?),
+        };
+        let own_output = PathBuf::from(format!("/proc/{}/fd/1", std::process::id()));
+        if path.as_os_str() == "-" || target == Some(own_output) {
             // Opening it afresh would lose the position that it shares with the shell.
             return direct(io::stdout().as_fd().try_clone_to_owned()?.into());
         }
@@ -73,40 +83,44 @@ impl OutputFile {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             metadata => Some(metadata?),
         };
-        if let Some(older) = older.as_ref().filter(|older| !older.is_file() || path.is_symlink()) {
+        let is_descriptor = target.is_some_and(|target| target.is_symlink());
+        if let Some(older) = older.as_ref().filter(|older| !older.is_file() || is_descriptor) {
             return direct(File::options().write(true).append(older.is_file()).open(path)?);
         }
-        let directory = directory_of(&path);
-        let (file, temporary) = match unnamed_in(directory) {
+        // A link is itself replaced, since its target may be a blob that other snapshots share.
+        let (directory, mode) =
+            (directory_of(path), if older.is_some() { PRIVATE_MODE } else { NEW_FILE_MODE });
+        let (file, temporary) = match unnamed_in(directory, mode) {
             Some(file) => (file, None),
-            None => temporary_name()
+            None => temporary_name(mode)
                 .tempfile_in(directory)
                 .map(|named| named.into_parts())
                 .map(|(f, p)| (f, Some(p)))?,
         };
-        if let Some(older) = older {
-            file.set_permissions(Permissions::from_mode(older.permissions().mode() & 0o777))?;
-        }
         // A full disk is better found now than after the download.
         if let Err(error @ rustix::io::Errno::NOSPC) =
             rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 0, len)
         {
             return Err(error.into());
         }
-        Ok(Self { file: Arc::new(file), replaces: Some(path), temporary })
+        Ok(Self { file: Arc::new(file), replaces: Some(path.into()), temporary, older })
     }
 
-    /// Hands the buffer back for reuse.
-    pub async fn append(&self, bytes: Vec<u8>) -> io::Result<Vec<u8>> {
+    /// Hands the buffer back for reuse, with its hash.
+    pub async fn append(&self, bytes: Vec<u8>) -> io::Result<(u128, Vec<u8>)> {
         let file = Arc::clone(&self.file);
-        spawn_blocking(move || (&*file).write_all(&bytes).map(|()| bytes)).await?
+        spawn_blocking(move || (&*file).write_all(&bytes).map(|()| (version::hash(&bytes), bytes)))
+            .await?
     }
 
     pub async fn commit(self) -> io::Result<()> {
         let Some(path) = self.replaces else { return Ok(()) };
+        if let Some(older) = &self.older {
+            permissions::inherit(&self.file, older.mode(), older.uid(), older.gid())?;
+        }
         // Otherwise a crash could leave the name on a file whose contents never reached the disk.
         let file = Arc::clone(&self.file);
-        spawn_blocking(move || file.sync_data()).await??;
+        spawn_blocking(move || file.sync_all()).await??;
         let temporary = match self.temporary {
             Some(temporary) => temporary,
             None => {
@@ -119,7 +133,7 @@ impl OutputFile {
                         AtFlags::SYMLINK_FOLLOW,
                     )?)
                 };
-                temporary_name().make_in(directory_of(&path), link)?.into_temp_path()
+                temporary_name(PRIVATE_MODE).make_in(directory_of(&path), link)?.into_temp_path()
             }
         };
         temporary.persist(path).map_err(|failure| failure.error)

@@ -13,8 +13,9 @@ use crate::catalog::Catalog;
 use crate::output_file::OutputFile;
 use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
 
-/// Reads of this size, this many at a time, keep the network busy while the disk is written.
-const CHUNK: u64 = 4 << 20;
+use crate::version::{self, CHUNK};
+
+/// This many reads at a time keep the network busy while the disk is written.
 const CHUNKS: u64 = 8;
 
 #[derive(clap::Args)]
@@ -86,14 +87,17 @@ async fn copy(
         (slot, peer.read(Batch::single(&ring, slot, remote, from, CHUNK.min(remote.len() - from))))
     });
     let mut running: VecDeque<_> = reads.by_ref().take(CHUNKS as usize).collect();
-    let mut bytes = Vec::new();
+    let (mut bytes, mut hashes) = (Vec::new(), Vec::new());
     while let Some((slot, read)) = running.pop_front() {
         let len = read.await?;
         bytes.resize(len as usize, 0);
         ring.copy_out(slot, &mut bytes)?;
         running.extend(reads.next());
-        bytes = out.append(bytes).await?;
+        let hash;
+        (hash, bytes) = out.append(bytes).await?;
+        hashes.push(hash);
         bar.inc(len);
     }
-    Ok(())
+    let hash_now = async |offset, len| Ok(peer.checksum(remote, offset, len).await?);
+    version::confirm(remote.len(), hashes, hash_now).await
 }

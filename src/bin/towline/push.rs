@@ -1,5 +1,6 @@
 //! `towline push`
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::ops::Range;
@@ -8,17 +9,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
 use indicatif::{HumanBytes, ProgressBar};
+use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
-use towline::{Access, Batch, Config, Connection, Engine, ErrorKind, Pool, PoolMap, Pools};
+use towline::{Access, Batch, Config, Connection, Engine, ErrorKind, Pool, PoolMap, Pools, Region};
+use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
 
+use crate::version::{self, CHUNK};
+
 /// This many maps of this size are filled at a time, while as many are written to the disk.
-const WINDOW: u64 = 8 << 20;
+const WINDOW: u64 = 2 * CHUNK;
 const WINDOWS: u64 = 3;
+/// The file is read in pieces that stay in the cache while they are hashed.
+const PIECE: u64 = 256 << 10;
 const PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
@@ -36,6 +43,8 @@ struct Source {
     file: File,
     len: u64,
     modified: SystemTime,
+    /// That of each chunk as it was sent, by its offset.
+    hashes: Mutex<BTreeMap<u64, u128>>,
 }
 
 impl Source {
@@ -44,15 +53,50 @@ impl Source {
         let kind = path.metadata()?.file_type();
         ensure!(kind.is_file() || kind.is_block_device(), "it is not a regular file");
         let mut file = File::open(path)?;
-        Ok(Self { modified: file.metadata()?.modified()?, len: file.seek(SeekFrom::End(0))?, file })
+        let (modified, len) = (file.metadata()?.modified()?, file.seek(SeekFrom::End(0))?);
+        Ok(Self { modified, len, file, hashes: Mutex::default() })
     }
 
-    fn check_unchanged(&self) -> Result<()> {
+    /// Shows `visit` each piece of a chunk with its offset, and gives the chunk's hash. It blocks.
+    fn read_chunk(
+        &self,
+        start: u64,
+        mut visit: impl FnMut(u64, &[u8]) -> towline::Result<()>,
+    ) -> Result<u128> {
+        let (end, mut buffer, mut hash) =
+            (self.len.min(start + CHUNK), vec![0; PIECE as usize], Xxh3Default::new());
+        for at in (start..end).step_by(PIECE as usize) {
+            let piece = &mut buffer[..PIECE.min(end - at) as usize];
+            match self.file.read_exact_at(piece, at) {
+                Err(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
+                    bail!(version::CHANGED)
+                }
+                read => read?,
+            }
+            hash.update(piece);
+            visit(at, piece)?;
+        }
+        Ok(hash.digest128())
+    }
+
+    /// Fills the front of `region` with the window that begins at `start`. It blocks.
+    fn read_window(&self, start: u64, region: &Region) -> Result<()> {
+        for chunk in (start..self.len.min(start + WINDOW)).step_by(CHUNK as usize) {
+            let hash = self.read_chunk(chunk, |at, piece| region.copy_in(at - start, piece))?;
+            self.hashes.lock().insert(chunk, hash);
+        }
+        Ok(())
+    }
+
+    async fn check_unchanged(self: &Arc<Self>) -> Result<()> {
+        let hash_now = async |offset, _| {
+            let source = Arc::clone(self);
+            spawn_blocking(move || source.read_chunk(offset, |_, _| Ok(()))).await?
+        };
+        let hashes = self.hashes.lock().values().copied().collect();
+        version::confirm(self.len, hashes, hash_now).await?;
         let has_ended = self.file.read_at(&mut [0], self.len)? == 0;
-        ensure!(
-            has_ended && self.file.metadata()?.modified()? == self.modified,
-            "the file changed while it was being read"
-        );
+        ensure!(has_ended && self.file.metadata()?.modified()? == self.modified, version::CHANGED);
         Ok(())
     }
 }
@@ -76,7 +120,7 @@ pub async fn run(Options { file, address, name }: Options) -> Result<()> {
                 .map(|first| upload(&engine, pools.connection(), &source, &pool, first, &bar)),
         )
         .await?;
-        source.check_unchanged()?;
+        source.check_unchanged().await?;
         pool.publish().await?;
         // The pool is whole and durable, whatever becomes of this.
         let _ = pool.close().await;
@@ -101,7 +145,7 @@ async fn upload(
     let region = engine.alloc(WINDOW.min(source.len.saturating_sub(first * WINDOW)))?;
     let fill = async |start: u64| {
         let (len, from, to) = (WINDOW.min(source.len - start), Arc::clone(source), region.clone());
-        let reading = spawn_blocking(move || to.copy_from_file(0, len, &from.file, start));
+        let reading = spawn_blocking(move || from.read_window(start, &to));
         let map =
             map_when_there_is_room(pool, start..start + len, engine.config().timeout, bar).await?;
         reading.await??;

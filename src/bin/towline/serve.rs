@@ -1,11 +1,10 @@
 //! `towline serve`
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
-use towline::{Config, Engine, ErrorKind, Grant, PoolServer, RpmemServer};
+use towline::{Config, Engine, ErrorKind, PoolServer, PublishedFile, RpmemServer};
 
 use crate::terminal::{printable, say};
 
@@ -52,7 +51,7 @@ pub async fn run(options: Options) -> Result<()> {
         .as_ref()
         .map(|folder| PoolServer::start(&engine, &listener, folder))
         .transpose()?;
-    let size = HumanBytes(grants.iter().map(|grant| grant.descriptor().len()).sum());
+    let size = HumanBytes(grants.iter().map(|(_, len)| len).sum());
     let files = match grants.len() {
         0 => None,
         1 => Some(format!("1 file ({size})")),
@@ -72,16 +71,16 @@ pub async fn run(options: Options) -> Result<()> {
     bail!("the engine has stopped")
 }
 
-fn publish(engine: &Engine, path: &Path) -> Result<Grant> {
-    // Before opening, which for a FIFO would wait for a writer.
+/// Also gives its present length.
+fn publish(engine: &Engine, path: &Path) -> Result<(PublishedFile, u64)> {
     let metadata = path.metadata()?;
     ensure!(!metadata.is_dir(), "it is a directory; name the files in it, or use --pools");
     ensure!(metadata.is_file(), "it is not a regular file");
     let name = path.file_name().and_then(|name| name.to_str()).context("its name is not UTF-8")?;
-    match engine.grant_file(File::open(path)?)?.publish(name) {
+    match engine.publish_file(name, path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("another file is also named {name:?}")
         }
-        published => Ok(published?),
+        published => Ok((published?, metadata.len())),
     }
 }

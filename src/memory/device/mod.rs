@@ -5,11 +5,13 @@
 #![allow(unsafe_code)]
 
 mod cuda;
+mod events;
 #[cfg(test)]
 mod tests;
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -17,6 +19,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
+pub(crate) use events::{Marker, Signal};
+
+use self::events::Watcher;
 use super::{Grants, Memory};
 use crate::error::{Error, Result};
 use crate::{Gpu, IpcHandle, limits};
@@ -50,6 +55,24 @@ pub(crate) trait Device: Send + Sync {
     ///
     /// Each range must be valid: on the host, or on a device of this vendor.
     unsafe fn copy(&self, moves: &Moves) -> Result<()>;
+
+    /// Marks the present end of one of the program's streams.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of this device.
+    unsafe fn record(self: Arc<Self>, stream: *mut c_void) -> Result<Box<dyn Marker>>;
+
+    /// Wraps an event that the program has recorded.
+    ///
+    /// # Safety
+    ///
+    /// `event` must stay valid until `owner` is dropped.
+    unsafe fn adopt(
+        self: Arc<Self>,
+        event: *mut c_void,
+        owner: Box<dyn Any + Send>,
+    ) -> Result<Box<dyn Marker>>;
 
     /// What lets another process `import` the allocation around `address`.
     fn export(&self, address: u64) -> Result<IpcHandle>;
@@ -97,6 +120,7 @@ pub(crate) fn already_loaded() -> Option<Arc<dyn Vendor>> {
 pub(crate) struct Accelerators {
     vendor: Mutex<Option<Arc<dyn Vendor>>>,
     opened: Mutex<HashMap<u32, Arc<Accelerator>>>,
+    pub(crate) events: Watcher,
 }
 
 impl Accelerators {

@@ -74,6 +74,18 @@ impl Device for Opaque {
         Ok(())
     }
 
+    unsafe fn record(self: Arc<Self>, _: *mut c_void) -> Result<Box<dyn Marker>> {
+        unsupported()
+    }
+
+    unsafe fn adopt(
+        self: Arc<Self>,
+        _: *mut c_void,
+        _: Box<dyn Any + Send>,
+    ) -> Result<Box<dyn Marker>> {
+        unsupported()
+    }
+
     fn export(&self, address: u64) -> Result<IpcHandle> {
         let base = self.allocation_around(address)?.start;
         Ok(IpcHandle { bytes: [7; 64], base, len: SIZE / 2 })
@@ -96,10 +108,11 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        let (calls, is_broken, opened) = Default::default();
+        let (calls, is_broken, opened, events) = Default::default();
         let device =
             Arc::new(Opaque { bytes: Mutex::new(vec![0; SIZE as usize]), calls, is_broken });
-        let accelerators = Accelerators { vendor: Mutex::new(Some(device.clone())), opened };
+        let accelerators =
+            Accelerators { vendor: Mutex::new(Some(device.clone())), opened, events };
         Self { device, accelerators, grants: Grants::new(EngineId(1)) }
     }
 

@@ -4,9 +4,11 @@ use std::io;
 use std::sync::Arc;
 
 use super::{PREFETCH_SPANS, Scatter};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Memory;
 use crate::memory::copy::{Streaming, prefetch, prefetch_edges, racy_copy};
 use crate::memory::device::{Accelerator, Moves};
+use crate::memory::faults::CheckedCopy;
 
 /// The kernel takes 1,024 iovecs, and the witness needs one.
 const SPANS_PER_CALL: usize = 1023;
@@ -71,10 +73,10 @@ fn cursor(spans: &[libc::iovec]) -> Cursor<'_> {
 }
 
 impl Scatter {
-    /// Fills it from `source`. Both are leased, unused and of one length. With a device it blocks.
+    /// Fills it from `source`. Both are leased, unused and of one length. It blocks if either `may_block`.
     pub(crate) fn copy_from(&self, source: &Self) -> Result<()> {
         assert!(!self.read_only && self.remaining == source.remaining);
-        if self.accelerator().or(source.accelerator()).is_some() {
+        if self.needs_staging() || source.needs_staging() {
             // SAFETY: both are leased, and the destination is writable.
             return unsafe { copy_parts(source.parts_by_device(), self.parts_by_device()) };
         }
@@ -105,7 +107,7 @@ impl Scatter {
         let to =
             [libc::iovec { iov_base: out[start..].as_mut_ptr().cast(), iov_len: self.remaining }];
         // SAFETY: the source is leased, and `out` is ours.
-        unsafe { copy_parts(self.parts_by_device(), [(None, &to[..])].into_iter()) }
+        unsafe { copy_parts(self.parts_by_device(), [(Reach::Plain, &to[..])].into_iter()) }
     }
 
     /// Fills it from the addresses `source` of the process `pid`. It is leased host memory.
@@ -118,7 +120,8 @@ impl Scatter {
         source: &[libc::iovec],
         witness: (u64, u128),
     ) -> io::Result<()> {
-        let (mut from, mut to) = (cursor(source), cursor(self.destination()));
+        assert!(!self.read_only);
+        let (mut from, mut to) = (cursor(source), cursor(self.host_spans()));
         let (mut far, mut near, mut left) = (Vec::new(), Vec::new(), self.remaining);
         loop {
             // Each side has a limit of its own, so the source is listed first only to measure it.
@@ -156,11 +159,27 @@ impl Scatter {
     }
 
     fn parts_by_device(&self) -> impl Iterator<Item = Part<'_>> {
-        self.parts().map(|(memory, spans)| (memory.accelerator(), spans))
+        self.parts().map(|(memory, spans)| (Reach::of(memory), spans))
     }
 }
 
-type Part<'a> = (Option<&'a Arc<Accelerator>>, &'a [libc::iovec]);
+/// Who can touch some memory.
+#[derive(Clone, Copy)]
+enum Reach<'a> {
+    Plain,
+    /// Its pages may fault.
+    Kernel,
+    Device(&'a Arc<Accelerator>),
+}
+
+impl<'a> Reach<'a> {
+    fn of(memory: &'a Memory) -> Self {
+        let on_host = if memory.may_fault() { Self::Kernel } else { Self::Plain };
+        memory.accelerator().map_or(on_host, Self::Device)
+    }
+}
+
+type Part<'a> = (Reach<'a>, &'a [libc::iovec]);
 
 /// Gives each device all its copies in one call.
 ///
@@ -172,20 +191,35 @@ unsafe fn copy_parts<'a>(
     destinations: impl Iterator<Item = Part<'a>>,
 ) -> Result<()> {
     let mut batches: Vec<(&Arc<Accelerator>, Moves)> = Vec::new();
-    let (mut source_device, mut from) = (None, cursor(&[]));
-    for (device, spans) in destinations {
+    let mut checked = [false, true].map(CheckedCopy::new);
+    let (mut source, mut from) = (Reach::Plain, cursor(&[]));
+    for (destination, spans) in destinations {
         let mut to = cursor(spans);
         while to.room() > 0 {
             if from.room() == 0 {
-                let (device, spans) = sources.next().expect("the two have one length");
-                (source_device, from) = (device, cursor(spans));
+                let (reach, spans) = sources.next().expect("the two have one length");
+                (source, from) = (reach, cursor(spans));
             }
-            let Some(copier) = device.or(source_device) else {
-                // SAFETY: both are host memory, for which the caller vouches.
-                pair(&mut from, &mut to, |from, to, len| unsafe {
-                    racy_copy(from.take(len), to.take(len), len)
-                });
-                continue;
+            let copier = match (source, destination) {
+                (Reach::Plain, Reach::Plain) => {
+                    // SAFETY: both are host memory, for which the caller vouches.
+                    pair(&mut from, &mut to, |from, to, len| unsafe {
+                        racy_copy(from.take(len), to.take(len), len)
+                    });
+                    continue;
+                }
+                (Reach::Kernel, Reach::Device(_)) | (Reach::Device(_), Reach::Kernel) => {
+                    let message = "a GPU's driver must not touch pages that may fault";
+                    return Err(Error::new(ErrorKind::Unsupported, message));
+                }
+                (_, Reach::Device(copier)) | (Reach::Device(copier), _) => copier,
+                _ => {
+                    let copy = &mut checked[usize::from(matches!(destination, Reach::Kernel))];
+                    let len = from.room().min(to.room());
+                    // SAFETY: the caller vouches for the ranges, and the copy is finished below.
+                    unsafe { copy.push(from.take(len), to.take(len), len) }?;
+                    continue;
+                }
             };
             let known = batches.iter().position(|(its, _)| Arc::ptr_eq(its, copier));
             let at = known.unwrap_or_else(|| {
@@ -196,6 +230,7 @@ unsafe fn copy_parts<'a>(
             pair(&mut from, &mut to, |from, to, len| moves.push(from.take(len), to.take(len), len));
         }
     }
+    checked.iter_mut().try_for_each(CheckedCopy::finish)?;
     // SAFETY: the caller vouches for the ranges.
     batches.iter().try_for_each(|(copier, moves)| unsafe { copier.device.copy(moves) })
 }

@@ -27,7 +27,8 @@ const KEPT_SPANS: usize = 64;
 /// A cursor over spans of memory.
 ///
 /// Every span lies within one of `memories`, and `leases` is either empty or covers all of them.
-/// The methods that reach the bytes panic unless it does, or if they would follow a device's pointer.
+/// The methods that reach the bytes panic unless it does, or if the processor would follow a device's
+/// pointer or touch a page that may fault.
 #[derive(Default)]
 pub(crate) struct Scatter {
     spans: Vec<libc::iovec>,
@@ -36,7 +37,8 @@ pub(crate) struct Scatter {
     remaining: usize,
     read_only: bool,
     streamed: bool,
-    promoted: bool,
+    may_fault: bool,
+    may_stall: bool,
     memories: Interner<*const Memory, Arc<Memory>>,
     /// Each run of spans in one memory: its first span, and the memory's number.
     parts: Vec<(usize, u32)>,
@@ -69,7 +71,7 @@ impl Scatter {
         self.parts.clear();
         self.permits.clear();
         (self.next, self.remaining, self.accelerator) = (0, 0, None);
-        (self.read_only, self.streamed, self.promoted) = (false, false, false);
+        (self.read_only, self.streamed, self.may_fault, self.may_stall) = Default::default();
     }
 
     pub(crate) fn require(&mut self, permit: &Arc<Gate>) {
@@ -111,6 +113,8 @@ impl Scatter {
         }
         (self.spans, self.remaining) = (spans, self.remaining + added);
         self.read_only |= !memory.is_writable();
+        self.may_fault |= memory.may_fault();
+        self.may_stall |= memory.may_fault() && memory.may_stall();
     }
 
     pub(crate) fn remaining(&self) -> usize {
@@ -130,9 +134,24 @@ impl Scatter {
         self.accelerator.as_ref()
     }
 
+    /// Whether its bytes must go through a plain buffer on their way to or from a channel.
+    pub(crate) fn needs_staging(&self) -> bool {
+        self.accelerator.is_some() || self.may_fault
+    }
+
+    /// Whether a copy may wait for a device or a disk.
+    pub(crate) fn may_block(&self) -> bool {
+        self.accelerator.is_some() || self.may_stall
+    }
+
     /// Its spans in order, by memory. It is leased and unused.
     pub(crate) fn parts(&self) -> impl Iterator<Item = (&Arc<Memory>, &[libc::iovec])> {
-        assert!(self.next == 0 && (self.remaining == 0 || !self.leases.is_empty()));
+        assert!(self.remaining == 0 || !self.leases.is_empty());
+        self.unleased_parts()
+    }
+
+    fn unleased_parts(&self) -> impl Iterator<Item = (&Arc<Memory>, &[libc::iovec])> {
+        assert!(self.next == 0);
         self.parts.iter().enumerate().map(|(at, &(first, memory))| {
             let end = self.parts.get(at + 1).map_or(self.spans.len(), |&(next, _)| next);
             (&self.memories.values()[memory as usize], &self.spans[first..end])
@@ -150,17 +169,22 @@ impl Scatter {
         let open = self.gates().all(|gate| gate.enter().map(|lease| leases.push(lease)).is_some());
         if open {
             self.leases = leases;
-            if !std::mem::replace(&mut self.promoted, true) {
-                self.parts().for_each(|(memory, spans)| memory.promote(spans));
-            }
         }
         open
     }
 
-    /// Like `enter`, but it never waits for huge pages.
-    pub(crate) fn enter_at_once(&mut self) -> bool {
-        self.promoted = true;
-        self.enter()
+    /// The slow call that gives its spans their huge pages, if any lack them. It is unused.
+    pub(crate) fn promotion(&self) -> Option<impl FnOnce() + Send + use<>> {
+        let lacking = |(memory, spans): (&Arc<Memory>, _)| {
+            let pages = memory.unpromoted(spans);
+            (!pages.is_empty()).then(|| (Arc::clone(memory), pages))
+        };
+        let work: Vec<_> = self.unleased_parts().filter_map(lacking).collect();
+        (!work.is_empty()).then_some(move || {
+            for (memory, pages) in work {
+                memory.gate().enter().inspect(|_lease| memory.promote(&pages));
+            }
+        })
     }
 
     pub(crate) fn leave(&mut self) {
@@ -174,6 +198,11 @@ impl Scatter {
 
     /// The remaining spans, valid for reads until this is changed or dropped.
     pub(crate) fn source(&self) -> &[libc::iovec] {
+        assert!(self.remaining == 0 || !self.may_fault);
+        self.host_spans()
+    }
+
+    fn host_spans(&self) -> &[libc::iovec] {
         assert!(self.remaining == 0 || (!self.leases.is_empty() && self.accelerator.is_none()));
         &self.spans[self.next..]
     }

@@ -3,11 +3,14 @@
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::buffer::LARGE;
 use super::runnable::Runnable;
 use crate::config::IoDriver;
 use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
+use crate::memory::{Grants, Memory};
 use crate::transport::tcp;
 use crate::wire::frame::ALIGNMENT;
 
@@ -15,11 +18,14 @@ const RING_ENTRIES: u32 = 256;
 /// Every lane may have an operation pending in each direction.
 const COMPLETION_ENTRIES: u32 = 4096;
 const SPARE_BUFFERS: usize = 8;
+const KEPT_STAGING_BUFFERS: usize = 4;
 
 pub(crate) struct Driver {
     kind: IoDriver,
     pub(crate) runnable: Runnable,
     spare_buffers: RefCell<Vec<Vec<u8>>>,
+    /// One that nobody else holds is free.
+    staging: RefCell<Vec<Arc<Memory>>>,
     /// How many operations have been queued for the ring, and how many are known to have reached it.
     queued: Cell<u64>,
     submitted: Cell<u64>,
@@ -28,8 +34,8 @@ pub(crate) struct Driver {
 impl Driver {
     /// Runs `main` on this thread, which must not be in a runtime already.
     pub(crate) fn run<T>(kind: IoDriver, main: impl AsyncFnOnce(Rc<Driver>) -> T) -> Result<T> {
-        let (runnable, spare_buffers, queued, submitted) = Default::default();
-        let driver = Rc::new(Self { kind, runnable, spare_buffers, queued, submitted });
+        let (runnable, spare_buffers, staging, queued, submitted) = Default::default();
+        let driver = Rc::new(Self { kind, runnable, spare_buffers, staging, queued, submitted });
         let main = main(Rc::clone(&driver));
         let result = match kind {
             IoDriver::Uring => ring_runtime().and_then(|runtime| {
@@ -90,6 +96,19 @@ impl Driver {
         let output = operation.await;
         self.submitted.set(self.submitted.get().max(number));
         output
+    }
+
+    /// Room for one slice of memory that may fault.
+    pub(super) fn staging(&self, grants: &Grants) -> Result<Arc<Memory>> {
+        let mut kept = self.staging.borrow_mut();
+        if let Some(free) = kept.iter_mut().position(|buffer| Arc::get_mut(buffer).is_some()) {
+            return Ok(Arc::clone(&kept[free]));
+        }
+        let buffer = Arc::new(Memory::allocate(grants, limits::SLICE_BYTES as u64)?);
+        if kept.len() < KEPT_STAGING_BUFFERS {
+            kept.push(Arc::clone(&buffer));
+        }
+        Ok(buffer)
     }
 
     pub(super) fn take_buffer(&self) -> Vec<u8> {

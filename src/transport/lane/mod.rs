@@ -18,11 +18,12 @@ use std::net::Shutdown;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Poll;
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::{OptionFuture, maybe_done};
+use parking_lot::Mutex;
 use slab::Slab;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -53,7 +54,7 @@ const CALL_BYTES: usize = 16 << 10;
 struct Status {
     socket: Arc<socket2::Socket>,
     stopped: CancellationToken,
-    bytes_in: AtomicU64,
+    heard_at: Mutex<Option<Instant>>,
 }
 
 impl Status {
@@ -79,9 +80,9 @@ impl Shard {
         let _ = self.slices.try_send(slice);
     }
 
-    /// A count that grows whenever the peer shows progress.
-    pub(crate) fn activity(&self) -> u64 {
-        self.status.bytes_in.load(Ordering::Relaxed)
+    /// When the peer last showed progress.
+    pub(crate) fn heard_at(&self) -> Option<Instant> {
+        *self.status.heard_at.lock()
     }
 
     /// Stops at once. When the future ends, the lane touches no memory and sends no event. It
@@ -124,7 +125,7 @@ pub(crate) fn open(
 ) -> (Shard, Task) {
     let socket = Arc::new(socket);
     let status =
-        Arc::new(Status { socket, stopped: CancellationToken::new(), bytes_in: AtomicU64::new(0) });
+        Arc::new(Status { socket, stopped: CancellationToken::new(), heard_at: Mutex::default() });
     let (post, slices) = flume::bounded(limits::SLICES_PER_SHARD);
     let (exit, exited) = oneshot::channel();
     let shard = Shard {

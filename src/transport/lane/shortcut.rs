@@ -11,8 +11,8 @@
 //! | A half of the lane | rest, between frames; resume, which takes the flight over |
 //! | The actor | change the terms; take the ticket, and leave the rest of the flight |
 //!
-//! Nothing waits under the lock. Wakers do run under it, so a caller that finds it taken goes the
-//! ordinary way.
+//! Nothing blocks under the lock, and no caller's waker runs under it. A caller that finds it taken
+//! goes the ordinary way.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -26,6 +26,7 @@ use super::channel::{BUFFERED_PAYLOAD, Port};
 use super::{Buffer, Direction};
 use crate::memory::Scatter;
 use crate::protocol::{Event, Job, JobId, Slice, Terms, Ticket, Work};
+use crate::wakers;
 use crate::wire::frame::{HEADER, Header};
 
 /// While the shortcut is in use, the actor takes over whatever is in flight this often.
@@ -96,9 +97,11 @@ fn is_short(job: &Job) -> bool {
 impl Shortcut {
     /// Gives the ticket back if the job must go the ordinary way.
     pub(crate) fn start(&self, ticket: Ticket) -> Result<(), Ticket> {
-        let Some(mut state) = is_short(&ticket).then(|| self.state.try_lock()).flatten() else {
-            return Err(ticket);
-        };
+        if is_short(&ticket) { wakers::postponed(|| self.send(ticket)) } else { Err(ticket) }
+    }
+
+    fn send(&self, ticket: Ticket) -> Result<(), Ticket> {
+        let Some(mut state) = self.state.try_lock() else { return Err(ticket) };
         let State {
             terms: Some(terms),
             lane: Some(Entrance { port, wake_writer, is_resting: [true, true], tag: Some(tag) }),
@@ -118,7 +121,7 @@ impl Shortcut {
         if matches!(ticket.work, Work::Write) {
             slice.place(scatter);
         }
-        if !scatter.enter_at_once() {
+        if !scatter.enter() {
             scatter.clear();
             return Err(ticket);
         }
@@ -138,6 +141,7 @@ impl Shortcut {
             }
             _ => Patrol::GoesOn,
         };
+        tracing::trace!(id = ticket.id, "took the shortcut");
         *flight = Some(Flight { slice, tag: *tag, ticket: Some(ticket) });
         Ok(())
     }
@@ -172,7 +176,7 @@ impl Shortcut {
         if payload > 0 {
             slice.place(scatter);
         }
-        let is_taken = scatter.enter_at_once() && lane.port.skip(answer).is_ok();
+        let is_taken = scatter.enter() && lane.port.skip(answer).is_ok();
         if is_taken {
             scatter.copy_in(&answer[HEADER..]);
             slice.job.ledger.bytes_received.fetch_add(payload as u64, Ordering::Relaxed);
@@ -215,6 +219,10 @@ impl Collector {
 
     /// True if another look may bring the answer.
     pub(crate) fn look(&mut self) -> bool {
+        wakers::postponed(|| self.look_under_lock())
+    }
+
+    fn look_under_lock(&mut self) -> bool {
         let Some(mut state) = self.shortcut.state.try_lock() else { return true };
         self.has_hushed = self.is_in_flight(&state) && {
             self.shortcut.hush(&state, true);

@@ -10,6 +10,7 @@ use crate::descriptor::Access;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
 use crate::protocol::Slice;
+use crate::wakers::Holding;
 use crate::wire::fault;
 use crate::wire::frame::{self, DECLINED, Header, LENT, Table};
 
@@ -90,6 +91,7 @@ impl<'a> Writer<'a> {
     }
 
     async fn request(&mut self, slice: Slice) -> Result<()> {
+        let _holding = Holding::new();
         // If it was the transfer's own gate that closed, it has its error already.
         if let Some((mut from, mut to)) = slice.near_copy() {
             let open = from.enter() && to.enter();
@@ -104,6 +106,7 @@ impl<'a> Writer<'a> {
         let writes = slice.job.remote_access() == Access::Write;
         if writes {
             slice.place(&mut self.scatter);
+            self.lane.promote(&self.scatter).await;
         }
         let open = !slice.job.gate().is_closed() && self.scatter.enter();
         let prepared =
@@ -124,14 +127,14 @@ impl<'a> Writer<'a> {
         self.add_payload(way).await
     }
 
-    /// Chooses the leased scatter's way, and lends it or brings it to the host. This comes before the
+    /// Chooses the leased scatter's way, and lends it or stages it. This comes before the
     /// frame begins, so that a failure is an ordinary one.
     async fn prepare(&mut self, declined: bool) -> Result<Way> {
         let len = self.scatter.remaining();
         let lender = self.lane.channel.local().filter(|_| !declined);
         let loan = lender.and_then(|end| end.lend(&mut self.scatter, &mut self.buffer.bytes));
-        if self.scatter.accelerator().is_some() {
-            self.scatter = self.lane.on_host(std::mem::take(&mut self.scatter)).await?;
+        if self.scatter.needs_staging() {
+            self.scatter = self.lane.stage(std::mem::take(&mut self.scatter)).await?;
         }
         // Declined bytes were counted when they were lent.
         self.lane
@@ -164,6 +167,8 @@ impl<'a> Writer<'a> {
     }
 
     async fn add_from_memory(&mut self, header: Header) -> Result<Result<(), ErrorKind>> {
+        self.lane.promote(&self.scatter).await;
+        let _holding = Holding::new();
         if !self.scatter.enter() {
             self.scatter.clear();
             return Ok(Err(ErrorKind::Revoked));
@@ -210,6 +215,13 @@ impl<'a> Writer<'a> {
             self.buffer.bytes.extend_from_slice(&loan);
             return self.flush(false).await;
         }
+        let sent = self.add_scatter().await;
+        // A lane that has broken lets go at once, and not only when its reader has stopped too.
+        self.scatter.clear();
+        sent
+    }
+
+    async fn add_scatter(&mut self) -> Result<()> {
         let buffered = self.lane.channel.buffers(&self.scatter);
         while self.scatter.remaining() > 0 {
             if buffered {
@@ -221,7 +233,6 @@ impl<'a> Writer<'a> {
                 self.flush(!buffered).await?;
             }
         }
-        self.scatter.clear();
         Ok(())
     }
 

@@ -61,8 +61,13 @@ impl<'a> Borrower<'a> {
 
     /// Ends once this lane has let go of it.
     pub(in crate::transport) async fn forget(&mut self, number: u64) {
-        let known = self.origins.remove(&number);
-        let _ = self.blocking.spawn_blocking(move || drop(known)).await;
+        let (known, releaser) =
+            (self.origins.remove(&number), self.end.local.grants.releaser.clone());
+        let close = move || {
+            drop(known);
+            releaser.catch_up();
+        };
+        let _ = self.blocking.spawn_blocking(close).await;
     }
 
     /// False if the loan was withdrawn. Otherwise `end` must follow.
@@ -122,7 +127,10 @@ impl<'a> Borrower<'a> {
                 );
             }
         }
-        Ok(source.enter().then_some(Source::Mapped(source)))
+        // Opening the memory takes long enough for the lender to have given up.
+        let is_wanted =
+            self.in_use.get().is_some_and(|tag| !self.end.ring.their_loan(tag).is_over(tag));
+        Ok((is_wanted && source.enter()).then_some(Source::Mapped(source)))
     }
 
     async fn open(

@@ -1,7 +1,8 @@
 //! Lends leased bytes to the peer, and takes them back when their gate closes.
 //!
-//! A loan that the peer has not begun is withdrawn at once. One that it is copying gets a short time
-//! to end. After that it is seized, and the peer learns that its copy does not count.
+//! A loan that the peer has not begun is withdrawn at once. A copy that is running is waited for. If
+//! the peer's process is stopped or takes too long, the loan is seized, and the peer learns that its
+//! copy does not count.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -22,6 +23,7 @@ use crate::id::GrantId;
 use crate::limits;
 use crate::memory::{Memory, Scatter};
 use crate::sync::{Gate, Lease};
+use crate::wakers::{self, Holding};
 use crate::wire::codec;
 use crate::wire::frame::{self, Header, Kind};
 use crate::wire::origin::{ADDRESSES, Origin};
@@ -35,13 +37,13 @@ const ATTACHED_BLOCK: usize = 128 << 10;
 enum Duty {
     Loan {
         tag: u64,
-        bytes: Box<Scatter>,
+        bytes: Box<(Scatter, Holding)>,
     },
     /// A GPU allocation stays leased until the peer has closed it.
     Origin {
         number: u64,
         gate: Arc<Gate>,
-        lease: Option<Lease>,
+        lease: Option<(Lease, Holding)>,
     },
 }
 
@@ -114,7 +116,11 @@ impl Lender {
         }
         let (mut body, number) = (Vec::new(), self.next_serial());
         let (origin, gate) = (origin()?, Arc::clone(memory.gate()));
-        let lease = if let Origin::Ipc { .. } = origin { Some(gate.enter()?) } else { None };
+        let lease = if let Origin::Ipc { .. } = origin {
+            Some((gate.enter()?, Holding::new()))
+        } else {
+            None
+        };
         codec::encode(&origin, &mut body);
         self.duties.unbounded_send(Duty::Origin { number, gate, lease }).ok()?;
         origins.insert(key, number);
@@ -161,9 +167,10 @@ impl End {
         frame::encode_request(Kind::Loan, tag, groups, &mut frame);
         lender.slots.borrow_mut().insert(tag);
         self.ring.our_loan(tag).offer(tag);
-        let _ = lender
-            .duties
-            .unbounded_send(Duty::Loan { tag, bytes: Box::new(std::mem::take(bytes)) });
+        let _ = lender.duties.unbounded_send(Duty::Loan {
+            tag,
+            bytes: Box::new((std::mem::take(bytes), Holding::new())),
+        });
         Some(frame)
     }
 
@@ -171,7 +178,8 @@ impl End {
     fn name(&self, memory: &Memory, out: &mut Vec<u8>) -> Option<(u64, u64)> {
         let (lender, ring) = (&self.lender, &self.ring);
         match (memory.accelerator(), ring.can_lend(way::DIRECT)) {
-            (None, true) => Some((ADDRESSES, 0)),
+            // The borrower's processor would follow these addresses.
+            (None, true) => (!memory.may_fault()).then_some((ADDRESSES, 0)),
             (Some(accelerator), true) => {
                 let origin = || Some(Origin::Gpu { index: accelerator.gpu.index });
                 Some((lender.announce(memory, origin, out)?, 0))
@@ -231,9 +239,9 @@ impl End {
     }
 
     /// Holds the leases for as long as a copy from `bytes` could count.
-    async fn keep(&self, tag: u64, bytes: Box<Scatter>, ending: &CancellationToken) {
+    async fn keep(&self, tag: u64, bytes: Box<(Scatter, Holding)>, ending: &CancellationToken) {
         let (slot, heard) = (self.ring.our_loan(tag), &self.lender.heard);
-        let mut recalled = pin!(ending.run_until_cancelled(bytes.recalled()));
+        let mut recalled = pin!(ending.run_until_cancelled(bytes.0.recalled()));
         while !slot.is_over(tag) {
             tokio::select! {
                 biased;
@@ -243,13 +251,20 @@ impl End {
         }
         let mut due = None;
         while !slot.withdraw(tag) {
-            let is_late =
-                *due.get_or_insert_with(|| Instant::now() + limits::FENCE_DRAIN) < Instant::now();
-            let is_dead = ending.is_cancelled() && self.ring.is_peer_dead();
-            // A thread of this process cannot be frozen alone, and would read freed memory.
-            if is_dead || (is_late && !self.ring.is_within_process()) {
+            let now = Instant::now();
+            let is_late = *due.get_or_insert(now + limits::FENCE_DRAIN) < now;
+            let why = if ending.is_cancelled() && self.ring.is_peer_dead() {
+                Some("has died")
+            } else if self.ring.is_within_process() {
+                // A thread of this process cannot be frozen alone, and would read freed memory.
+                None
+            } else if self.ring.is_peer_stopped() {
+                Some("is stopped")
+            } else {
+                is_late.then_some("is late")
+            };
+            if let Some(why) = why {
                 if slot.seize() {
-                    let why = if is_dead { "has died" } else { "is late" };
                     tracing::debug!("a copy will not count, since the peer {why}");
                 }
                 break;
@@ -258,6 +273,7 @@ impl End {
             }
         }
         self.lender.slots.borrow_mut().remove(tag as usize % limits::OPEN_LOANS);
+        wakers::postponed(|| drop(bytes));
     }
 }
 

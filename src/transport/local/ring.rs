@@ -155,6 +155,14 @@ impl Ring {
         self.can_pull(way::ATTACH) && self.attach(&Scatter::default(), &[]).is_err_and(has_gone)
     }
 
+    /// True only if /proc shows that a signal or a debugger has stopped its process.
+    pub(super) fn is_peer_stopped(&self) -> bool {
+        let line = std::fs::read(format!("/proc/{}/stat", self.pid)).unwrap_or_default();
+        // The state follows the program's name, which is in brackets and may hold anything.
+        let after_name = line.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+        matches!(after_name, [b' ', b'T' | b't', ..])
+    }
+
     /// A tag's low byte is its slot.
     pub(super) fn our_loan(&self, tag: u64) -> &LoanSlot {
         &self.ours().loans[tag as usize % limits::OPEN_LOANS]

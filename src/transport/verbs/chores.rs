@@ -9,6 +9,7 @@ use futures::{FutureExt, StreamExt};
 use tokio::runtime::Handle;
 
 use super::pools::Pools;
+use crate::wakers;
 
 /// Queue pairs, holds and slices bound what is in it.
 pub(super) struct Chores<T> {
@@ -49,7 +50,7 @@ impl<T: Send + 'static> Chores<T> {
     /// Runs it on a thread of `pool`. It runs to its end even if the link is gone by then.
     pub(super) fn run_on(&self, pool: &Handle, call: impl FnOnce() -> T + Send + 'static) {
         let sender = self.sender();
-        pool.spawn_blocking(move || drop(sender.unbounded_send(call())));
+        pool.spawn_blocking(move || drop(sender.unbounded_send(wakers::postponed(call))));
     }
 
     pub(super) fn wait(&self, future: impl Future<Output = Option<T>> + 'static) {

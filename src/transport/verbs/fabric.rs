@@ -83,15 +83,16 @@ impl Fabric {
             }
             devices.push(device);
         }
-        if devices[0].context.is_unsafe_to_fork() {
+        if let Err(error) = devices[0].context.protect_from_forks() {
             tracing::warn!(
-                "this kernel does not keep RDMA memory safe across fork: set RDMAV_FORK_SAFE=1 if the process forks"
+                %error,
+                "this kernel does not keep RDMA memory safe across fork, and another library has registered memory first: set RDMAV_FORK_SAFE=1 if the process forks"
             );
         }
         let pools = Pools::new()?;
         let page = || {
             let mut page = Memory::allocate(grants, PROBE_BYTES.into())?;
-            pinning::pin(&devices, config, &pools, &mut page).map(|()| page)
+            pinning::pin(&devices, config, &mut page).map(|()| page)
         };
         let (probe, sink, staging) = (page()?, page()?, Staging::default());
         Ok(Arc::new(Self {
@@ -116,7 +117,7 @@ impl Fabric {
 
     /// Registers the memory with every device. After an error, it keeps that as its reason.
     pub(crate) fn pin(&self, memory: &mut Memory) -> Result<()> {
-        pinning::pin(&self.devices, &self.config, &self.pools, memory)
+        pinning::pin(&self.devices, &self.config, memory)
     }
 
     /// A rail must be found dead before the link is.

@@ -87,10 +87,38 @@ pub(super) struct Flight {
     pub(super) parcel: Parcel,
 }
 
+/// The bytes that a chain must end by reading: the last that it wrote to each of the peer's devices.
+///
+/// The peer's NIC acknowledges a WRITE before the bytes reach memory. A READ cannot pass them, but PCIe
+/// orders it only behind the writes that take its own path.
+#[derive(Default)]
+pub(super) struct Flushes(Vec<(Option<u32>, Span)>);
+
+impl Flushes {
+    /// How many READs the chain needs if it also writes to `device`.
+    fn count_with(&self, device: Option<u32>) -> usize {
+        self.0.iter().filter(|(its, _)| *its != device).count() + 1
+    }
+
+    /// Ends a run of requests that wrote to `device`.
+    fn note(&mut self, device: Option<u32>, chain: &mut Chain) {
+        if let Some(last) = chain.last_remote_byte() {
+            self.0.retain(|(its, _)| *its != device);
+            self.0.push((device, last));
+        }
+        chain.end_request();
+    }
+
+    pub(super) fn drain(&mut self) -> impl Iterator<Item = Span> {
+        self.0.drain(..).map(|(_, last)| last)
+    }
+}
+
 /// How one queue pair cuts work into requests and chains.
 pub(super) struct Rules {
     pub(super) local_nic: usize,
     pub(super) remote_nic: usize,
+    /// Of one chain, with its flushes.
     pub(super) requests: usize,
     pub(super) chain_bytes: u64,
     /// A block is cut into pieces of this length, until at most `uncut_bytes` are left.
@@ -119,7 +147,8 @@ impl Flight {
                 .fold(0, |far, keys| far | keys.local.far),
             far_holds().fold(0, |far, hold| far | hold.map.far),
         );
-        let rest = parcel.slice.cut;
+        let (rest, mut parcel) = (parcel.slice.cut, parcel);
+        parcel.slice.was_posted = true;
         Ok(Box::new(Self {
             near_leases,
             far_leases,
@@ -146,6 +175,11 @@ impl Flight {
             self.recalled_for = (self.recalled_for + u32::from(counts)).max(1);
         }
         self.recalled_for
+    }
+
+    /// For a queue pair that could not be destroyed.
+    pub(super) fn break_gates(&self) {
+        self.near_leases.iter().for_each(|lease| lease.gate().mark_broken());
     }
 
     /// Call it once the queue pair is destroyed.
@@ -175,29 +209,31 @@ impl Flight {
         )
     }
 
-    /// Adds requests until the chain is full, and counts their `bytes`. Gives the last byte that
-    /// they reach at the peer, and whether there is no more to post.
+    /// Adds requests until the chain is full, and counts their `bytes`. True if there is no more to post.
     pub(super) fn add_to(
         &mut self,
         chain: &mut Chain,
+        flushes: &mut Flushes,
         rules: &Rules,
         bytes: &mut u64,
-    ) -> (Option<Span>, bool) {
+    ) -> bool {
         if self.recalled_for > 0 || self.parcel.is_unwanted() {
-            return (None, true);
+            return true;
         }
         chain.end_request();
         let (plan, writes, budget) =
             (&self.parcel.slice.job.plan, self.writes(), rules.chain_bytes - *bytes);
         let (loan, position) = (self.parcel.loan.as_ref(), self.bytes() - self.rest.bytes());
-        let mut room = budget;
+        let (mut room, mut most_requests) = (budget, rules.requests - flushes.0.len());
+        // The peer's device that the latest requests write to.
+        let mut written = None;
         // Looking a segment up costs more than a block does, so the last ones are kept.
         let (mut tables, mut near, mut far) = (None, Segment::default(), Segment::default());
         'chain: for group in self.rest.groups(plan.list()) {
             if tables.replace((group.region, group.grant)) != Some((group.region, group.grant)) {
                 (near, far) = Default::default();
             }
-            let on_device = plan.region(group.region).accelerator().is_some();
+            let may_inline = plan.region(group.region).is_plain();
             for ((mut here, mut left), (there, _)) in group.local().zip(group.remote()) {
                 let mut there = if loan.is_some() { position + (budget - room) } else { there };
                 while left > 0 {
@@ -214,6 +250,13 @@ impl Flight {
                             break 'chain;
                         };
                         far = segment;
+                        if writes && written != Some(hold.map.gpu) {
+                            written
+                                .replace(hold.map.gpu)
+                                .inspect(|&last| flushes.note(last, chain));
+                            most_requests =
+                                rules.requests.saturating_sub(flushes.count_with(hold.map.gpu));
+                        }
                     }
                     let piece = if left <= rules.uncut_bytes { left } else { rules.piece_bytes };
                     let len = piece.min(near.end - here).min(far.end - there).min(room);
@@ -222,12 +265,12 @@ impl Flight {
                     if len == 0 {
                         break 'chain;
                     } else if !chain.join(local, remote, len as u32, rules.piece_bytes) {
-                        if chain.len() == rules.requests {
+                        if chain.len() >= most_requests {
                             break 'chain;
                         }
                         chain.push(writes, local, remote, len as u32);
                     }
-                    if on_device {
+                    if !may_inline {
                         chain.forbid_inline();
                     }
                     (here, there, left, room) = (here + len, there + len, left - len, room - len);
@@ -236,6 +279,7 @@ impl Flight {
         }
         *bytes += budget - room;
         self.rest.skip(plan.list(), budget - room);
-        (chain.last_remote_byte(), self.rest.bytes() == 0 || self.out_of_bounds)
+        written.inspect(|&last| flushes.note(last, chain));
+        self.rest.bytes() == 0 || self.out_of_bounds
     }
 }

@@ -157,7 +157,12 @@ impl Holds {
             Err(error) if error.kind() == ErrorKind::LimitExceeded => {
                 desk.unrouted.extend(waiting.into_iter().map(|parcel| parcel.bar(error.clone())));
             }
-            Err(error) => waiting.into_iter().for_each(|parcel| parcel.finish(Err(error.clone()))),
+            Err(error) => {
+                for parcel in waiting {
+                    let refusal = parcel.slice.refused_on_arrival(error.clone());
+                    parcel.finish(Err(refusal));
+                }
+            }
         }
         Ok(())
     }

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 
 use super::chores::Chores;
 use super::fabric::Fabric;
-use super::failed;
-use super::ffi::{Completion, CompletionQueue, Depths, QueuePair, Span};
+use super::ffi::{Completion, CompletionQueue, Depths, QueuePair, Span, Survival};
 use super::target::News;
+use super::{failed, undestroyed};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::wire::fault::Fault;
@@ -25,11 +26,11 @@ enum Stage {
     },
     Open(Guest),
     /// Cancelled once it is destroyed.
-    Closing(CancellationToken),
+    Closing(CancellationToken, Survival),
 }
 
 pub(super) struct Guest {
-    _pair: QueuePair,
+    pair: QueuePair,
     _sweep: Sweep,
 }
 
@@ -52,7 +53,7 @@ fn open(fabric: &Fabric, nic: usize, peer: &Endpoint) -> Result<(Guest, Endpoint
     let pair = pair.map_err(|error| failed("cannot make a queue pair", &error))?;
     let end = fabric.end(nic, &pair, device.context.capabilities.reads_served, peer.gid)?;
     fabric.connect(&pair, &end, peer, true)?;
-    Ok((Guest { _pair: pair, _sweep }, end.endpoint))
+    Ok((Guest { pair, _sweep }, end.endpoint))
 }
 
 impl Hosted {
@@ -117,36 +118,43 @@ impl Hosted {
         let next = match stage {
             Stage::Opening { .. } => Stage::Opening { wanted: false },
             Stage::Open(pair) => {
-                let gone = CancellationToken::new();
+                let (gone, survival) = (CancellationToken::new(), pair.pair.survival());
                 let in_order = (pair, gone.clone().drop_guard());
                 chores.destroy(move || {
                     drop(in_order);
                     News::Destroyed(id)
                 });
-                Stage::Closing(gone)
+                Stage::Closing(gone, survival)
             }
             closing => closing,
         };
         self.0.insert(id, next);
     }
 
-    pub(super) fn destroyed(&mut self, id: u64) -> ToInitiator {
+    /// An error ends the link. The queue pair then stays listed, so that every later `cut_off` fails.
+    pub(super) fn destroyed(&mut self, id: u64) -> Result<ToInitiator> {
+        if matches!(self.0.get(&id), Some(Stage::Closing(_, survival)) if survival.has_survived()) {
+            return Err(undestroyed());
+        }
         self.0.remove(&id);
-        ToInitiator::Closed { pair: id, fault: None }
+        Ok(ToInitiator::Closed { pair: id, fault: None })
     }
 
-    /// When the future ends, nothing that the peer posts on a queue pair it knows of can land.
-    pub(super) fn cut_off(&mut self, chores: &Chores<News>) -> impl Future<Output = ()> + use<> {
+    /// If the future gives true, nothing that the peer posts on a queue pair it knows of can land.
+    pub(super) fn cut_off(&mut self, chores: &Chores<News>) -> impl Future<Output = bool> + use<> {
         let open = self.0.iter().filter(|(_, stage)| matches!(stage, Stage::Open(_)));
         open.map(|(&id, _)| id)
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|id| self.close(id, chores));
         let closing = self.0.values().filter_map(|stage| match stage {
-            Stage::Closing(gone) => Some(gone.clone().cancelled_owned()),
+            Stage::Closing(gone, survival) => {
+                let survival = survival.clone();
+                Some(gone.clone().cancelled_owned().map(move |()| survival.has_survived()))
+            }
             _ => None,
         });
         let all = futures::future::join_all(closing);
-        async { _ = all.await }
+        async { !all.await.contains(&true) }
     }
 }

@@ -14,7 +14,9 @@ use super::holds::Holds;
 use super::pairs::Pairs;
 use super::pipe::{Common, Pipe, Unconnected};
 use super::rails::LONGEST_REST;
+use super::undestroyed;
 use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
 use crate::protocol::{Event, Ledger, Slice};
 use crate::sync::Gate;
 use crate::wire::rdma::{NicCard, ToInitiator, ToTarget};
@@ -30,6 +32,8 @@ pub(super) enum News {
     Probed(u64),
     Broken(u64, Error),
     Destroyed(u64, Vec<Flight>),
+    /// The device has refused to destroy a queue pair that had slices.
+    Survived,
     /// A slice that was stopped half-way, and has drained.
     Stopped(Box<Parcel>),
     Drained(u64),
@@ -70,6 +74,8 @@ pub(super) struct Initiator {
     /// Every parcel holds a lease on it.
     gate: Arc<Gate>,
     next_tick: Option<Instant>,
+    /// When the queue pairs that still carry a failed transfer are destroyed.
+    next_cut: Option<Instant>,
     posted_since_tick: bool,
     common: Arc<Common>,
     fabric: Arc<Fabric>,
@@ -95,6 +101,7 @@ impl Initiator {
             has_lanes,
             gate: Gate::new(),
             next_tick: None,
+            next_cut: None,
             posted_since_tick: false,
             common,
             fabric,
@@ -169,17 +176,27 @@ impl Initiator {
     }
 
     pub(super) fn wake_at(&self) -> Option<Instant> {
-        self.next_tick
+        self.next_tick.into_iter().chain(self.next_cut).min()
+    }
+
+    pub(super) fn abandon_ended(&mut self, now: Instant) {
+        self.next_cut.get_or_insert(now + limits::URGENT_DRAIN);
     }
 
     /// Does all that has become possible or due. An error ends the link.
     pub(super) fn advance(&mut self, now: Instant) -> Result<()> {
         match self.start {
-            Start::NotYet if self.desk.unrouted.is_empty() => return Ok(()),
+            Start::NotYet if self.desk.unrouted.is_empty() => {
+                self.next_cut = None;
+                return Ok(());
+            }
             Start::NotYet => self.begin(now),
             _ => {}
         }
-        self.desk.chores.take().into_iter().for_each(|news| self.take_news(news, now));
+        self.desk.chores.take().into_iter().try_for_each(|news| self.take_news(news, now))?;
+        if self.next_cut.take_if(|due| *due <= now).is_some() {
+            self.pairs.cut_unwanted(&mut self.desk);
+        }
         if self.next_tick.take_if(|due| *due <= now).is_some() {
             self.tick(now);
         }
@@ -210,7 +227,7 @@ impl Initiator {
         self.has_lanes && self.start == Start::Settled
     }
 
-    fn take_news(&mut self, news: News, now: Instant) {
+    fn take_news(&mut self, news: News, now: Instant) -> Result<()> {
         let desk = &mut self.desk;
         match news {
             News::Created(id, made) => self.pairs.created(id, made, desk, now),
@@ -220,7 +237,9 @@ impl Initiator {
             News::Destroyed(id, flights) => self.pairs.destroyed(id, flights, desk),
             News::Stopped(parcel) => desk.unrouted.push_back(*parcel),
             News::Drained(hold) => self.holds.release(hold, desk),
+            News::Survived => return Err(undestroyed()),
         }
+        Ok(())
     }
 
     fn no_rail(&self) -> Error {
@@ -255,6 +274,10 @@ impl Initiator {
         }
         self.posted_since_tick = false;
         let moved = self.pairs.tick(&mut self.desk, now);
+        // A cancel tells the actor before it closes the gate, so the first cut may have come too soon.
+        if self.pairs.carries_unwanted() {
+            self.abandon_ended(now);
+        }
         self.holds.tick(now);
         self.starved.extract_if(.., |parcel| parcel.is_unwanted()).for_each(Parcel::give_up);
         self.ticks_starved =

@@ -11,12 +11,15 @@ use super::target::Target;
 use crate::error::Result;
 use crate::limits;
 use crate::protocol::{Ledger, Protocol, Shape, Slice};
+use crate::wakers::Holding;
 use crate::wire::control::Control;
 use crate::wire::rdma::NicCard;
 
 pub(crate) struct Link {
     initiator: Initiator,
     target: Target,
+    /// Last, since both of the others keep leases.
+    holding: Holding,
 }
 
 impl Link {
@@ -31,6 +34,7 @@ impl Link {
         Self {
             initiator: Initiator::new(Arc::clone(fabric), Arc::clone(ledger), nics, has_lanes),
             target: Target::new(Arc::clone(fabric), Arc::clone(ledger), blocking.clone()),
+            holding: Holding::new(),
         }
     }
 
@@ -53,8 +57,17 @@ impl Link {
         self.initiator.begin(now);
     }
 
+    pub(crate) fn has_rail(&self) -> bool {
+        self.initiator.has_rail()
+    }
+
     pub(crate) fn is_in_use(&self) -> bool {
-        self.initiator.has_rail() || self.target.is_in_use()
+        self.has_rail() || self.target.is_in_use()
+    }
+
+    /// Stops the slices of transfers that have failed, soon and without the peer.
+    pub(crate) fn abandon_ended(&mut self, now: Instant) {
+        self.initiator.abandon_ended(now);
     }
 
     pub(crate) fn report(&mut self, protocol: &mut Protocol, now: Instant) {
@@ -103,7 +116,7 @@ impl Link {
         control: &mut Vec<Control>,
         now: Instant,
     ) -> Result<impl Iterator<Item = Slice>> {
-        self.target.advance(now);
+        self.target.advance(now)?;
         self.initiator.advance(now)?;
         control.extend(self.target.said.drain(..).map(Control::ToInitiator));
         control.extend(self.initiator.desk.said.drain(..).map(Control::ToTarget));
@@ -113,5 +126,6 @@ impl Link {
     /// When the future ends, the link touches no memory and sends no event.
     pub(crate) async fn stop(self) {
         futures::join!(self.initiator.stop(), self.target.stop());
+        drop(self.holding);
     }
 }

@@ -10,8 +10,9 @@
 //! ```
 //!
 //! **A lease lasts while a device may touch the memory**, and so it can wait for the peer. When its
-//! gate closes, the requests get a short time to drain. After that their queue pair is destroyed,
-//! which needs nothing from the peer, and the slices of bystanders go again.
+//! gate closes, the requests get a short time to drain, or only a moment if the gate is urgent. After
+//! that their queue pair is destroyed, which needs nothing from the peer, and the slices of bystanders
+//! go again. If the device refuses to destroy it, the gates are marked as broken and the link ends.
 
 mod chores;
 mod completions;
@@ -42,6 +43,11 @@ pub(crate) use link::Link;
 pub(crate) use survey::{Port, probe, survey};
 
 use crate::error::{Error, ErrorKind};
+
+/// Ends a link. Transfers whose memory the device can still reach report `FenceFailed` instead.
+fn undestroyed() -> Error {
+    Error::new(ErrorKind::ConnectionLost, "an RDMA queue pair could not be destroyed")
+}
 
 /// The error of a verbs call. Queues and registrations both count as locked memory.
 fn failed(doing: impl std::fmt::Display, error: &io::Error) -> Error {

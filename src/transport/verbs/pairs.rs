@@ -164,6 +164,21 @@ impl Pairs {
         self.live().for_each(|live| _ = live.pipe.sweep(false, None));
     }
 
+    pub(super) fn carries_unwanted(&mut self) -> bool {
+        self.live().any(|live| live.pipe.carries_unwanted())
+    }
+
+    /// Closes the queue pairs on which a slice of a transfer that has ended is still running.
+    pub(super) fn cut_unwanted(&mut self, desk: &mut Desk) {
+        self.stop_recalled();
+        let is_guilty =
+            |pair: &Pair| matches!(&pair.stage, Stage::Live(live) if live.pipe.carries_unwanted());
+        let guilty = self.pairs.iter().filter(|(_, pair)| is_guilty(pair));
+        for id in guilty.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.close(id, None, desk);
+        }
+    }
+
     /// Lets resting rails be tried again, each after at most `longest`.
     pub(super) fn wake_rails(&mut self, longest: Duration, now: Instant) {
         self.rails.iter_mut().for_each(|rail| rail.wake(longest, now));
@@ -363,7 +378,9 @@ impl Pairs {
             }
             Stage::Asking(made) => discard(id, made, desk),
             Stage::Live(Live { pipe, .. }) => {
-                desk.chores.destroy(move || News::Destroyed(id, pipe.shut()))
+                let shut =
+                    move || pipe.shut().map_or(News::Survived, |left| News::Destroyed(id, left));
+                desk.chores.destroy(shut)
             }
         }
         if !peer_closed {

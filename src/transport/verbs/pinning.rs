@@ -1,14 +1,10 @@
 //! Registers a region with every device, and finds out which of them are near it.
 #![allow(unsafe_code)]
 
-use std::any::Any;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
-
 use super::ffi::MemoryRegion;
-use super::pools::Pools;
 use super::{Device, failed, nearness};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
@@ -16,29 +12,15 @@ use crate::limits;
 use crate::memory::{Keys, Memory, Pins};
 use crate::wire::keys::KeyMap;
 
-struct Registrations {
-    _regions: Vec<MemoryRegion>,
-    pool: Handle,
-}
-
-impl Pins for Registrations {
-    /// Unpinning gigabytes takes seconds, and a link may well be a region's last owner.
-    fn drop_before(self: Box<Self>, bytes: Box<dyn Any + Send>) {
-        let (pool, in_order) = (self.pool.clone(), (self, bytes));
-        if crate::threads::is_on_shared_thread() {
-            pool.spawn_blocking(move || drop(in_order));
-        }
+impl Pins for Vec<MemoryRegion> {
+    fn unpin(self: Box<Self>) -> bool {
+        self.into_iter().filter_map(|region| region.deregister().err()).count() == 0
     }
 }
 
-pub(super) fn pin(
-    devices: &[Arc<Device>],
-    config: &Config,
-    pools: &Pools,
-    memory: &mut Memory,
-) -> Result<()> {
-    let pins = |_regions| Box::new(Registrations { _regions, pool: pools.general.clone() }) as _;
-    memory.set_keys(register(devices, config, memory).map(|(keys, regions)| (keys, pins(regions))));
+pub(super) fn pin(devices: &[Arc<Device>], config: &Config, memory: &mut Memory) -> Result<()> {
+    let registered = register(devices, config, memory);
+    memory.set_keys(registered.map(|(keys, regions)| (keys, Box::new(regions) as _)));
     memory.keys().map(drop)
 }
 
@@ -116,6 +98,7 @@ fn register(
     };
     local.far = far.into_iter().enumerate().map(|(nic, far)| u16::from(far) << nic).sum();
     remote.far = local.far;
+    remote.gpu = memory.accelerator().map(|accelerator| accelerator.gpu.index);
     Ok((Keys { local, remote }, pins))
 }
 

@@ -11,14 +11,14 @@ use futures::channel::mpsc::UnboundedSender;
 use super::completions::Seat;
 use super::fabric::{End, Fabric, PROBE_BYTES};
 use super::failed;
-use super::ffi::{Chain, Depths, QueuePair, Span};
-use super::flight::{Flight, Rules};
+use super::ffi::{Chain, Depths, QueuePair, Span, Survival};
+use super::flight::{Flight, Flushes, Rules};
 use super::initiator::News;
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits;
 use crate::protocol::Ledger;
 use crate::sync::{Cost, Pipeline, SendQueue};
 use crate::wire::rdma::{Endpoint, Gid};
+use crate::{limits, wakers};
 
 /// A completion comes at least this often, which is how a slow rail is told from a dead one.
 const CHAIN_BYTES: u64 = 2 << 20;
@@ -53,6 +53,8 @@ pub(super) struct Unconnected {
 pub(super) struct Pipe {
     id: u64,
     pipeline: Pipeline<Sender>,
+    survival: Survival,
+    fabric: Arc<Fabric>,
     /// The bytes of its unfinished slices.
     backlog: AtomicU64,
     rail_bytes: Arc<AtomicU64>,
@@ -64,11 +66,10 @@ struct Sender {
     seat: Seat,
     chain: Chain,
     rules: Rules,
-    /// What the chain must end by reading.
-    flush: Option<(Span, u32)>,
+    flushes: Flushes,
     blank: Span,
+    /// Like `blank`, it is in a page of the pipe's fabric.
     sink: Span,
-    _pages: Arc<Fabric>,
 }
 
 impl Unconnected {
@@ -124,8 +125,7 @@ impl Unconnected {
         let rules = Rules {
             local_nic: nic,
             remote_nic,
-            // One is kept for the flush.
-            requests: per_post - 1,
+            requests: per_post,
             chain_bytes: CHAIN_BYTES,
             piece_bytes,
             uncut_bytes: (piece_bytes + config.rdma_fragment_limit).min(most),
@@ -136,11 +136,13 @@ impl Unconnected {
         let (blank, sink) = fabric.own_pages(nic);
         Ok(Arc::new_cyclic(|pipe| {
             seat.occupy(pipe);
-            let sender =
-                Sender { pair, seat, chain, rules, flush: None, blank, sink, _pages: fabric };
+            let (survival, flushes) = (pair.survival(), Flushes::default());
+            let sender = Sender { pair, seat, chain, rules, flushes, blank, sink };
             Pipe {
                 id,
                 pipeline: Pipeline::new(sender, threshold),
+                survival,
+                fabric,
                 backlog: AtomicU64::new(0),
                 rail_bytes,
                 common,
@@ -156,14 +158,12 @@ impl SendQueue for Sender {
     fn add(&mut self, work: &mut Work, bytes: &mut u64) -> bool {
         match work {
             Work::Slice(flight) => {
-                let (last, finished) = flight.add_to(&mut self.chain, &self.rules, bytes);
-                self.flush = last.filter(|_| flight.writes()).map(|last| (last, 1)).or(self.flush);
-                finished
+                flight.add_to(&mut self.chain, &mut self.flushes, &self.rules, bytes)
             }
             // A probe has the queue pair to itself.
             Work::Probe(page) => {
                 self.chain.push(true, self.blank, *page, PROBE_BYTES);
-                self.flush = Some((*page, PROBE_BYTES));
+                self.chain.push(false, self.sink, *page, PROBE_BYTES);
                 *bytes += u64::from(PROBE_BYTES);
                 true
             }
@@ -171,11 +171,7 @@ impl SendQueue for Sender {
     }
 
     fn post(&mut self, serial: u64) -> io::Result<usize> {
-        // The peer's NIC acknowledges a WRITE before the bytes reach memory, and with relaxed
-        // ordering nothing else waits for them. A READ behind them does.
-        if let Some((written, len)) = self.flush.take() {
-            self.chain.push(false, self.sink, written, len);
-        }
+        self.flushes.drain().for_each(|written| self.chain.push(false, self.sink, written, 1));
         let requests = self.chain.len();
         // SAFETY: each local span is in one of the fabric's pages, or in a region that a flight in
         // the pipeline keeps alive and has leased.
@@ -233,6 +229,16 @@ impl Pipe {
         longest
     }
 
+    pub(super) fn carries_unwanted(&self) -> bool {
+        let mut found = false;
+        let look = |work: &mut Work| {
+            found |= matches!(work, Work::Slice(flight) if flight.parcel.is_unwanted());
+            false
+        };
+        self.pipeline.sweep(look, &mut Vec::new());
+        found
+    }
+
     /// Posts no more. The actor hears the first reason.
     pub(super) fn fail(&self, reason: impl FnOnce() -> String) {
         if self.pipeline.fail() {
@@ -240,15 +246,22 @@ impl Pipe {
         }
     }
 
-    /// Destroys the queue pair, which is slow, and gives its unfinished slices.
-    pub(super) fn shut(&self) -> Vec<Flight> {
+    /// Destroys the queue pair, which is slow, and gives its unfinished slices. `None` if the device
+    /// has refused, and may go on with them.
+    pub(super) fn shut(&self) -> Option<Vec<Flight>> {
         let slices = self.pipeline.shut().into_iter().filter_map(|work| match work {
             Work::Slice(flight) => Some(*flight),
             Work::Probe(_) => None,
         });
         let mut flights: Vec<Flight> = slices.collect();
+        if self.survival.has_survived() {
+            flights.iter().for_each(Flight::break_gates);
+            // The device may also still write to the fabric's own pages.
+            std::mem::forget(Arc::clone(&self.fabric));
+            return None;
+        }
         flights.iter_mut().for_each(Flight::leave_local_memory);
-        flights
+        Some(flights)
     }
 
     fn report(&self, reason: String) {
@@ -264,12 +277,14 @@ impl Pipe {
         if let Err(error) = posted {
             self.report(format!("cannot post: {error}"));
         }
-        for work in done.drain(..) {
-            match work {
-                Work::Probe(_) => self.tell(News::Probed(self.id)),
-                Work::Slice(flight) => self.land(*flight),
+        wakers::postponed(|| {
+            for work in done.drain(..) {
+                match work {
+                    Work::Probe(_) => self.tell(News::Probed(self.id)),
+                    Work::Slice(flight) => self.land(*flight),
+                }
             }
-        }
+        });
     }
 
     fn land(&self, flight: Flight) {

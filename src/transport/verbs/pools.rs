@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::threads::Detaching;
 
 pub(super) struct Pools {
-    /// Opens queue pairs, which can wait seconds for a neighbour, and unpins memory.
+    /// Opens queue pairs, which can wait seconds for a neighbour.
     pub(super) general: Handle,
     /// Only destroys queue pairs, so that a fence waits behind nothing else.
     pub(super) fences: Handle,

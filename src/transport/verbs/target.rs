@@ -4,7 +4,10 @@
 //! it has not done so in time, its queue pairs are destroyed. It learns of new ones only after the
 //! recall, so it never uses a recalled key on those.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
+use std::pin::pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
@@ -12,6 +15,7 @@ use std::time::Instant;
 
 use futures::channel::oneshot;
 use futures::future::{Either, select};
+use slab::Slab;
 
 use super::chores::Chores;
 use super::fabric::Fabric;
@@ -35,6 +39,8 @@ pub(super) enum News {
     Destroyed(u64),
     Staged(u64, Result<(KeyMap, Staged)>),
     Recalled(u64),
+    /// The fence of a recalled hold is urgent, and has waited long enough.
+    Overdue(u64),
 }
 
 pub(super) struct Target {
@@ -45,6 +51,8 @@ pub(super) struct Target {
     loans: HashMap<u64, u64>,
     /// In the order in which they fall due.
     recalled: VecDeque<(Instant, u64)>,
+    /// Claims that end as soon as the peer's queue pairs are destroyed.
+    ending: Rc<RefCell<Slab<Vec<Claim>>>>,
     chores: Chores<News>,
     pub(super) said: Vec<ToInitiator>,
     /// The peer has shown that it is taking our bytes.
@@ -68,7 +76,20 @@ struct Claim {
     leases: Vec<Lease>,
     /// Keeps the memory registered, so that its keys are not given to other memory meanwhile.
     _entry: Arc<Entry>,
-    _watching: oneshot::Sender<()>,
+    /// Dropping it ends the wait on its gates.
+    watching: oneshot::Sender<()>,
+}
+
+impl Claim {
+    fn watch_again(&mut self) -> oneshot::Receiver<()> {
+        let released;
+        (self.watching, released) = oneshot::channel();
+        released
+    }
+    /// For a peer that could not be cut off, and so keeps the use of the keys.
+    fn break_gates(&self) {
+        self.leases.iter().for_each(|lease| lease.gate().mark_broken());
+    }
 }
 
 impl Target {
@@ -77,12 +98,13 @@ impl Target {
         ledger: Arc<Ledger>,
         blocking: tokio::runtime::Handle,
     ) -> Self {
-        let (hosted, holds, loans, recalled, said, has_served) = Default::default();
+        let (hosted, holds, loans, recalled, ending, said, has_served) = Default::default();
         Self {
             hosted,
             holds,
             loans,
             recalled,
+            ending,
             chores: Chores::new(&fabric.pools),
             said,
             has_served,
@@ -149,6 +171,7 @@ impl Target {
         let entry =
             self.fabric.grants.get([grant].into_iter()).and_then(|mut entries| entries.pop());
         let entry = entry.ok_or_else(|| fault::refused(ErrorKind::Revoked))?;
+        entry.check_ready().map_err(fault::refused)?;
         let mut gates = vec![Arc::clone(&entry.gate)];
         gates.extend(entry.range().map(|(memory, _)| Arc::clone(memory.gate())));
         let terms = match entry.range().map(|(memory, start)| (memory.keys(), start)) {
@@ -174,12 +197,12 @@ impl Target {
         let leases: Option<Vec<Lease>> = gates.iter().map(Gate::enter).collect();
         let mut leases = leases.ok_or_else(|| fault::refused(ErrorKind::Revoked))?;
         leases.retain(|_| has_keys);
-        let (_watching, released) = oneshot::channel();
+        let (watching, released) = oneshot::channel();
         let first = select(released, Gate::first_closed(gates.iter()));
         self.chores.wait(async move {
             matches!(first.await, Either::Right(_)).then_some(News::Recalled(hold))
         });
-        self.holds.insert(hold, Hold::InPlace(Some(Claim { leases, _entry, _watching })));
+        self.holds.insert(hold, Hold::InPlace(Some(Claim { leases, _entry, watching })));
         Ok(())
     }
 
@@ -223,13 +246,15 @@ impl Target {
         self.recalled.front().map(|&(due, _)| due)
     }
 
-    pub(super) fn advance(&mut self, now: Instant) {
+    /// An error ends the link.
+    pub(super) fn advance(&mut self, now: Instant) -> Result<()> {
+        let mut is_overdue = false;
         for news in self.chores.take() {
             match news {
                 News::Opened(id, opened) => {
                     self.said.extend(self.hosted.opened(id, opened, &self.chores))
                 }
-                News::Destroyed(id) => self.said.push(self.hosted.destroyed(id)),
+                News::Destroyed(id) => self.said.push(self.hosted.destroyed(id)?),
                 News::Staged(hold, staged) => {
                     let terms = staged.map(|(map, _buffer)| {
                         self.holds.insert(hold, Hold::Staged { _buffer });
@@ -242,16 +267,33 @@ impl Target {
                     if has_leases(&self.holds, hold) {
                         self.recalled
                             .push_back((now + self.fabric.config.rdma_drain_timeout, hold));
+                        self.watch_for_urgency(hold);
                     }
                 }
                 News::Recalled(_) => {}
+                News::Overdue(hold) => is_overdue |= has_leases(&self.holds, hold),
             }
         }
         while self.recalled.pop_front_if(|(_, hold)| !has_leases(&self.holds, *hold)).is_some() {}
         // A peer that is cut off already has nothing to drain.
-        if self.wake_at().is_some_and(|due| due <= now || !self.hosted.any_open()) {
+        if self.wake_at().is_some_and(|due| is_overdue || due <= now || !self.hosted.any_open()) {
             self.cut_off();
         }
+        Ok(())
+    }
+
+    fn watch_for_urgency(&mut self, hold: u64) {
+        let Some(Hold::InPlace(Some(claim))) = self.holds.get_mut(&hold) else { return };
+        let (urgent, released) =
+            (Gate::first_urgent(claim.leases.iter().map(Lease::gate)), claim.watch_again());
+        self.chores.wait(async move {
+            let overdue = pin!(async {
+                urgent.await;
+                tokio::time::sleep(limits::URGENT_DRAIN).await;
+            });
+            matches!(select(released, overdue).await, Either::Right(_))
+                .then_some(News::Overdue(hold))
+        });
     }
 
     fn cut_off(&mut self) {
@@ -265,19 +307,33 @@ impl Target {
                 Hold::InPlace(claim) => claim.take(),
                 _ => None,
             });
-        let (claims, fenced) = (claims.collect::<Vec<_>>(), self.hosted.cut_off(&self.chores));
+        let place = self.ending.borrow_mut().insert(claims.collect());
+        let (ending, fenced) = (Rc::clone(&self.ending), self.hosted.cut_off(&self.chores));
         self.chores.wait(async move {
-            fenced.await;
-            drop(claims);
+            // After a failure the link ends, and `stop` deals with them.
+            let _claims = fenced.await.then(|| ending.borrow_mut().remove(place));
             None
         });
     }
 
-    /// When the future ends, no byte of the peer's can land.
+    /// When the future ends, no byte of the peer's can land, except behind a gate that is broken.
     pub(super) fn stop(mut self) -> impl Future<Output = ()> + use<> {
         let fenced = self.hosted.cut_off(&self.chores);
         async move {
-            fenced.await;
+            if !fenced.await {
+                self.ending
+                    .borrow()
+                    .iter()
+                    .flat_map(|(_, claims)| claims)
+                    .for_each(Claim::break_gates);
+                for hold in self.holds.values() {
+                    if let Hold::InPlace(Some(claim)) = hold {
+                        claim.break_gates();
+                    }
+                }
+                // The peer may also still write to the fabric's probe page.
+                std::mem::forget(Arc::clone(&self.fabric));
+            }
             drop(self);
         }
     }

@@ -31,6 +31,7 @@ crate::scenarios![
 
 const LOAN: u8 = 6;
 const ORIGIN: u8 = 7;
+const ON_ARRIVAL: u8 = 4;
 const LENT: u8 = 1;
 const DECLINED: u8 = 2;
 const ATTACH: u64 = 1;
@@ -158,7 +159,7 @@ async fn revoke_withdraws_a_loan_and_seizes_one_that_is_stuck(path: Path) {
         );
         mock.slot(tag).fetch_or(has_begun.into(), SeqCst);
         let (bystander, _) = mock.borrow(&pair.descriptor).await;
-        grant.revoke().await;
+        grant.revoke().await.unwrap();
         assert_eq!([tag, bystander].map(|tag| mock.slot(tag).load(SeqCst)), [0, bystander << 1]);
     }
     let (tag, _) = mock.borrow(&pair.descriptor).await;
@@ -193,8 +194,8 @@ async fn a_loan_counts_only_while_it_stands(path: Path) {
     assert_holds(&pair.remote, &noise(2, LEN.into()));
     assert_eq!(mock.lend(&frames, true).await, (0, 0));
     assert_holds(&pair.remote, &source);
-    pair.grant.revoke().await;
-    assert_eq!(mock.lend(&frames, true).await, (1, 0));
+    pair.grant.revoke().await.unwrap();
+    assert_eq!(mock.lend(&frames, true).await, (1, ON_ARRIVAL));
 }
 
 async fn a_loan_that_cannot_be_pulled_is_declined(path: Path) {
@@ -296,7 +297,7 @@ async fn noise_in_the_shared_memory_reaches_nothing_else(path: Path) {
         }
         mock.ring.hang_up();
     }
-    middle.revoke().await;
+    middle.revoke().await.unwrap();
     let (found, before) = (contents(&pair.remote), noise(2, 3 * u64::from(LEN)));
     assert!(found[..len] == before[..len] && found[2 * len..] == before[2 * len..]);
     assert!(found[len..2 * len] != before[len..2 * len]);

@@ -29,7 +29,7 @@ fn lacks_a_disk(_: Path) -> Option<String> {
     (kind == libc::TMPFS_MAGIC).then(|| "needs a build folder that is not on tmpfs".into())
 }
 
-fn lacks_mounts(_: Path) -> Option<String> {
+pub fn lacks_mounts(_: Path) -> Option<String> {
     let mounts =
         Command::new("unshare").args(["--mount", "mount", "-t", "tmpfs", "none", "/tmp"]).output();
     (!mounts.is_ok_and(|output| output.status.success())).then(|| "needs root".into())

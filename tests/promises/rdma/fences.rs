@@ -12,12 +12,11 @@ crate::scenarios![
     a_killed_target_fails_transfers_that_have_its_keys on Verbs,
     a_frozen_writers_held_packets_cannot_land_after_revoke on Verbs if lacks_wires,
     a_frozen_receiver_cannot_hold_a_cancelled_send on Verbs if lacks_wires,
-    later_contents_of_a_failed_writes_source_never_leave on Verbs if lacks_wires,
     deregistering_stops_a_read_that_is_on_the_wire on Verbs if lacks_wires,
     a_forged_descriptor_gains_nothing on Verbs,
     a_message_of_tiny_blocks_arrives on Verbs,
     a_short_transfer_passes_a_burst on Verbs if lacks_wires,
-    a_slow_link_that_keeps_moving_is_not_dead on Verbs if lacks_wires,
+    a_throttled_rail_that_keeps_completing_is_not_dead on Verbs if lacks_wires,
 ];
 
 async fn with_keys(path: Path, len: u64) -> (Engine, Peer, Connection, Region, Descriptor) {
@@ -72,7 +71,7 @@ async fn a_frozen_writers_held_packets_cannot_land_after_revoke(path: Path) {
     wire.holding().await;
     writer.freeze();
 
-    grant.revoke().await;
+    grant.revoke().await.unwrap();
     region.copy_in(0, &noise(3, MIB)).unwrap();
     wire.release();
     assert_holds(&region, &noise(3, MIB));
@@ -99,17 +98,6 @@ async fn a_frozen_receiver_cannot_hold_a_cancelled_send(path: Path) {
         assert_holds(&pair.local, &noise(2, MIB));
     }
     assert_each_byte_from(&pair.local, &noise(1, MIB), &noise(2, MIB));
-}
-
-async fn later_contents_of_a_failed_writes_source_never_leave(path: Path) {
-    let len = 8 * MIB;
-    let pair = path.proxied_pair(len).await;
-    pair.proxy().hold(Flow::lanes(Flow::Up));
-    fails(pair.connection.write(pair.all()).timeout(SHORT).await, ErrorKind::TimedOut);
-    pair.local.copy_in(0, &noise(3, len)).unwrap();
-    pair.proxy().release();
-    pair.connection.read(pair.all()).await.unwrap();
-    assert_each_byte_from(&pair.local, &noise(2, len), &noise(1, len));
 }
 
 async fn deregistering_stops_a_read_that_is_on_the_wire(path: Path) {
@@ -181,7 +169,7 @@ async fn a_short_transfer_passes_a_burst(path: Path) {
 }
 
 /// Each transfer takes longer than every timeout, and so does the wait of the one behind it.
-async fn a_slow_link_that_keeps_moving_is_not_dead(path: Path) {
+async fn a_throttled_rail_that_keeps_completing_is_not_dead(path: Path) {
     let timeout = Duration::from_secs(2);
     let impatient = |far| {
         Wire::engine(path, &[0], far, |config| {

@@ -10,6 +10,7 @@ use crate::support::*;
 crate::scenarios![
     gpu_memory_is_registered_by_dma_buf_and_never_inlined on Verbs if lacks_spy,
     gpu_memory_that_cannot_be_registered_is_staged on Verbs if lacks_spy,
+    a_chain_is_flushed_once_for_each_device_that_it_wrote on Verbs if lacks_spy,
 ];
 
 const LEN: u64 = 256 * KIB;
@@ -39,6 +40,30 @@ async fn gpu_memory_is_registered_by_dma_buf_and_never_inlined(path: Path) {
     assert!(exchange(spy.engine(|_| {}), spy.engine(|_| {})).await > 2 * LEN);
     assert_eq!([spy.get("dma_bufs"), driver.get("synchronous")], [4, 4]);
     assert_eq!([spy.get("inlined"), driver.get("pinned")], [0, 0]);
+}
+
+async fn a_chain_is_flushed_once_for_each_device_that_it_wrote(path: Path) {
+    let spy = Spy::new(path);
+    // With two requests to a chain, a block and its flush fill one.
+    for (per_post, flushes) in [(64, 3), (2, 8)] {
+        let initiator = spy.engine(|config| config.rdma_requests_per_post = per_post);
+        let pair = Pair::new(initiator, spy.engine(|_| {}), KIB, false).await;
+        let on_gpus = [0, 1, 0].map(|gpu| pair.target.alloc_on_gpu(gpu, KIB).unwrap());
+        let regions: Vec<_> = on_gpus.iter().chain([&pair.remote]).collect();
+        let grants: Vec<_> =
+            regions.iter().map(|region| region.grant(.., Access::Write).unwrap()).collect();
+        let mut batch = Batch::new();
+        for at in [512, 0] {
+            grants
+                .iter()
+                .for_each(|grant| batch.push(&pair.local, at, &grant.descriptor(), at, 512));
+        }
+        pair.warm_up().await;
+        spy.set("reads", 0);
+        pair.connection.write(batch).await.unwrap();
+        assert_eq!(spy.get("reads"), flushes);
+        regions.iter().for_each(|region| assert_holds(region, &noise(1, KIB)));
+    }
 }
 
 async fn gpu_memory_that_cannot_be_registered_is_staged(path: Path) {

@@ -69,7 +69,7 @@ async fn keys_are_given_only_under_a_grant_and_recalled(path: Path) {
         only_segment(&ask(&mut mock, resolve(2, &key))),
         [200, region.as_ptr() as u64 + 100]
     );
-    grant.revoke().await;
+    grant.revoke().await.unwrap();
     assert_eq!(expect(&mut mock, "ToInitiator")["Recall"]["hold"], 2.into());
     assert_eq!(ask(&mut mock, resolve(3, &key))["Denied"]["fault"]["code"], 1.into());
 }

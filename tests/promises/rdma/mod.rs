@@ -5,3 +5,4 @@ pub mod fences;
 pub mod gpu;
 pub mod mock_peer;
 pub mod rails;
+pub mod stuck;

@@ -82,8 +82,12 @@ impl Path {
         self.transport == Transport::Verbs
     }
 
+    pub fn has_lanes(self) -> bool {
+        self.transports != [Transport::Verbs]
+    }
+
     pub fn sockets_of_a_link(self) -> usize {
-        if self.is_rdma() { 1 } else { 1 + LANES }
+        if self.has_lanes() { 1 + LANES } else { 1 }
     }
 
     /// Waits until a transfer to a frozen peer is as far as it can get. By RDMA it lacks the keys.
@@ -93,7 +97,7 @@ impl Path {
 
     pub fn config(self) -> Config {
         let mut config = Config::default();
-        (config.transports, config.io) = (vec![self.transport], Some(self.driver));
+        (config.transports, config.io) = (self.transports.into(), Some(self.driver));
         (config.workers, config.tcp_lanes, config.tcp_slice_size) = (2, LANES - 1, MIB);
         (config.timeout, config.peer_timeout, config.connect_timeout) = (LONG, LONG, LONG);
         config.local_pull = self.pull != Pull::Never;
@@ -244,9 +248,14 @@ pub fn assert_pending(transfer: &mut Transfer) {
 }
 
 /// For conditions that no event announces.
-pub async fn until(mut reached: impl FnMut() -> bool) {
-    while !reached() {
-        tokio::time::sleep(Duration::from_millis(1)).await;
+#[track_caller]
+pub fn until(mut reached: impl FnMut() -> bool) -> impl Future<Output = ()> {
+    let (caller, began) = (std::panic::Location::caller(), std::time::Instant::now());
+    async move {
+        while !reached() {
+            assert!(began.elapsed() < LONG, "the condition at {caller} was never reached");
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
     }
 }
 

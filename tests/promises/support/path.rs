@@ -8,6 +8,9 @@ use towline::{IoDriver, Transport};
 #[derive(Clone, Copy)]
 pub struct Path {
     pub name: &'static str,
+    /// All that its engines allow.
+    pub transports: &'static [Transport],
+    /// The best of those.
     pub transport: Transport,
     pub driver: IoDriver,
     pub pull: Pull,
@@ -32,28 +35,29 @@ pub enum Memory {
 
 const fn path(
     name: &'static str,
-    transport: Transport,
+    transports: &'static [Transport],
     driver: IoDriver,
     pull: Pull,
     memory: Memory,
 ) -> Path {
-    Path { name, transport, driver, pull, memory }
+    Path { name, transports, transport: transports[0], driver, pull, memory }
 }
 
 #[rustfmt::skip]
-pub const PATHS: [Path; 10] = {
+pub const PATHS: [Path; 11] = {
     use {IoDriver::*, Memory::*, Pull::*, Transport::*};
     [
-        path("tcp_uring",      Tcp,   Uring, Never,          Host),
-        path("tcp_epoll",      Tcp,   Epoll, Never,          Host),
-        path("verbs",          Verbs, Epoll, Never,          Host),
-        path("local_pull",     Local, Uring, AsTwoProcesses, Host),
-        path("local_direct",   Local, Epoll, AsOneProcess,   Host),
-        path("local_ring",     Local, Epoll, Never,          Host),
-        path("gpu_tcp",        Tcp,   Uring, Never,          SimulatedGpu),
-        path("gpu_local",      Local, Epoll, AsTwoProcesses, SimulatedGpu),
-        path("real_gpu_tcp",   Tcp,   Epoll, Never,          RealGpu),
-        path("real_gpu_local", Local, Epoll, AsOneProcess,   RealGpu),
+        path("tcp_uring",      &[Tcp],        Uring, Never,          Host),
+        path("tcp_epoll",      &[Tcp],        Epoll, Never,          Host),
+        path("verbs",          &[Verbs],      Epoll, Never,          Host),
+        path("verbs_tcp",      &[Verbs, Tcp], Uring, Never,          Host),
+        path("local_pull",     &[Local],      Uring, AsTwoProcesses, Host),
+        path("local_direct",   &[Local],      Epoll, AsOneProcess,   Host),
+        path("local_ring",     &[Local],      Epoll, Never,          Host),
+        path("gpu_tcp",        &[Tcp],        Uring, Never,          SimulatedGpu),
+        path("gpu_local",      &[Local],      Epoll, AsTwoProcesses, SimulatedGpu),
+        path("real_gpu_tcp",   &[Tcp],        Epoll, Never,          RealGpu),
+        path("real_gpu_local", &[Local],      Epoll, AsOneProcess,   RealGpu),
     ]
 };
 
@@ -77,6 +81,7 @@ pub enum On {
     /// With host memory, as are those down to `Local`.
     Host,
     Tcp,
+    /// Without TCP behind it, unless the scenario adds that.
     Verbs,
     /// TCP and local.
     Lanes,
@@ -98,7 +103,7 @@ impl On {
             On::Once => path.name == "tcp_epoll",
             On::Host => on_host,
             On::Tcp => on_host && path.transport == Transport::Tcp,
-            On::Verbs => on_host && path.transport == Transport::Verbs,
+            On::Verbs => on_host && !path.has_lanes(),
             On::Lanes => on_host && path.transport != Transport::Verbs,
             On::Local => on_host && path.pull == Pull::AsTwoProcesses,
             On::OneProcess => {

@@ -14,7 +14,6 @@ pub const DATA: u8 = 3;
 pub const DONE: u8 = 4;
 const MOVING: u8 = 5;
 /// Where a header has them.
-pub const FLAGS: usize = 12;
 
 pub fn map<const N: usize>(fields: [(&str, Value); N]) -> Value {
     Value::Map(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_DEVICE = 101, INVALID_CONTEXT = 201,
-       MAP_FAILED_ = 205, NOT_FOUND = 500, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801 };
+       MAP_FAILED_ = 205, NOT_FOUND = 500, NOT_READY = 600, LAUNCH_FAILED = 719, NOT_SUPPORTED = 801 };
 enum { GPUS = 2, MOST = 4096, PAGE = 4096 };
 #define CHECK(ok) if (!(ok)) fprintf(stderr, "simulated CUDA: %s: not %s\n", __func__, #ok), abort()
 #define NEEDS_CONTEXT CHECK(depth > 0 && retained[contexts[depth - 1] - 1] > 0)
@@ -23,6 +23,8 @@ enum { GPUS = 2, MOST = 4096, PAGE = 4096 };
 _Atomic long spy_started, spy_probes, spy_allocations, spy_pinned, spy_streams, spy_contexts, spy_opens, spy_open;
 _Atomic long spy_copies, spy_batches, spy_pageable_bytes, spy_waiting, spy_synchronous, spy_open_when_freed;
 _Atomic long spy_holds, spy_is_broken, spy_refuses_ipc, spy_refuses_dma_buf;
+// The program's kernels end in the order of their launch, on whichever stream.
+_Atomic long spy_launched, spy_finished, spy_events, spy_recorded_stream;
 
 enum kind { FREE, DEVICE, IMPORTED, PINNED };
 static struct block { enum kind kind; uint64_t start; size_t len; char *real; int fd, gpu; } blocks[MOST];
@@ -172,6 +174,14 @@ int cuStreamSynchronize(struct stream *stream) {
     if (!code) copy->from ? memmove(copy->to, copy->from, copy->len) : memset(copy->to, 0, copy->len);
   }
   return spy_waiting--, code;
+}
+
+int cuEventCreate(long **event, unsigned flags) { NEEDS_CONTEXT; return *event = calloc(1, sizeof **event), spy_events++, OK; }
+int cuEventRecord(long *event, long stream) { NEEDS_CONTEXT; return *event = spy_launched, spy_recorded_stream = stream, OK; }
+int cuEventDestroy_v2(long *event) { return free(event), spy_events--, OK; }
+int cuEventQuery(long *event) {
+  MAY_WAIT;
+  return spy_is_broken ? LAUNCH_FAILED : spy_finished < *event ? NOT_READY : OK;
 }
 
 int cuIpcGetMemHandle(handle *out, uint64_t start) {

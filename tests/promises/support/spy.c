@@ -18,7 +18,7 @@ _Atomic long spy_fail_in, spy_events_are_fatal, spy_region_limit, spy_message_li
 _Atomic long spy_posts, spy_completions, spy_requests, spy_inlined, spy_overruns, spy_relaxed;
 _Atomic long spy_most_per_post, spy_most_entries, spy_most_bytes, spy_most_polled, spy_most_outstanding;
 _Atomic long spy_cq_depth, spy_mtu, spy_traffic_class, spy_ack_timeout, spy_retries, spy_gid_index;
-_Atomic long spy_service_level, spy_dma_bufs;
+_Atomic long spy_service_level, spy_dma_bufs, spy_reads, spy_keeps_pairs, spy_keeps_registrations;
 
 #define REAL(name) ((__typeof__(&name))dlsym(dlopen("libibverbs.so.1", RTLD_NOW), #name))
 #define MAY_FAIL(result) if (spy_fail_in > 0 && --spy_fail_in == 0) return errno = EIO, result
@@ -43,6 +43,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_se
     CHECK(!spy_message_limit || bytes <= spy_message_limit);
     MOST(spy_most_bytes, bytes);
     MOST(spy_most_entries, request->num_sge);
+    spy_reads += request->opcode == IBV_WR_RDMA_READ;
     spy_inlined += !!(request->send_flags & IBV_SEND_INLINE);
   }
   __auto_type pair = FIND(pairs, qp, qp);
@@ -163,7 +164,13 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
   return qp;
 }
 
+int ibv_dereg_mr(struct ibv_mr *mr) {
+  int code = spy_keeps_registrations ? EBUSY : REAL(ibv_dereg_mr)(mr);
+  return spy_live -= !code, code;
+}
+
 int ibv_destroy_qp(struct ibv_qp *qp) {
+  if (spy_keeps_pairs) return EBUSY;
   pthread_mutex_lock(&lock);
   FIND(pairs, qp, qp)->qp = NULL;
   pthread_mutex_unlock(&lock);
@@ -194,7 +201,6 @@ MAKES(struct ibv_pd, ibv_alloc_pd)
 MAKES(struct ibv_comp_channel, ibv_create_comp_channel)
 DESTROYS(ibv_close_device, struct ibv_context)
 DESTROYS(ibv_dealloc_pd, struct ibv_pd)
-DESTROYS(ibv_dereg_mr, struct ibv_mr)
 DESTROYS(ibv_destroy_comp_channel, struct ibv_comp_channel)
 struct ibv_device **ibv_get_device_list(int *count) { MAY_FAIL(NULL); return REAL(ibv_get_device_list)(count); }
 PASSES(void, ibv_free_device_list, (struct ibv_device **list), (list))

@@ -22,9 +22,9 @@ pub(super) extern "C" fn create() -> Handle {
 pub(super) extern "C" fn destroy(engine: Handle) {
     guard("Destroy", (), || {
         // The handle goes last, so that a `MrDestroy` beside this still waits.
-        ENGINES.find(engine).inspect(|engine| engine.destroy());
+        let destroyed = ENGINES.find(engine).map_or(Ok(()), |engine| engine.destroy());
         ENGINES.remove(engine);
-        Ok(())
+        destroyed
     });
 }
 

@@ -38,8 +38,7 @@ pub(super) unsafe fn register_in(
 #[unsafe(export_name = "_Z24flagcxP2pEngineMrDestroyP15FlagcxP2pEnginem")]
 extern "C" fn deregister(engine: Handle, id: u64) {
     guard("MrDestroy", (), || {
-        ENGINES.find(engine).inspect(|engine| engine.node.registry.remove(&[id]));
-        Ok(())
+        ENGINES.find(engine).map_or(Ok(()), |engine| engine.node.registry.remove(&[id]))
     });
 }
 

@@ -14,7 +14,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, Request, Scatter};
 use crate::spin::Spin;
 use crate::transport::local::Borrower;
-use crate::wire::frame::{DECLINED, HEADER, Header, Kind, LENT, Table};
+use crate::wakers::Holding;
+use crate::wire::frame::{DECLINED, HEADER, Header, Kind, LENT, ON_ARRIVAL, Table};
 use crate::wire::{fault, field};
 
 pub(super) struct Reader<'a> {
@@ -39,7 +40,7 @@ enum Landing {
     Withdrawn,
     /// We could not pull its loan.
     Declined,
-    /// The device could not take it.
+    /// The device, or the file behind the memory, could not take it.
     Failed(Error),
 }
 
@@ -64,11 +65,7 @@ impl<'a> Reader<'a> {
             let header = self.next_header().await?;
             match header.kind {
                 Kind::Write => self.take_write(header).await?,
-                Kind::Read => {
-                    let table = self.buffer.filled()[..header.table_len()].to_vec();
-                    self.buffer.consume(table.len());
-                    self.lane.owe(|owed| owed.reads.push_back((header, table)))?;
-                }
+                Kind::Read => self.take_read(header)?,
                 Kind::Data => self.take_data(header).await?,
                 Kind::Done => self.take_done(header)?,
                 Kind::Moving => {}
@@ -102,6 +99,18 @@ impl<'a> Reader<'a> {
         Ok(header)
     }
 
+    /// The writer checks the rest when its turn comes.
+    fn take_read(&mut self, header: Header) -> Result<()> {
+        let table = self.buffer.filled()[..header.table_len()].to_vec();
+        self.buffer.consume(table.len());
+        if self.lane.grants.has_all(Table::keys_of(&header, &table)) {
+            return self.lane.owe(|owed| owed.reads.push_back((header, table)));
+        }
+        Table::decode(&header, &table)?;
+        let refusal = Header::done(header.tag, fault::code_of(ErrorKind::Revoked));
+        self.lane.owe(|owed| owed.done.push(refusal.with_flags(ON_ARRIVAL)))
+    }
+
     async fn take_write(&mut self, header: Header) -> Result<()> {
         let table = Table::decode(&header, self.buffer.filled())?;
         let checked = Request::check(&self.lane.grants, table, Access::Write);
@@ -120,7 +129,7 @@ impl<'a> Reader<'a> {
             }
             Err(refusal) => {
                 tracing::debug!(?refusal, "refused a write");
-                refuse(refusal)
+                refuse(refusal).with_flags(ON_ARRIVAL)
             }
         };
         self.lane.owe(|owed| owed.done.push(done))
@@ -162,6 +171,10 @@ impl<'a> Reader<'a> {
             _ if header.flags & DECLINED != 0 => self.go_again(slice)?,
             (0, Access::Write) => slice.finish(Ok(())),
             (0, _) => return Err(Error::protocol("a read was answered without its data")),
+            (code, _) if header.flags & ON_ARRIVAL != 0 => {
+                let refusal = slice.refused_on_arrival(fault::refusal(code));
+                slice.finish(Err(refusal))
+            }
             (code, _) => slice.finish(Err(fault::refusal(code))),
         }
         Ok(())
@@ -169,11 +182,12 @@ impl<'a> Reader<'a> {
 
     /// Moves a frame's payload to where `scatter` says. If that is nowhere, it is passed over.
     async fn take_payload(&mut self, header: Header) -> Result<Landing> {
-        let len = header.bytes as usize;
+        self.lane.promote(&self.scatter).await;
+        let (len, _holding) = (header.bytes as usize, Holding::new());
         let landing = if header.flags & LENT != 0 {
             self.pull(len).await
-        } else if self.scatter.accelerator().is_some() {
-            self.land_on_device(len).await
+        } else if self.scatter.needs_staging() {
+            self.land_staged(len).await
         } else {
             self.land(len).await
         };
@@ -213,14 +227,13 @@ impl<'a> Reader<'a> {
         Ok(if unplaced == 0 { Landing::Whole } else { Landing::Fenced })
     }
 
-    /// The device's memory is leased only once the whole payload is here.
-    async fn land_on_device(&mut self, len: usize) -> Result<Landing> {
+    /// The destination is leased only once the whole payload is here.
+    async fn land_staged(&mut self, len: usize) -> Result<Landing> {
         let destination = std::mem::take(&mut self.scatter);
-        let buffer =
-            match self.lane.staging(destination.accelerator().expect("it is on a device")).await {
-                Ok(buffer) => buffer,
-                Err(error) => return self.discard(len).await.map(|()| Landing::Failed(error)),
-            };
+        let buffer = match self.lane.staging(&destination).await {
+            Ok(buffer) => buffer,
+            Err(error) => return self.discard(len).await.map(|()| Landing::Failed(error)),
+        };
         self.scatter = Scatter::of_buffer(&buffer, len);
         self.land(len).await?;
         Ok(self.fill_from(Scatter::of_buffer(&buffer, len), destination).await)

@@ -85,14 +85,15 @@ impl Reader<'_> {
     ) -> Landing {
         let len = destination.remaining();
         self.lane.turn.set(self.lane.turn.get() + len);
-        let Some(accelerator) = destination.accelerator() else {
+        // The kernel's copy fails cleanly on a page that faults, but must not wait for a disk here.
+        if !destination.may_block() {
             return match destination.enter() {
                 false => Landing::Fenced,
                 true if borrower.attach(&destination, spans) => Landing::Whole,
                 true => Landing::Declined,
             };
-        };
-        match self.lane.staging(accelerator).await.map(|buffer| Scatter::of_buffer(&buffer, len)) {
+        }
+        match self.lane.staging(&destination).await.map(|buffer| Scatter::of_buffer(&buffer, len)) {
             Ok(staged) if borrower.attach(&staged, spans) => {
                 self.fill_from(staged, destination).await
             }

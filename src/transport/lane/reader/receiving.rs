@@ -1,6 +1,5 @@
 //! How a reader gets bytes from its channel, and how it waits for them.
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::Reader;
@@ -91,14 +90,15 @@ impl Reader<'_> {
         if moved.bytes == 0 {
             return Ok(());
         }
-        status.bytes_in.fetch_add(moved.bytes as u64, Ordering::Relaxed);
+        let now = Instant::now();
+        *status.heard_at.lock() = Some(now);
         // `most` is small only between frames, or in place.
-        if moved.drained && (call == Call::InPlace || most > SMALL) {
-            let now = Instant::now();
-            if now - *self.waiting_since.get_or_insert(now) >= SIGN_OF_LIFE {
-                self.waiting_since = Some(now);
-                self.lane.owe(|owed| owed.sign_of_life = true)?;
-            }
+        if moved.drained
+            && (call == Call::InPlace || most > SMALL)
+            && now - *self.waiting_since.get_or_insert(now) >= SIGN_OF_LIFE
+        {
+            self.waiting_since = Some(now);
+            self.lane.owe(|owed| owed.sign_of_life = true)?;
         }
         Ok(())
     }

@@ -107,7 +107,7 @@ impl Chain {
         self.open = Some(Open { remote_end, remote_key: remote.key, bytes: len.into() });
     }
 
-    /// The processor copies an inline request's bytes, and cannot if they are a device's.
+    /// The processor copies an inline request's bytes, and cannot if they are a device's or may fault.
     pub(crate) fn forbid_inline(&mut self) {
         self.requests[self.len - 1].send_flags = 0;
     }

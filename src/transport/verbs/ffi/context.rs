@@ -114,11 +114,20 @@ impl Context {
         unsafe { (*self.as_ptr()).num_comp_vectors }.max(1) as usize
     }
 
-    /// Before Linux 5.12, a fork can leave the device with pages that the parent no longer sees.
-    pub(crate) fn is_unsafe_to_fork(&self) -> bool {
-        let status = self.library().ibv_is_fork_initialized.as_ref();
+    /// Before Linux 5.12, a fork can leave the device with pages that the parent no longer sees. There
+    /// this has libibverbs keep registered pages out of every child. It fails if the process has
+    /// registered memory without that already.
+    pub(crate) fn protect_from_forks(&self) -> io::Result<()> {
+        let library = self.library();
         // SAFETY: it takes nothing, and only asks the kernel.
-        status.is_ok_and(|status| unsafe { status() } == sys::IBV_FORK_DISABLED)
+        let status = library.ibv_is_fork_initialized.as_ref().map(|status| unsafe { status() });
+        match &library.ibv_fork_init {
+            // SAFETY: it takes nothing.
+            Ok(protect) if status.ok().is_none_or(|status| status == sys::IBV_FORK_DISABLED) => {
+                check(unsafe { protect() })
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn port(&self, port: u8) -> io::Result<PortState> {
@@ -242,7 +251,12 @@ impl Context {
         })?;
         // SAFETY: the region was just made.
         let sys::ibv_mr { lkey, rkey, .. } = unsafe { *handle.as_ptr() };
-        Ok(MemoryRegion { local_key: lkey, remote_key: rkey, handle, context: Arc::clone(self) })
+        Ok(MemoryRegion {
+            local_key: lkey,
+            remote_key: rkey,
+            handle: Some(handle),
+            context: Arc::clone(self),
+        })
     }
 }
 
@@ -256,15 +270,26 @@ impl Drop for Context {
 pub(crate) struct MemoryRegion {
     pub(crate) local_key: u32,
     pub(crate) remote_key: u32,
-    handle: Handle<sys::ibv_mr>,
+    handle: Option<Handle<sys::ibv_mr>>,
     context: Arc<Context>,
+}
+
+impl MemoryRegion {
+    /// After an error, the device can still reach the memory.
+    pub(crate) fn deregister(mut self) -> io::Result<()> {
+        self.destroy()
+    }
+
+    fn destroy(&mut self) -> io::Result<()> {
+        let Some(handle) = self.handle.take() else { return Ok(()) };
+        // SAFETY: the handle is ours, and requests know the region only by its keys.
+        let code = unsafe { self.context.library().ibv_dereg_mr(handle.as_ptr()) };
+        check(code).inspect_err(|error| tracing::error!(%error, "cannot end an RDMA registration"))
+    }
 }
 
 impl Drop for MemoryRegion {
     fn drop(&mut self) {
-        // SAFETY: the handle is ours, and requests know the region only by its keys.
-        destroyed("registration", unsafe {
-            self.context.library().ibv_dereg_mr(self.handle.as_ptr())
-        });
+        let _ = self.destroy();
     }
 }

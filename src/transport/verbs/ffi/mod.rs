@@ -25,7 +25,7 @@ pub(super) use chain::{Chain, Span};
 pub(super) use context::{Context, Event, MemoryRegion, PortState};
 pub(super) use cq::{Channel, Completion, CompletionQueue};
 pub(super) use library::{Library, Listed};
-pub(super) use qp::{Depths, QueuePair, Route};
+pub(super) use qp::{Depths, QueuePair, Route, Survival};
 
 /// A pointer to an object of libibverbs.
 struct Handle<T>(NonNull<T>);
@@ -55,7 +55,7 @@ fn check(code: libc::c_int) -> io::Result<()> {
     }
 }
 
-/// It fails only once the device is gone, and then nothing is left to undo.
+/// For a handle that gives no access to memory, so that a failure only leaks it.
 fn destroyed(what: &str, code: libc::c_int) {
     if let Err(error) = check(code) {
         tracing::warn!(%error, "cannot destroy an RDMA {what}");

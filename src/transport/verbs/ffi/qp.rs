@@ -3,13 +3,26 @@
 use std::io;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Chain, CompletionQueue, Handle, check, destroyed, sys};
+use super::{Chain, CompletionQueue, Handle, check, sys};
 
-/// Dropping it is a fence: afterwards the device touches no memory on its behalf.
+/// Dropping it is a fence: afterwards the device touches no memory on its behalf, unless its `Survival`
+/// says otherwise.
 pub(crate) struct QueuePair {
     handle: Handle<sys::ibv_qp>,
     completions: Arc<CompletionQueue>,
+    survival: Survival,
+}
+
+/// Tells, once a queue pair has been dropped, whether the device refused to destroy it.
+#[derive(Clone, Default)]
+pub(crate) struct Survival(Arc<AtomicBool>);
+
+impl Survival {
+    pub(crate) fn has_survived(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 /// What the send queue holds.
@@ -60,7 +73,11 @@ impl QueuePair {
         let handle = Handle::new(unsafe {
             context.library().ibv_create_qp(context.domain(), &raw mut wanted)
         })?;
-        Ok(Self { handle, completions: Arc::clone(completions) })
+        Ok(Self { handle, completions: Arc::clone(completions), survival: Survival::default() })
+    }
+
+    pub(crate) fn survival(&self) -> Survival {
+        self.survival.clone()
     }
 
     pub(crate) fn number(&self) -> u32 {
@@ -140,12 +157,16 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // The error state stops it even if destroying fails.
+        // The error state is no fence, but it stops most of the traffic even if destroying fails.
         let _ =
             self.modify(sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() }, 0);
         // SAFETY: the handle is ours.
         let code =
             unsafe { self.completions.context().library().ibv_destroy_qp(self.handle.as_ptr()) };
-        destroyed("queue pair", code);
+        if let Err(error) = check(code) {
+            tracing::error!(%error, "cannot destroy an RDMA queue pair; the memory in its reach stays held");
+            self.survival.0.store(true, Ordering::Relaxed);
+            std::mem::forget(Arc::clone(&self.completions));
+        }
     }
 }

@@ -1173,6 +1173,10 @@ pub struct Functions {
         unsafe extern "C" fn(qp: *mut ibv_qp) -> ::core::ffi::c_int,
         ::libloading::Error,
     >,
+    pub ibv_fork_init: Result<
+        unsafe extern "C" fn() -> ::core::ffi::c_int,
+        ::libloading::Error,
+    >,
     pub ibv_is_fork_initialized: Result<
         unsafe extern "C" fn() -> ibv_fork_status,
         ::libloading::Error,
@@ -1240,6 +1244,7 @@ impl Functions {
         let ibv_modify_qp = unsafe { __library.get(b"ibv_modify_qp\0") }.map(|sym| *sym);
         let ibv_destroy_qp = unsafe { __library.get(b"ibv_destroy_qp\0") }
             .map(|sym| *sym);
+        let ibv_fork_init = unsafe { __library.get(b"ibv_fork_init\0") }.map(|sym| *sym);
         let ibv_is_fork_initialized = unsafe {
             __library.get(b"ibv_is_fork_initialized\0")
         }
@@ -1272,6 +1277,7 @@ impl Functions {
             ibv_create_qp,
             ibv_modify_qp,
             ibv_destroy_qp,
+            ibv_fork_init,
             ibv_is_fork_initialized,
         })
     }
@@ -1559,6 +1565,11 @@ impl Functions {
     pub unsafe fn ibv_destroy_qp(&self, qp: *mut ibv_qp) -> ::core::ffi::c_int {
         unsafe {
             (self.ibv_destroy_qp.as_ref().expect("Expected function, got error."))(qp)
+        }
+    }
+    pub unsafe fn ibv_fork_init(&self) -> ::core::ffi::c_int {
+        unsafe {
+            (self.ibv_fork_init.as_ref().expect("Expected function, got error."))()
         }
     }
     pub unsafe fn ibv_is_fork_initialized(&self) -> ibv_fork_status {
