@@ -1,8 +1,11 @@
-//! Eight processes transfer at random while they are killed and stopped, and revoke their grants.
+//! Eight processes transfer at random while they are killed and stopped, their links slow down and
+//! flap, and they revoke their grants.
 //!
-//! `cargo run --release --example soak [-- SECONDS]`, 600 by default. It fails on a wrong byte, on
-//! a transfer that hangs, and if the memory or descriptors of two workers that are never killed grow.
+//! `cargo run --release --example soak [-- SECONDS]`, 600 by default. It needs `unshare`, `ip` and `tc`.
+//! It fails on a wrong byte, on a byte that left after its fence, on a transfer that hangs, and if the
+//! memory or descriptors of two workers that are never killed grow.
 
+mod network;
 mod worker;
 
 use std::error::Error;
@@ -35,9 +38,8 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(network: u8, number: usize, life: u64, totals: &Arc<Counts>) -> Result<Self> {
-        let arguments =
-            ["worker".into(), network.to_string(), number.to_string(), life.to_string()];
+    fn start(number: usize, life: u64, totals: &Arc<Counts>) -> Result<Self> {
+        let arguments = ["worker".into(), number.to_string(), life.to_string()];
         let mut child = Command::new(std::env::current_exe()?)
             .args(arguments)
             .stdout(Stdio::piped())
@@ -97,10 +99,10 @@ impl Drop for Worker {
 }
 
 fn supervise(duration: Duration) -> Result<()> {
-    let (network, totals) = (fastrand::u8(..), Arc::<Counts>::default());
-    let mut workers: Vec<Worker> = (0..WORKERS)
-        .map(|number| Worker::start(network, number, 0, &totals))
-        .collect::<Result<_>>()?;
+    network::isolate()?;
+    let (mut network, totals) = (network::Network::default(), Arc::<Counts>::default());
+    let mut workers: Vec<Worker> =
+        (0..WORKERS).map(|number| Worker::start(number, 0, &totals)).collect::<Result<_>>()?;
     let (began, mut kills, mut stops, mut samples) =
         (Instant::now(), 0, 0, [const { Vec::new() }; SURVIVORS]);
     while began.elapsed() < duration {
@@ -110,10 +112,11 @@ fn supervise(duration: Duration) -> Result<()> {
         for (samples, worker) in samples.iter_mut().zip(&workers) {
             samples.push(worker.usage()?);
         }
+        network.step(now)?;
         match fastrand::u8(..20) {
             0 if number >= SURVIVORS => {
                 let life = workers.remove(number).life + 1;
-                workers.insert(number, Worker::start(network, number, life, &totals)?);
+                workers.insert(number, Worker::start(number, life, &totals)?);
                 kills += 1;
             }
             1 if workers[number].stopped_until.is_none() => {
@@ -127,7 +130,10 @@ fn supervise(duration: Duration) -> Result<()> {
     }
     let [succeeded, failed, revoked, bytes] =
         totals.each_ref().map(|total| total.load(Ordering::Relaxed));
-    println!("{kills} kills, {stops} stops, {revoked} revocations");
+    let network::Network { slowdowns, flaps, .. } = network;
+    println!(
+        "{kills} kills, {stops} stops, {slowdowns} slow links, {flaps} flaps, {revoked} revocations"
+    );
     println!(
         "{succeeded} transfers succeeded and {failed} failed; {} MiB verified, no wrong byte and no hang",
         bytes >> 20
@@ -153,9 +159,7 @@ fn supervise(duration: Duration) -> Result<()> {
 
 fn main() -> Result<()> {
     match std::env::args().skip(1).collect::<Vec<_>>().as_slice() {
-        [role, network, number, life] if role == "worker" => {
-            worker::run(network.parse()?, number.parse()?, life.parse()?)
-        }
+        [role, number, life] if role == "worker" => worker::run(number.parse()?, life.parse()?),
         [] => supervise(Duration::from_secs(600)),
         [seconds] => supervise(Duration::from_secs(seconds.parse::<u64>()?.max(1))),
         _ => Err("usage: soak [SECONDS]".into()),

@@ -5,15 +5,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use rustix::process::{Signal, set_parent_process_death_signal};
-use towline::{Access, Batch, Config, Connection, Engine, Grant, Region};
+use towline::{Access, Batch, Config, Connection, Engine, Grant, Region, Transport};
 
+use crate::network::in_guest;
 use crate::{Counts, Result, WORKERS};
 
 const SLOT: u64 = 512 << 10;
 /// A killed worker's writes may still be on their way, so each of its lives uses another slot.
 const LIVES: u64 = 8;
-/// Never part of what is written.
-const POISON: u8 = 0xff;
+/// What a worker puts in its buffers after a failed transfer, and in a slot after revoking it. Neither
+/// is ever part of what is written.
+const AFTER_FAILURE: u8 = 0xff;
+const AFTER_REVOKE: u8 = 0xfe;
 
 static COUNTS: Counts = [const { AtomicU64::new(0) }; 4];
 static ROUNDS: [AtomicU64; WORKERS + 1] = [const { AtomicU64::new(0) }; WORKERS + 1];
@@ -22,8 +25,21 @@ fn count(column: usize, more: u64) {
     COUNTS[column].fetch_add(more, Ordering::Relaxed);
 }
 
-fn address(network: u8, number: usize) -> String {
-    format!("127.9.{network}.{}:7400", number + 1)
+fn address(number: usize) -> String {
+    format!("127.9.0.{}:7400", number + 1)
+}
+
+/// Two workers use the same-host transport if both may. All other pairs use RDMA or TCP.
+fn may_pull(number: usize) -> bool {
+    !in_guest() && number.is_multiple_of(2)
+}
+
+/// A puller that is stopped in the middle of a copy may get later bytes. Its transfer then fails.
+fn assert_never_left(region: &Region, later: u8, pulls: bool) {
+    assert!(
+        pulls || !contents(region).contains(&later),
+        "a wrong byte: {later:#x} left after its fence"
+    );
 }
 
 fn contents(region: &Region) -> Vec<u8> {
@@ -32,12 +48,12 @@ fn contents(region: &Region) -> Vec<u8> {
     bytes
 }
 
-fn poison(region: &Region) {
-    region.copy_in(0, &[POISON; SLOT as usize]).unwrap();
+fn fill(region: &Region, byte: u8) {
+    region.copy_in(0, &[byte; SLOT as usize]).unwrap();
 }
 
-fn assert_poisoned(region: &Region, broken: &str) {
-    assert!(contents(region) == [POISON; SLOT as usize], "a wrong byte: {broken}");
+fn assert_filled(region: &Region, byte: u8, broken: &str) {
+    assert!(contents(region) == [byte; SLOT as usize], "a wrong byte: {broken}");
 }
 
 async fn pause(most_ms: u64) {
@@ -61,6 +77,10 @@ async fn round(peer: &Connection, name: &str, [source, sink]: &[Region; 2]) -> t
         let transfer = start(peer, if fastrand::bool() { batch.notify("") } else { batch });
         if fastrand::u8(..20) == 0 {
             pause(2).await;
+            if fastrand::bool() {
+                // This drops the transfer, as a timeout does.
+                return Err(towline::Error::new(towline::ErrorKind::Cancelled, "dropped"));
+            }
             transfer.cancel();
         }
         transfer.await?;
@@ -73,7 +93,8 @@ async fn round(peer: &Connection, name: &str, [source, sink]: &[Region; 2]) -> t
     Ok(())
 }
 
-async fn transfer_with(engine: Engine, number: usize, address: String, name: String) {
+async fn transfer_with(engine: Engine, me: usize, number: usize, name: String) {
+    let (address, pulls) = (address(number), may_pull(me) && may_pull(number));
     let buffers = [(); 2].map(|()| engine.alloc(SLOT).unwrap());
     loop {
         let mut outcome = engine.session(&address).await;
@@ -87,35 +108,37 @@ async fn transfer_with(engine: Engine, number: usize, address: String, name: Str
         if let Err(error) = outcome {
             assert_ne!(error.kind(), towline::ErrorKind::Protocol, "{error}");
             count(1, 1);
-            buffers.iter().for_each(poison);
+            fill(&buffers[0], AFTER_FAILURE);
+            assert_never_left(&buffers[1], AFTER_REVOKE, pulls);
+            fill(&buffers[1], AFTER_FAILURE);
             pause(50).await;
-            assert_poisoned(&buffers[1], "a failed read has landed");
+            assert_filled(&buffers[1], AFTER_FAILURE, "a failed read has landed");
         }
         ROUNDS[number].fetch_add(1, Ordering::Relaxed);
         pause(10).await;
     }
 }
 
-async fn revoke_slots(mut slots: Vec<(String, Region, Option<Grant>)>) {
+async fn revoke_slots(me: usize, mut slots: Vec<(String, Region, Option<Grant>)>) {
     loop {
         let pick = fastrand::usize(..slots.len());
         let (name, region, grant) = &mut slots[pick];
-        grant.take().unwrap().revoke().await;
-        assert!(
-            !contents(region).contains(&POISON),
-            "a wrong byte: a failed write's later contents were sent"
-        );
-        poison(region);
+        match grant.take() {
+            Some(grant) if fastrand::bool() => grant.revoke().await.unwrap(),
+            dropped => drop(dropped),
+        }
+        assert_never_left(region, AFTER_FAILURE, may_pull(me) && may_pull(pick / LIVES as usize));
+        fill(region, AFTER_REVOKE);
         pause(20).await;
-        assert_poisoned(region, "a write has landed after revoke");
-        region.copy_in(0, &[0; SLOT as usize]).unwrap();
+        assert_filled(region, AFTER_REVOKE, "a write has landed after revoke");
+        fill(region, 0);
         *grant = Some(region.grant(.., Access::ReadWrite).unwrap().publish(name).unwrap());
         count(2, 1);
         ROUNDS[WORKERS].fetch_add(1, Ordering::Relaxed);
     }
 }
 
-pub fn run(network: u8, me: usize, life: u64) -> Result<()> {
+pub fn run(me: usize, life: u64) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -126,6 +149,13 @@ pub fn run(network: u8, me: usize, life: u64) -> Result<()> {
     // Shorter than some of the stops, so that those end links too.
     (config.timeout, config.peer_timeout, config.connect_timeout) =
         (Duration::from_secs(1), Duration::from_secs(2), Duration::from_secs(2));
+    config.transports.retain(|&transport| transport != Transport::Local || may_pull(me));
+    if in_guest() {
+        // Its processor is emulated.
+        (config.rdma_devices, config.rdma_queue_pairs) = (vec![format!("rxe{}", me % 2)], Some(1));
+        (config.timeout, config.peer_timeout, config.connect_timeout) =
+            (4 * config.timeout, 4 * config.peer_timeout, 4 * config.connect_timeout);
+    }
     config.secret = Some(towline::Secret::new("soak"));
     let engine = Engine::new(config)?;
     let slot = |index: u64| {
@@ -135,16 +165,11 @@ pub fn run(network: u8, me: usize, life: u64) -> Result<()> {
     };
     let slots = (0..WORKERS as u64 * LIVES).map(slot).collect::<towline::Result<_>>()?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        engine.listen(address(network, me)).await?;
+        engine.listen(address(me)).await?;
         for peer in 0..WORKERS {
-            tokio::spawn(transfer_with(
-                engine.clone(),
-                peer,
-                address(network, peer),
-                format!("{me} {}", life % LIVES),
-            ));
+            tokio::spawn(transfer_with(engine.clone(), me, peer, format!("{me} {}", life % LIVES)));
         }
-        tokio::spawn(revoke_slots(slots));
+        tokio::spawn(revoke_slots(me, slots));
         let notifications = engine.notifications();
         tokio::spawn(async move { while notifications.recv().await.is_some() {} });
         loop {
