@@ -6,7 +6,6 @@
 
 mod batch;
 mod blocking;
-mod collector;
 mod connection;
 mod descriptor;
 mod doorbell;

@@ -9,7 +9,6 @@ use pyo3::prelude::*;
 use tokio::sync::Notify;
 
 use crate::blocking::block_on;
-use crate::collector::Uncollected;
 use crate::errors::OrRaise;
 use crate::fork::OfProcess;
 use crate::operation::Operation;
@@ -153,8 +152,8 @@ impl Transfer {
         self.0.get().map(|running| running.cancel())
     }
 
-    fn progress(&self) -> PyResult<Uncollected<(u64, u64)>> {
+    fn progress(&self) -> PyResult<(u64, u64)> {
         let progress = self.0.get()?.with(|transfer| transfer.progress());
-        Ok(Uncollected((progress.done, progress.total)))
+        Ok((progress.done, progress.total))
     }
 }

@@ -36,7 +36,8 @@ PROLOGUE = """
     def spy(name):
         return ctypes.c_long.in_dll(cuda, "spy_" + name)
 
-    torch = sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, strided="strided", bool=None)
+    torch = types.SimpleNamespace(Tensor=Tensor, strided="strided", bool=None)
+    sys.modules["torch"] = torch
     torch.cuda = types.SimpleNamespace(
         is_initialized=lambda: True,
         current_stream=lambda gpu: types.SimpleNamespace(cuda_stream=70 + gpu),

@@ -109,46 +109,27 @@ def test_a_forked_childs_writes_stay_its_own(spawn):
     assert spawn(source).succeeds() == "0 b'parent'"
 
 
-def test_no_collection_begins_under_a_native_call(spawn):
-    """There a finalizer could let the exiting interpreter unwind a daemon thread, and so abort."""
-    client = spawn(
-        CONNECTED
-        + """
-    import gc, numpy, pickle
-    calls, inside = [], set()
-    def profile(frame, event, called):
-        if event == "c_call":
-            owner = getattr(called, "__self__", None)
-            module = getattr(owner, "__name__", None) or type(owner).__module__
-            calls.append(called.__name__ if module.startswith("towline") else None)
-        elif event == "call":
-            calls.append(None)
-        elif calls:
-            calls.pop()
-    def collecting(phase, _):
-        # The last entry may be this very function.
-        inside.update(filter(None, calls[-2:]))
-    async def read():
-        await peer.read(local, remote)
-    def work():
-        transfer = peer.write(local, remote, numpy.array([0], "i2"), [0], [numpy.int8(1)])
-        transfer.wait(), transfer.progress, peer.published(), peer.stats(), peer.flush()
-        pickle.dumps(remote), engine.register(bytearray(1)).deregister(), asyncio.run(read())
-        try:
-            peer.lookup("missing")
-        except towline.NotFoundError:
-            pass
-        # Lists and tuples that are kept come from no free list, and so count towards a collection.
-        kept.append(([[] for _ in range(100)], [(n,) * (n % 10) for n in range(1000)]))
-    kept = []
-    gc.callbacks.append(collecting)
-    for threshold in range(1, 40):
-        gc.set_threshold(threshold % 5 + 1)
-        sys.setprofile(profile)
-        work()
-        sys.setprofile(None)
-    print(sorted(inside))
-    """,
-        spawn(SERVER).hear(),
-    )
-    assert client.succeeds() == "[]"
+def test_a_daemon_thread_in_a_finalizer_does_not_abort_the_exit(spawn):
+    source = """
+    import gc, threading, time, towline
+    inside = threading.Event()
+    class Garbage:
+        def __del__(self, sleep=time.sleep, began=inside.set):
+            began(), sleep(0.05)
+    def collect_under_a_native_call(make=towline._native.Batch):
+        gc.disable()
+        cycle = Garbage()
+        cycle.itself = cycle
+        del cycle
+        gc.enable()
+        make()
+    class SlowExit:
+        def __del__(self, sleep=time.sleep):
+            sleep(0.2)
+    # This ends late in the exit, and so lets the daemon thread wake.
+    towline.slow_exit = SlowExit()
+    gc.set_threshold(1)
+    threading.Thread(target=collect_under_a_native_call, daemon=True).start()
+    inside.wait()
+    """
+    assert spawn(source).succeeds() == ""
