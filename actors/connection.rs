@@ -208,6 +208,9 @@ impl Actor {
         if !by_us {
             self.context.inbox.report_loss(peer, error.clone());
         }
+        if !by_us && !parted {
+            self.context.inbox.fail_claims_on(peer, &error);
+        }
         self.announce(if by_us || parted {
             PeerEvent::Disconnected { peer, address }
         } else {

@@ -2,15 +2,15 @@
 //! to it never waits.
 //!
 //! A letter goes to the oldest claim on its payload, and otherwise into the queue. There it waits for
-//! a stream to read it, or for a later claim. A program that only makes claims never reads the queue.
-//! So a letter whose claim was given up returns its credit at once, and only the newest such are kept.
+//! a stream to read it, or for a later claim. In a program that only makes claims, the letters of
+//! abandoned requests would use up the credit. So there they return it at once, and the newest are kept.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::Handle;
@@ -24,6 +24,8 @@ pub(crate) struct Letter {
     pub(crate) news: News,
     /// The hash of its payload, if it has one.
     key: Option<u64>,
+    /// Its place in the queue, also when a claim gives it back.
+    serial: u64,
     room: Option<Room>,
 }
 
@@ -61,8 +63,10 @@ impl Wanted {
     /// The peer may answer on another of its connections to us.
     fn matches(&self, letter: &Letter) -> bool {
         let News::Delivered(sender, delivery) = &letter.news else { return false };
-        let is_sender =
-            |ours: &Arc<Handle>| Arc::ptr_eq(ours, sender) || ours.peer_id() == Some(letter.peer);
+        // A session outlives its peer, and what the last engine sent says nothing of the next.
+        let is_sender = |ours: &Arc<Handle>| {
+            ours.peer_id().map_or_else(|| Arc::ptr_eq(ours, sender), |peer| peer == letter.peer)
+        };
         delivery.payload == self.payload && self.from.as_ref().is_none_or(is_sender)
     }
 }
@@ -82,12 +86,19 @@ struct State {
     queue: BTreeMap<u64, Letter>,
     queued_keys: BTreeSet<(u64, u64)>,
     claims: BTreeMap<(u64, u64), (Wanted, oneshot::Sender<Letter>)>,
-    given_up: BTreeSet<(u64, u64)>,
-    given_up_in_order: VecDeque<(u64, u64)>,
-    /// The serial and cost of each letter that was queued without credit, oldest first.
-    unwanted: VecDeque<(u64, u64)>,
-    unwanted_cost: u64,
+    /// The cost of each queued letter that has returned its credit, by serial.
+    unclaimed: BTreeMap<u64, u64>,
+    unclaimed_cost: u64,
+    readers: Readers,
     is_closed: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Readers {
+    #[default]
+    NoneYet,
+    OnlyClaims,
+    Stream,
 }
 
 fn under(key: u64) -> std::ops::RangeInclusive<(u64, u64)> {
@@ -103,11 +114,11 @@ impl State {
     fn take(&mut self, serial: u64) -> Option<Letter> {
         let letter = self.queue.remove(&serial)?;
         letter.key.inspect(|&key| _ = self.queued_keys.remove(&(key, serial)));
+        self.unclaimed_cost -= self.unclaimed.remove(&serial).unwrap_or(0);
         Some(letter)
     }
 
     fn put(&mut self, mut letter: Letter) {
-        let serial = self.new_serial();
         if let (Some(key), News::Delivered(_, delivery)) = (letter.key, &letter.news) {
             let claim =
                 self.claims.extract_if(under(key), |_, (wanted, _)| wanted.matches(&letter)).next();
@@ -115,28 +126,24 @@ impl State {
                 // A claim leaves the map before its receiver is dropped.
                 return drop(claimant.send(letter));
             }
-            self.queued_keys.insert((key, serial));
-            if self.given_up.extract_if(under(key), |_| true).next().is_some() {
+            self.queued_keys.insert((key, letter.serial));
+            if self.readers == Readers::OnlyClaims {
                 let cost = notice_cost(&delivery.payload);
-                self.unwanted.push_back((serial, cost));
-                (self.unwanted_cost, letter.room) = (self.unwanted_cost + cost, None);
+                self.unclaimed.insert(letter.serial, cost);
+                (self.unclaimed_cost, letter.room) = (self.unclaimed_cost + cost, None);
             }
         }
-        self.queue.insert(serial, letter);
-        while self.unwanted_cost > limits::NOTICE_WINDOW
-            && let Some((oldest, cost)) = self.unwanted.pop_front()
+        self.queue.insert(letter.serial, letter);
+        while self.unclaimed_cost > limits::UNCLAIMED_BYTES
+            && let Some((&oldest, _)) = self.unclaimed.first_key_value()
         {
-            self.unwanted_cost -= cost;
             self.take(oldest);
         }
     }
 
-    fn give_up(&mut self, claim: (u64, u64)) {
-        self.given_up.insert(claim);
-        self.given_up_in_order.push_back(claim);
-        if self.given_up_in_order.len() > limits::GIVEN_UP_ARRIVALS {
-            self.given_up_in_order.pop_front().inspect(|oldest| _ = self.given_up.remove(oldest));
-        }
+    fn add(&mut self, peer: EngineId, news: News, key: Option<u64>, room: Room) {
+        let serial = self.new_serial();
+        self.put(Letter { peer, news, key, serial, room: Some(room) });
     }
 }
 
@@ -152,11 +159,11 @@ impl Drop for Claim {
     fn drop(&mut self) {
         let Self { inbox, place, letter } = self;
         inbox.change(|state| {
-            let (was_open, unread) = (state.claims.remove(place).is_some(), letter.try_recv().ok());
-            if was_open || unread.is_some() {
-                state.give_up(*place);
+            state.claims.remove(place);
+            // The stream has a letter of its own for a loss.
+            if let Ok(unread @ Letter { news: News::Delivered(..), .. }) = letter.try_recv() {
+                state.put(unread);
             }
-            unread.into_iter().for_each(|letter| state.put(letter));
         });
     }
 }
@@ -184,15 +191,28 @@ impl Inbox {
         from.unread.fetch_add(cost, Ordering::Relaxed);
         let room = Room::Credit { cost, from: Arc::clone(from), total: Arc::clone(&self.unread) };
         let news = News::Delivered(Arc::clone(from), delivery);
-        self.change(|state| state.put(Letter { peer, news, key: Some(key), room: Some(room) }));
+        self.change(|state| state.add(peer, news, Some(key), room));
     }
 
     /// An engine whose notifications nobody reads stops recording losses at the limit.
     pub(super) fn report_loss(&self, peer: EngineId, error: Error) {
         if let Ok(_permit) = Arc::clone(&self.losses).try_acquire_owned() {
-            let (news, room) = (News::Lost(error), Some(Room::Loss { _permit }));
-            self.change(|state| state.put(Letter { peer, news, key: None, room }));
+            self.change(|state| state.add(peer, News::Lost(error), None, Room::Loss { _permit }));
         }
+    }
+
+    /// What they wait for may have been on the connection that was lost, whichever one they came from.
+    pub(super) fn fail_claims_on(&self, peer: EngineId, error: &Error) {
+        let is_on_peer =
+            |wanted: &Wanted| wanted.from.as_ref().is_some_and(|from| from.peer_id() == Some(peer));
+        self.change(|state| {
+            for ((_, serial), (_, claimant)) in
+                state.claims.extract_if(.., |_, (wanted, _)| is_on_peer(wanted))
+            {
+                let news = News::Lost(error.clone());
+                drop(claimant.send(Letter { peer, news, key: None, serial, room: None }));
+            }
+        });
     }
 
     pub(super) fn close(&self) {
@@ -208,6 +228,7 @@ impl Inbox {
 
     pub(crate) fn try_next(&self) -> Option<Letter> {
         let mut state = self.state.lock();
+        state.readers = Readers::Stream;
         let oldest = *state.queue.first_key_value()?.0;
         state.take(oldest)
     }
@@ -228,8 +249,11 @@ impl Inbox {
         let (key, (claimant, letter)) = (self.hasher.hash_one(&payload), oneshot::channel());
         let (wanted, mut state) = (Wanted { payload, from }, self.state.lock());
         let place = (key, state.new_serial());
-        // A claim that is made again, as in a loop with a timeout, was not given up after all.
-        let _renewed = state.given_up.extract_if(under(key), |_| true).next();
+        if state.readers == Readers::NoneYet {
+            state.readers = Readers::OnlyClaims;
+            // Those that came before the first claim return their credit too.
+            std::mem::take(&mut state.queue).into_values().for_each(|letter| state.put(letter));
+        }
         let mut queued = state.queued_keys.range(under(key)).map(|&(_, serial)| serial);
         let found = queued.find(|serial| wanted.matches(&state.queue[serial]));
         match found.and_then(|serial| state.take(serial)) {

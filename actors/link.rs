@@ -277,10 +277,13 @@ impl Link {
 
     /// Sends what is queued, and stops the transports. Afterwards no byte of this link can land.
     pub(super) async fn close(mut self) {
-        let _ =
-            tokio::time::timeout(FAREWELL, self.control.write_all(&self.outgoing[self.written..]))
-                .await;
-        futures::join!(self.lanes.stop(), OptionFuture::from(self.verbs.map(verbs::Link::stop)));
+        // The farewell goes first, but a peer that does not read it must delay no fence.
+        let farewell = self.control.write_all(&self.outgoing[self.written..]);
+        let _ = futures::join!(
+            tokio::time::timeout(FAREWELL, farewell),
+            self.lanes.stop(),
+            OptionFuture::from(self.verbs.map(verbs::Link::stop)),
+        );
         drop(self.registration);
     }
 }

@@ -12,6 +12,7 @@
 //! threads towline-cq       cq-poller DEVICE N     completions, credit, the device's events
 //! thread towline-wake      runs callers' wakers for a worker that holds leases
 //! thread towline-release   unpins and frees memory
+//! thread towline-owners    drops the owners of lent memory
 //! thread towline-events    looks at pending GPU events; it starts with the first
 //! ```
 //!
@@ -36,7 +37,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tokio::sync::{Notify, Semaphore, broadcast, oneshot};
 use tokio_util::sync::CancellationToken;
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use slab::Slab;
 
 use crate::error::{Error, ErrorKind, Result};

@@ -17,7 +17,8 @@ use crate::{Connection, EngineId, Error, Result, wakers};
 /// it gives the peer's error. It has no timeout of its own.
 ///
 /// It also finds a notification that came earlier, unless a [stream](crate::Notifications) has read
-/// that. While it lives, no stream gets its notification. Dropping it loses nothing.
+/// that. While it lives, no stream gets its notification. Dropping it leaves that for a stream or a
+/// later arrival. So give each attempt at a request a payload of its own.
 #[must_use = "an arrival does nothing unless it is awaited"]
 pub struct Arrival {
     /// `None` once it has ended.

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::ThreadId;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 
 use crate::error::{Error, Result};
 
@@ -72,17 +72,13 @@ impl Background {
         self.0.changed.notify_one();
     }
 
-    /// Like `run`, and the future ends when the work has.
-    pub(crate) fn finish<F: FnOnce() + Send + 'static>(
-        &self,
-        work: F,
-    ) -> impl Future<Output = ()> + use<F> {
-        let (running, ended) = tokio::sync::oneshot::channel::<()>();
-        self.run(move || {
-            work();
-            drop(running);
-        });
-        async { drop(ended.await) }
+    pub(crate) fn is_this_thread(&self) -> bool {
+        self.0.state.lock().thread == Some(std::thread::current().id())
+    }
+
+    /// How much work has yet to begin.
+    pub(crate) fn backlog(&self) -> usize {
+        self.0.state.lock().queue.len()
     }
 
     /// Blocks until the work that was given so far has ended.
@@ -90,7 +86,9 @@ impl Background {
         let state = self.0.state.lock();
         if state.is_working || !state.queue.is_empty() {
             drop(state);
-            crate::wakers::block_on(self.finish(|| {}));
+            let (running, ended) = tokio::sync::oneshot::channel::<()>();
+            self.run(move || drop(running));
+            let _ = crate::wakers::block_on(ended);
         }
     }
 }
@@ -105,7 +103,7 @@ impl Shared {
                 let _ = MutexGuard::unlocked(&mut state, || catch_unwind(AssertUnwindSafe(work)));
                 state.is_working = false;
             } else if state.is_kept {
-                self.changed.wait(&mut state);
+                state = self.changed.wait(state);
             } else {
                 state.thread = None;
                 return;

@@ -156,7 +156,8 @@ impl Connection {
     /// Has the peer read `len` granted bytes at `offset` now, and gives their 128-bit XXH3 hash. `len` is
     /// from 1 byte to 4 MiB.
     ///
-    /// If every part still has the same hash after the last one was read, the parts are of one version.
+    /// If every part still has the same hash after the last one was read, the parts are of one version,
+    /// unless a change was undone in between.
     ///
     /// Cancel-safe.
     pub async fn checksum(&self, remote: &Descriptor, offset: u64, len: u64) -> Result<u128> {

@@ -83,8 +83,10 @@ pub(crate) const PEER_EVENTS: usize = 4096;
 pub(crate) const DOORWAYS: usize = 64;
 /// Above this much unread in the whole engine, no connection gets fresh credit.
 pub(crate) const INBOX_BYTES: u64 = 256 * MIB as u64;
-/// The dropped arrivals that are remembered, so that their notifications take no credit.
-pub(crate) const GIVEN_UP_ARRIVALS: usize = 1 << 16;
+/// What is kept for later arrivals in an engine whose stream of notifications is never read.
+pub(crate) const UNCLAIMED_BYTES: u64 = 64 * MIB as u64;
+/// Above this many waiting to be freed, plain memory is freed by whoever drops it.
+pub(crate) const RELEASE_BACKLOG: usize = 16;
 /// The grants that a link remembers as being past their GPU events.
 pub(crate) const READY_GRANTS: usize = 1 << 16;
 pub(crate) const UNREAD_LOSSES: usize = 16_384;

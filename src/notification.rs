@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::actors::{Inbox, Letter, News};
 use crate::protocol::Delivery;

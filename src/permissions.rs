@@ -1,13 +1,30 @@
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, fchown};
+use std::path::Path;
+
+use rustix::fs::XattrFlags;
 
 const SET_USER_ID: u32 = 0o4000;
 const SET_GROUP_ID: u32 = 0o2000;
 
-/// Gives a new file the mode of the one that it replaces, and its owner and group where that is
+const ACL: &str = "system.posix_acl_access";
+
+/// Gives a new file the mode and ACL of the one at `older`, and its owner and group where that is
 /// permitted. Call it after the last write, which would clear the set-id bits.
-pub(crate) fn inherit(file: &File, mut mode: u32, user: u32, group: u32) -> io::Result<()> {
+pub(crate) fn inherit(
+    file: &File,
+    older: &Path,
+    mut mode: u32,
+    (user, group): (u32, u32),
+) -> io::Result<()> {
+    // With an ACL, the group's bits are its mask. Alone they would give the whole group those rights.
+    let mut acl = vec![0; 1 << 16];
+    match rustix::fs::getxattr(older, ACL, &mut acl[..]) {
+        Ok(len) => rustix::fs::fsetxattr(file, ACL, &acl[..len], XattrFlags::empty())?,
+        // The folder may have given the new file one.
+        Err(_) => _ = rustix::fs::fremovexattr(file, ACL),
+    }
     // Under another owner, those bits would give that owner's rights away.
     if fchown(file, None, Some(group)).is_err() {
         mode &= !SET_GROUP_ID;

@@ -100,28 +100,6 @@ impl Engine {
         unsafe { self.lend_as(None, start.cast_mut(), len, false, Box::new(owner)) }
     }
 
-    /// Like [`lend_host`](Self::lend_host), for memory whose mapping the caller does not control.
-    ///
-    /// If the bytes lie in one shared mapping of ordinary pages, the engine maps them a second time and
-    /// uses only its own mapping. It is then harmless if the first is unmapped.
-    ///
-    /// # Safety
-    ///
-    /// As for [`lend`](Self::lend), except for that.
-    pub unsafe fn lend_host_remapped(
-        &self,
-        start: *mut u8,
-        len: usize,
-        owner: impl Send + 'static,
-    ) -> Result<Region> {
-        // SAFETY: the caller's promise is the same.
-        let mut memory = unsafe {
-            Memory::lent(&self.grants, None, (start, len as u64), true, Box::new(owner))
-        }?;
-        memory.map_again();
-        Region::new(self, memory)
-    }
-
     unsafe fn lend_as(
         &self,
         probed: Option<&Accelerators>,

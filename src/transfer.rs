@@ -14,7 +14,8 @@ use crate::{Result, fence, wakers};
 /// A started transfer. It runs whether or not it is polled, and gives the number of bytes moved.
 ///
 /// `Ok` means that the bytes are in place. After `Err` nothing touches the local blocks any more,
-/// and the contents of the destination's blocks are unspecified.
+/// and the contents of the destination's blocks are unspecified. The one exception is
+/// [`FenceFailed`](crate::ErrorKind::FenceFailed).
 ///
 /// Dropping it, as a timeout or an aborted task does, cancels it, and returns once the local blocks
 /// are quiet. For that it may block while a copy ends, or while queue pairs are cut off. To wait

@@ -6,7 +6,7 @@
 //! | The thread that wakes | The waker runs |
 //! |---|---|
 //! | is inside `postponed` | on that thread, when `postponed` returns |
-//! | has a `Holding`, for a task that keeps leases while it waits | on the engine's wake thread |
+//! | has a `Holding`, for a task that keeps leases while it waits | on a wake thread |
 //! | has neither | at once |
 //!
 //! Every public future that an I/O thread or a poller can wake is polled through `poll_guarded`.
@@ -17,7 +17,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
-use parking_lot::{Condvar, Mutex};
+use rustix_futex_sync::{Condvar, Mutex};
 
 use crate::background::Background;
 
@@ -53,7 +53,8 @@ pub(crate) fn set_wake_thread(thread: Background) {
     WAKE_THREAD.set(thread);
 }
 
-/// Lives for as long as a task of this I/O thread may keep leases across an `await`.
+/// Lives for as long as a task of this I/O thread may keep leases across an `await`, or for as long
+/// as a blocking thread works for such a task.
 pub(crate) struct Holding(PhantomData<*const ()>);
 
 impl Holding {
@@ -79,7 +80,14 @@ pub(crate) fn postponed<T>(work: impl FnOnce() -> T) -> T {
         }
     }
 
-    let _scope = Scope(POSTPONED.replace(Some(Vec::new())));
+    // The list is gone if this runs in the destructor of one of the program's thread-locals.
+    let _scope = POSTPONED.try_with(|list| Scope(list.replace(Some(Vec::new()))));
+    work()
+}
+
+/// For a blocking thread's `work`, whose result a task may be awaiting with leases in hand.
+pub(crate) fn holding<T>(work: impl FnOnce() -> T) -> T {
+    let _holding = Holding::new();
     work()
 }
 
@@ -129,7 +137,6 @@ pub(crate) fn block_on<F: Future>(future: F) -> F::Output {
         if let Poll::Ready(output) = poll_with_own(&waker, |cx| future.as_mut().poll(cx)) {
             return output;
         }
-        let mut woken = flag.0.lock();
-        flag.1.wait_while(&mut woken, |woken| !std::mem::take(woken));
+        drop(flag.1.wait_while(flag.0.lock(), |woken| !std::mem::take(woken)));
     }
 }

@@ -312,18 +312,29 @@ fn a_push_never_mixes_two_versions() {
 }
 
 #[test]
-fn a_replaced_file_keeps_its_mode_and_its_owner() {
+fn a_replaced_file_keeps_its_mode_its_acl_and_its_owner() {
+    const ACL: &str = "system.posix_acl_access";
+    // The version, then a tag, rights and id for the owner, user 1234, the group, the mask and others.
+    let entries = [(1, 7, 0), (2, 4, 1234), (4, 0, 0), (0x10, 5, 0), (0x20, 6, 0)];
+    let words = entries.into_iter().flat_map(|(tag, rights, id)| [tag | rights << 16, id]);
+    let acl: Vec<u8> = std::iter::once(2).chain(words).flat_map(u32::to_le_bytes).collect();
+    let acl_of = |file| {
+        let mut acl = [0; 64];
+        rustix::fs::getxattr(file, ACL, &mut acl[..]).map(|_| acl).ok()
+    };
     let server = Server::start(tempdir().unwrap(), &["serve", "--pools", "."]);
     let files = [server.files.path().join("a"), server.out.path().join("copy")];
     let facts = || {
-        files
-            .each_ref()
-            .map(|file| file.metadata().map(|it| (it.mode(), it.uid(), it.gid())).unwrap())
+        files.each_ref().map(|file| {
+            file.metadata().map(|it| (it.mode(), it.uid(), it.gid(), acl_of(file))).unwrap()
+        })
     };
     for file in &files {
         fs::write(file, "older").unwrap();
         // Only root may give a file away. For others the owner stays their own.
         let _ = std::os::unix::fs::chown(file, Some(4321), Some(4322));
+        // Some file systems have no ACLs.
+        let _ = rustix::fs::setxattr(file, ACL, &acl, rustix::fs::XattrFlags::empty());
         fs::set_permissions(file, fs::Permissions::from_mode(0o2756)).unwrap();
     }
     let before = facts();

@@ -11,16 +11,17 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::oneshot;
 
+use super::Releaser;
 use super::copy::racy_copy;
 use super::device::{Accelerator, Accelerators, Held, Moves};
 use super::faults::CheckedCopy;
-use super::pages::{HUGE_PAGE, Pages, Promotion, SecondMapping, sealed_file};
+use super::pages::{HUGE_PAGE, Pages, Promotion, sealed_file};
 use super::places::SpareLists;
 use super::{Grants, fits, rights};
-use crate::background::Background;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::sync::{Gate, Lease};
@@ -49,10 +50,8 @@ struct SharedFile {
 pub(crate) struct Memory {
     engine: EngineId,
     spare_lists: Arc<SpareLists>,
-    releaser: Background,
+    releaser: Releaser,
     base: *mut u8,
-    /// Where the program knows the bytes to be. Only with a `SecondMapping` does it differ from `base`.
-    address: *mut u8,
     len: u64,
     writable: bool,
     pages: rights::Checked,
@@ -82,7 +81,6 @@ impl Memory {
             base,
             len,
             writable,
-            address: base,
             pages: rights::Checked::default(),
             gate: Gate::new(),
             keys,
@@ -160,20 +158,6 @@ impl Memory {
         Ok(memory)
     }
 
-    /// Reaches lent bytes through a mapping of our own, if they lie in one shared mapping. The kernel
-    /// refuses for a driver's pages and for huge ones, which then stay as they are.
-    pub(crate) fn map_again(&mut self) {
-        let second = self
-            .pages
-            .is_one_shared_mapping
-            .then(|| SecondMapping::of(self.base, self.len as usize));
-        if let Some(Ok((mapping, base))) = second {
-            let lender = self.lender.get_mut();
-            *lender = Some(Box::new((mapping, lender.take())));
-            self.base = base;
-        }
-    }
-
     /// Makes this process's writes to a `SharedFile` its own.
     ///
     /// # Safety
@@ -228,7 +212,7 @@ impl Memory {
     }
 
     pub(crate) fn address(&self) -> *mut u8 {
-        self.address
+        self.base
     }
 
     pub(crate) fn shared_file(&self) -> Option<&File> {
@@ -380,15 +364,17 @@ impl Memory {
     /// Lets go of the pins, and then of the owner of lent memory. The gate must be quiet.
     pub(crate) async fn release(self: Arc<Self>) -> Result<()> {
         assert!(self.gate.is_quiet());
-        let memory = Arc::clone(&self);
-        let release = move || {
+        let (memory, (running, ended)) = (Arc::clone(&self), oneshot::channel::<()>());
+        self.releaser.run(move || {
             // The lock is held throughout, so that a second caller cannot give the bytes away sooner.
             let mut pins = memory.pins.lock();
             let is_free = unpin(pins.take(), &memory.gate);
             drop(pins);
-            let _lender = is_free.then(|| memory.lender.lock().take());
-        };
-        self.releaser.finish(release).await;
+            let lender = is_free.then(|| memory.lender.lock().take());
+            // In this order, so that the caller wakes after the owner has gone.
+            Some((lender, memory, running))
+        });
+        let _ = ended.await;
         fence::check(&self.gate)
     }
 
@@ -407,25 +393,44 @@ fn unpin(pins: Option<Box<dyn Pins>>, gate: &Gate) -> bool {
     !gate.is_broken()
 }
 
-impl Drop for Memory {
-    fn drop(&mut self) {
+impl Memory {
+    /// Takes out all that must be freed. The work that frees it gives back the owner of lent bytes.
+    fn freeing(&mut self) -> impl FnOnce() -> Option<Box<dyn Any + Send>> + Send + use<> {
         // It tells peers to unmap it.
         self.gate.close();
         let (pins, accelerator) = (self.pins.get_mut().take(), self.accelerator.take());
         let (mapping, lender) = (self.mapping.get_mut().take(), self.lender.get_mut().take());
-        let is_slow = pins.is_some()
-|| accelerator.is_some()
-|| (mapping.is_some() && self.len >= HUGE_PAGE as u64)
-// The owner's destructor is the program's own code, which may do anything.
-|| (lender.is_some() && is_on_engine_thread());
-        let (gate, bytes) = (Arc::clone(&self.gate), (mapping, lender, self.file.take()));
-        let free = move || {
-            if let Some(_device) = &accelerator {
+        let (gate, file) = (Arc::clone(&self.gate), self.file.take());
+        move || {
+            if accelerator.is_some() {
                 // Peers must close their handles before device memory is freed.
                 fence::block(&gate);
             }
-            if unpin(pins, &gate) { drop(bytes) } else { std::mem::forget(bytes) }
-        };
-        if is_slow { self.releaser.run(free) } else { free() }
+            if unpin(pins, &gate) {
+                return lender;
+            }
+            std::mem::forget((mapping, lender, file));
+            None
+        }
+    }
+
+    /// Frees it before it returns, however long that takes.
+    pub(crate) fn free_here(mut self) {
+        self.freeing()();
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let is_large = self.mapping.get_mut().is_some() && self.len >= HUGE_PAGE as u64;
+        let is_slow = self.pins.get_mut().is_some()
+            || self.accelerator.is_some()
+            || (is_large && !self.releaser.is_behind());
+        let free = self.freeing();
+        if is_slow {
+            self.releaser.run(free);
+        } else if let Some(owner) = free().filter(|_| is_on_engine_thread()) {
+            self.releaser.drop_foreign(owner);
+        }
     }
 }

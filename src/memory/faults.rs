@@ -44,7 +44,9 @@ impl CheckedCopy {
             Err(error) if error.raw_os_error() != Some(libc::EFAULT) => self.through_pipe(),
             copied => copied,
         };
-        (self.from.clear(), self.to.clear(), self.len = 0);
+        self.from.clear();
+        self.to.clear();
+        self.len = 0;
         copied.map_err(|error| {
             let why = match error.raw_os_error() {
                 Some(libc::EFAULT) => "its file was truncated, or its file system is full".into(),

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, hash_map};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
-use parking_lot::RwLock;
+use rustix_futex_sync::RwLock;
 
+use super::Releaser;
 use super::device::Signal;
 use super::places::SpareLists;
 use super::{Followed, GrantedFile, Memory, Plan, request};
-use crate::background::Background;
 use crate::descriptor::{Access, Descriptor, Published};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{self, EngineId, GrantId};
@@ -66,7 +66,7 @@ pub(crate) struct Grants {
     /// Here because a batch knows its engine only through its regions.
     pub(super) spare_lists: Arc<SpareLists>,
     /// Where the engine's memory is unpinned and freed, which can take seconds.
-    pub(crate) releaser: Background,
+    pub(crate) releaser: Releaser,
 }
 
 #[derive(Default)]
@@ -91,7 +91,7 @@ fn address_key(descriptor: &Descriptor, row: u64) -> (u32, u64, u64) {
 
 impl Grants {
     pub(crate) fn new(engine: EngineId) -> Arc<Self> {
-        let releaser = Background::new("towline-release");
+        let releaser = Releaser::new();
         Arc::new(Self { engine, table: RwLock::default(), spare_lists: Arc::default(), releaser })
     }
 

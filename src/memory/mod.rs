@@ -11,6 +11,7 @@ mod grants;
 mod pages;
 mod places;
 mod plan;
+mod releaser;
 mod request;
 mod rights;
 mod scatter;
@@ -24,6 +25,7 @@ pub(crate) use followed::Followed;
 pub(crate) use grants::{Entry, Grants, Issued, Target};
 pub(crate) use pages::{HUGE_PAGE, Pages, sealed_file};
 pub(crate) use plan::Plan;
+use releaser::Releaser;
 pub(crate) use request::Request;
 pub(crate) use scatter::Scatter;
 

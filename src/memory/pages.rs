@@ -7,9 +7,9 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use memmap2::{Advice, MmapMut};
-use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, OFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
+use rustix_futex_sync::Mutex;
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 /// Linux 6.1. Not every libc declares it.
@@ -88,36 +88,6 @@ impl Pages {
     /// As `bytes`.
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         &mut self.map[self.start..][..self.len]
-    }
-}
-
-/// A second mapping of shared pages, which stays when the first is unmapped.
-pub(super) struct SecondMapping {
-    start: usize,
-    len: usize,
-}
-
-impl SecondMapping {
-    /// The bytes must lie in one shared mapping. Also gives where they are in the new one.
-    pub(super) fn of(bytes: *mut u8, len: usize) -> io::Result<(Self, *mut u8)> {
-        let offset = bytes.addr() % rustix::param::page_size();
-        let (first, len) = (bytes.wrapping_sub(offset), offset + len);
-        // SAFETY: with an old length of 0 it leaves the old mapping alone, and picks a free place.
-        let start = unsafe { libc::mremap(first.cast(), 0, len, libc::MREMAP_MAYMOVE) };
-        if start == libc::MAP_FAILED {
-            return Err(io::Error::last_os_error());
-        }
-        Ok((
-            Self { start: start.expose_provenance(), len },
-            start.cast::<u8>().wrapping_add(offset),
-        ))
-    }
-}
-
-impl Drop for SecondMapping {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and its `Memory` has let go of it.
-        unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(self.start), self.len) };
     }
 }
 

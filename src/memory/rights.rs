@@ -14,7 +14,6 @@ struct Mapping {
     end: u64,
     readable: bool,
     writable: bool,
-    shared: bool,
     /// That of its file, or 0.
     device: u64,
     /// Whether its name is one of `UNFAILING`.
@@ -36,7 +35,6 @@ pub(super) struct Checked {
     pub(super) may_stall: bool,
     /// Some of it is a file, so that touching it may come to raise SIGBUS.
     pub(super) may_fault: bool,
-    pub(super) is_one_shared_mapping: bool,
 }
 
 /// Without `/proc` nothing can be refused, and every page may fault.
@@ -60,7 +58,6 @@ pub(super) fn check(start: u64, len: u64, written: bool) -> Result<Checked> {
         }
         checked.may_stall |= mapping.device != 0 && !is_in_memory(mapping.device);
         checked.may_fault |= mapping.device != 0 && !mapping.is_unfailing;
-        checked.is_one_shared_mapping = mapping.shared && mapping.start <= start;
         next = mapping.end.min(start + len);
         if would_fault(next - 1) {
             let last = next - 1;
@@ -102,7 +99,6 @@ fn ask(maps: &File, address: u64) -> io::Result<Option<Mapping>> {
         end,
         readable: flags & 1 != 0,
         writable: flags & 2 != 0,
-        shared: flags & 8 != 0,
         device,
         is_unfailing: is_unfailing(&name),
     }))
@@ -125,7 +121,6 @@ fn parse(line: &[u8]) -> Option<Mapping> {
         end,
         readable: rights.contains('r'),
         writable: rights.contains('w'),
-        shared: rights.contains('s'),
         is_unfailing: is_unfailing(name),
         device,
     })

@@ -9,8 +9,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use rustix::fs::{FlockOperation, SeekFrom};
+use rustix_futex_sync::Mutex;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, length_of};

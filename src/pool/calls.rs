@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tokio::sync::Semaphore;
 
 use super::messages::{self, MESSAGE_BYTES, Reply, Request};

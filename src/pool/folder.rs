@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Dir, FallocateFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
+use rustix_futex_sync::Mutex;
 
 use super::backing::{Backing, disk, lock};
 use crate::error::{Error, ErrorKind, Result};
@@ -269,12 +270,9 @@ impl Opened {
         self.check()?;
         if let Ok(facts) = folder.look_at(name).and_then(|facts| identity(&facts).map(|_| facts)) {
             // Some file systems have no modes.
-            let _ = permissions::inherit(
-                &self.backing().file,
-                facts.st_mode,
-                facts.st_uid,
-                facts.st_gid,
-            );
+            let older = format!("/proc/self/fd/{}/{name}", folder.handle.as_raw_fd());
+            let (file, owner) = (&self.backing().file, (facts.st_uid, facts.st_gid));
+            let _ = permissions::inherit(file, older.as_ref(), facts.st_mode, owner);
         }
         self.backing().sync_all()?;
         let mut writers = folder.writers.lock();

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use futures::executor::block_on;
 use futures::future::join_all;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::backing::Claim;
 use super::folder::{Folder, Opened};

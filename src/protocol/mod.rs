@@ -40,10 +40,10 @@ use self::scheduler::Scheduler;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{EngineId, GrantId};
-use crate::limits;
 use crate::memory::{Grants, Issued};
 use crate::sync::Gate;
 use crate::wire::control::{Control, Query};
+use crate::{fence, limits};
 
 /// What the peer has asked that cannot be answered at once.
 pub(crate) enum Question {
@@ -500,7 +500,10 @@ impl Protocol {
     }
 
     fn finish_flushes(&mut self, now: Instant) {
-        self.flushes.draining.retain(|(_, gate)| !gate.is_quiet());
+        for (_, gate) in self.flushes.draining.extract_if(.., |(_, gate)| gate.is_quiet()) {
+            // It outranks any other failure, since the caller would take the memory for quiet.
+            self.flushes.unreported = fence::check(&gate).err().or(self.flushes.unreported.take());
+        }
         while let Some(&flush) = self.flushes.waiting.first() {
             if self.flushes.awaited.first().is_some_and(|&id| id < flush) {
                 break;

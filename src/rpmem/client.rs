@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parking_lot::MutexGuard;
+use rustix_futex_sync::MutexGuard;
 
 use super::Served;
 use super::command::{Request, Response};

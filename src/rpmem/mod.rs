@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::thread::Scope;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tokio::sync::Semaphore;
 
 pub(crate) use command::BYTES as COMMAND_BYTES;

@@ -16,6 +16,6 @@ pub(crate) use pipeline::{Cost, Pipeline, SendQueue};
 pub(crate) use shared::{LoanSlot, Mark};
 
 mod shim {
-    pub(super) use parking_lot::Mutex;
+    pub(super) use rustix_futex_sync::Mutex;
     pub(super) use std::sync::atomic::{AtomicU64, AtomicUsize};
 }

@@ -1,5 +1,7 @@
 //! Promise 4, for a receiver that awaits one request.
 
+use std::cell::Cell;
+
 use futures::FutureExt;
 use towline::*;
 
@@ -9,7 +11,10 @@ crate::scenarios![
     each_request_gets_its_own_arrival_or_failure,
     only_the_awaited_peers_loss_ends_an_arrival on Host,
     a_dropped_arrival_loses_nothing on Once,
-    the_notifications_of_dropped_arrivals_never_block_their_sender on Once,
+    unclaimed_notifications_never_block_their_sender on Once,
+    a_dead_engines_notification_is_not_its_successors on Once,
+    the_loss_of_the_peers_other_connection_ends_an_arrival on Tcp,
+    a_thread_local_may_drop_an_arrival on Once,
 ];
 
 async fn each_request_gets_its_own_arrival_or_failure(path: Path) {
@@ -71,14 +76,60 @@ async fn a_dropped_arrival_loses_nothing(path: Path) {
     assert_eq!(arrived(&pair.target).await, b"after the drop");
 }
 
-/// Nobody reads the stream, and three times the connection's credit comes too late.
-async fn the_notifications_of_dropped_arrivals_never_block_their_sender(path: Path) {
+/// Nobody reads the stream, and more comes than the engine keeps.
+async fn unclaimed_notifications_never_block_their_sender(path: Path) {
     let pair = path.pair(KIB).await;
-    for request in 0..200 {
-        drop(pair.target.arrival(noise(request, 64 * KIB)));
-        pair.connection.notify(noise(request, 64 * KIB)).timeout(patience()).await.unwrap();
+    let payload = |request: u64| request.to_le_bytes().repeat(8 * KIB as usize);
+    for request in 0..1100 {
+        if request == 50 {
+            drop(pair.target.arrival("the first claim"));
+        }
+        pair.connection.notify(payload(request)).timeout(patience()).await.unwrap();
     }
-    pair.target.arrival(noise(199, 64 * KIB)).await.unwrap();
-    let notifications = pair.target.notifications();
-    assert!(std::iter::from_fn(|| notifications.try_recv()).count() < 64);
+    pair.target.arrival(payload(1099)).await.unwrap();
+    pair.target.arrival(payload(100)).await.unwrap();
+    assert!(pair.target.arrival(payload(0)).now_or_never().is_none());
+}
+
+async fn a_dead_engines_notification_is_not_its_successors(path: Path) {
+    let (receiver, first) = (path.engine(), path.engine());
+    let listener = first.listen("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr();
+    let session = receiver.session(address).await.unwrap();
+    listener.accept().await.unwrap().notify("request 1").await.unwrap();
+    first.close();
+    fails(session.arrival("its loss").await, ErrorKind::ConnectionLost);
+
+    let second = path.engine();
+    let listener = second.listen(address).await.unwrap();
+    session.probe().await.unwrap();
+    let mut arrival = session.arrival("request 1");
+    assert!((&mut arrival).now_or_never().is_none());
+    listener.accept().await.unwrap().notify("request 1").await.unwrap();
+    assert_eq!(arrival.await.unwrap().peer, second.id());
+}
+
+async fn the_loss_of_the_peers_other_connection_ends_an_arrival(path: Path) {
+    let pair = path.pair(KIB).await;
+    let listener = pair.initiator.listen("127.0.0.1:0").await.unwrap();
+    let healthy =
+        pair.target.connect(listener.local_addr(), ConnectOptions::default()).await.unwrap();
+    let arrival = healthy.arrival("request");
+    pair.connection.close().await;
+    fails(arrival.await, ErrorKind::ConnectionLost);
+    healthy.probe().await.unwrap();
+}
+
+async fn a_thread_local_may_drop_an_arrival(path: Path) {
+    thread_local!(static KEPT: Cell<Option<Arrival>> = const { Cell::new(None) });
+    let pair = path.pair(KIB).await;
+    let engine = pair.target.clone();
+    let keep = move || {
+        // Touched first, it is destroyed after the engine's own thread-locals.
+        KEPT.set(Some(engine.arrival("kept")));
+        drop(engine.arrival("dropped"));
+    };
+    std::thread::spawn(keep).join().unwrap();
+    pair.connection.notify("kept").await.unwrap();
+    assert_eq!(arrived(&pair.target).await, b"kept");
 }

@@ -2,11 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::pin::pin;
-use std::sync::mpsc;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
+use futures::FutureExt;
 use towline::*;
 
 use crate::support::*;
@@ -20,6 +20,7 @@ crate::scenarios![
     a_waker_may_drop_what_its_own_thread_is_sending on Host,
     a_waker_may_start_thousands_of_transfers on Once,
     an_owner_is_dropped_by_neither_a_worker_nor_the_callers_executor on Host,
+    registering_waits_for_no_owners_destructor on Host,
 ];
 
 /// Only a drop that needs no peer can end before the test's watchdog does.
@@ -236,12 +237,37 @@ async fn an_owner_is_dropped_by_neither_a_worker_nor_the_callers_executor(path: 
         unsafe { pair.initiator.lend(start, MIB as usize, owner) }.unwrap()
     };
     lend().deregister().await.unwrap();
-    assert_eq!(threads.try_recv().unwrap(), "towline-release");
+    assert_eq!(threads.try_recv().unwrap(), "towline-owners");
 
     // A posted receive keeps its region until the message comes, so the engine is its last holder.
     let receive = pair.connection.recv(Blocks::single(&lend(), 0, MIB));
     receive.detach().await;
     let back = pair.listener.accept().await.unwrap();
     back.send(Blocks::single(&pair.remote, 0, MIB)).await.unwrap();
-    assert_eq!(threads.recv().unwrap(), "towline-release");
+    assert_eq!(threads.recv().unwrap(), "towline-owners");
+}
+
+/// As with a pool of buffers, whose lock is held to take one and is taken to give one back.
+async fn registering_waits_for_no_owners_destructor(path: Path) {
+    struct Pooled(Vec<u8>, Arc<Mutex<Vec<Vec<u8>>>>);
+
+    impl Drop for Pooled {
+        fn drop(&mut self) {
+            self.1.lock().unwrap().push(std::mem::take(&mut self.0));
+        }
+    }
+
+    let (engine, pool) = (path.engine(), Arc::new(Mutex::new(Vec::new())));
+    let mut owner = Pooled(noise(1, KIB), Arc::clone(&pool));
+    // SAFETY: the owner keeps the heap block, and nothing else touches it.
+    let region = unsafe { engine.lend(owner.0.as_mut_ptr(), KIB as usize, owner) }.unwrap();
+    let deregistered = {
+        let _taking = pool.lock().unwrap();
+        let mut deregistered = Box::pin(region.deregister());
+        assert!((&mut deregistered).now_or_never().is_none());
+        engine.alloc(KIB).unwrap();
+        deregistered
+    };
+    deregistered.await.unwrap();
+    assert_eq!(pool.lock().unwrap().len(), 1);
 }

@@ -213,7 +213,10 @@ async fn a_retry_is_not_overtaken_by_the_write_that_failed(path: Path) {
     };
     let mut retries: Vec<Transfer> =
         (0..64).map(|index| pair.connection.write(piece(index))).collect();
-    assert_pending(&mut retries[0]);
+    // With TCP behind it, RDMA's queue pairs are cut off, and the retries need not wait for them.
+    if !(path.is_rdma() && path.has_lanes()) {
+        assert_pending(&mut retries[0]);
+    }
     pair.proxy().release();
     futures::future::try_join_all(retries).await.unwrap();
     pair.proxy().drained().await;

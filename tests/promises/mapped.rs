@@ -18,7 +18,7 @@ crate::scenarios![
     a_full_disk_behind_a_mapping_fails_the_write on Lanes if lacks_mounts,
     a_truncated_file_is_never_inlined on Verbs,
     a_truncated_file_is_kept_from_a_gpus_driver on SimulatedGpu,
-    a_remapped_region_outlives_its_first_mapping on Host,
+
 ];
 
 const LEN: u64 = 2 * MIB;
@@ -142,18 +142,4 @@ async fn a_truncated_file_is_never_inlined(path: Path) {
     file.set_len(0).unwrap();
     pair.connection.write(Batch::single(&region, 0, &pair.descriptor, 0, 16)).await.unwrap();
     assert_eq!(contents(&pair.remote)[..16], noise(3, LEN)[..16]);
-}
-
-async fn a_remapped_region_outlives_its_first_mapping(path: Path) {
-    let (pair, [file, _]) = (path.pair(KIB).await, files());
-    file.set_len(LEN).unwrap();
-    let mut first = map(&file);
-    let start = first[5000..].as_mut_ptr();
-    // SAFETY: the bytes lie in one shared mapping.
-    let region = unsafe { pair.target.lend_host_remapped(start, KIB as usize, ()) }.unwrap();
-    drop(first);
-    let grant = region.grant(.., Access::Write).unwrap();
-    assert_eq!((region.as_ptr(), grant.descriptor().address()), (start, start as u64));
-    pair.connection.write(whole(&pair.local, &grant.descriptor())).await.unwrap();
-    assert!(map(&file)[5000..][..KIB as usize] == noise(1, KIB));
 }

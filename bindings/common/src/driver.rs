@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedSender};
 use futures::future::BoxFuture;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use towline::{Error, ErrorKind, Result};
 
 pub(crate) struct Driver {

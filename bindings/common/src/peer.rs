@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::{self, FutureExt};
-use parking_lot::{Mutex, RwLock};
+use rustix_futex_sync::{Mutex, RwLock};
 use towline::{Access, Batch, Connection, Descriptor, Engine, Error, ErrorKind, Result};
 
 use crate::ranges::Ranges;
@@ -258,17 +258,18 @@ impl Peer {
             transfer.await.map(drop)
         };
         if request.lengths.as_ref().len() <= SHORT_BLOCKS && request.bytes() <= self.short_bytes {
-            let known = self.known();
-            let batch = stop.unless_given(self.resolve(&known, registry, request)).await?;
-            let (sent_at, outcome) = (Instant::now(), attempt(batch).await);
-            match &outcome {
-                Err(error) if error.kind() == ErrorKind::PeerRestarted => {}
-                Err(error) if error.was_stale_on_arrival() && sent_at.elapsed() < PROMPT => {}
-                Err(error) if error.kind() == ErrorKind::Revoked => {
-                    *self.known.lock() = Arc::default();
-                    return outcome;
+            // A call that needs a lookup is never tried twice: its lookup has met the grant alive.
+            if let Some(batch) = self.known().batch(registry, request)? {
+                let (sent_at, outcome) = (Instant::now(), attempt(batch).await);
+                match &outcome {
+                    Err(error) if error.kind() == ErrorKind::PeerRestarted => {}
+                    Err(error) if error.was_stale_on_arrival() && sent_at.elapsed() < PROMPT => {}
+                    Err(error) if error.kind() == ErrorKind::Revoked => {
+                        *self.known.lock() = Arc::default();
+                        return outcome;
+                    }
+                    _ => return outcome,
                 }
-                _ => return outcome,
             }
         }
         attempt(stop.unless_given(self.resolve_afresh(registry, request)).await?).await

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use rustix_futex_sync::{Mutex, RwLock, RwLockReadGuard};
 use towline::{Access, Descriptor, Engine, Error, ErrorKind, Grant, Region, Result};
 
 use crate::invalid;

@@ -27,7 +27,7 @@ typedef uint64_t FlagcxP2pMr;
 
 // It has its port at once. Peers are let in from the first Accept or StartRpcServer.
 FlagcxP2pEngine *flagcxP2pEngineCreate();
-// Ends its connections and transfers. On return its registered memory may be freed.
+// Ends its connections and transfers. Its memory is then given up as by MrDestroy.
 void flagcxP2pEngineDestroy(FlagcxP2pEngine *engine);
 int flagcxP2pEngineGetRpcPort(FlagcxP2pEngine *engine);
 // Gives "ip:port?gpu?port", to be freed with delete[].
@@ -56,7 +56,7 @@ void flagcxP2pEngineConnDestroy(FlagcxP2pConn *conn);
 
 // Every peer may then read and write it. It must stay mapped until MrDestroy or Destroy.
 int flagcxP2pEngineReg(FlagcxP2pEngine *engine, uintptr_t data, size_t size, FlagcxP2pMr &mrId);
-// On return the memory may be freed.
+// On return the memory may be freed, unless an RDMA device would not give it up. That is logged.
 void flagcxP2pEngineMrDestroy(FlagcxP2pEngine *engine, FlagcxP2pMr mr);
 int flagcxP2pEngineGetIpcInfo(FlagcxP2pEngine *engine, uintptr_t addr, char *ipcBuf, bool *hasIpc);
 int flagcxP2pEngineUpdateIpcInfo(char *ipcBuf, uintptr_t addr, uintptr_t baseAddr, size_t size);
@@ -132,8 +132,8 @@ struct FlagcxP2pMd {
   FlagcxP2pNotifyMsg notifyData;
 };
 
-// Gives 512 once the peer has it, or -1. It first waits for the connection's reads and writes, and
-// fails, unsent, if one has failed and no call has said so.
+// Gives 512 once the peer has it, or -1. It first waits for the connection's reads and writes that
+// have an id, and fails, unsent, if one has failed and no call has said so.
 int flagcxP2pEngineSendNotif(FlagcxP2pConn *conn, FlagcxP2pNotifyMsg *notifyMsg);
 // Takes what all of this process's engines have received. It never blocks.
 std::vector<FlagcxP2pNotifyMsg> flagcxP2pEngineGetNotifs();

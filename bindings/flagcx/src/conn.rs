@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use towline::{Batch, Blocks, Connection, Error, ErrorKind, Region, Result, Transfer};
 use towline_bindings::{Direction, Node, Peer, Request, Status, Stop, Table, in_block};
 

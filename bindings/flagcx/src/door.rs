@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures::StreamExt;
-use parking_lot::{Condvar, Mutex};
+use rustix_futex_sync::{Condvar, Mutex};
 use tokio_util::sync::CancellationToken;
 use towline::{
     ConnectRequest, Connection, ConnectionState, EngineId, Error, ErrorKind, Listener, Result,
@@ -76,7 +76,7 @@ impl Door {
         while !state.is_stopped {
             match state.unclaimed.pop_front() {
                 Some(connection) => return Some(connection),
-                None => self.changed.wait(&mut state),
+                None => state = self.changed.wait(state),
             }
         }
         None

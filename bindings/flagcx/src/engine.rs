@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use towline::{
     Config, ConnectOptions, Connection, ConnectionState, Error, ErrorKind, Gpu, Listener, Result,
 };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::RwLock;
+use rustix_futex_sync::RwLock;
 use towline::Result;
 use towline_bindings::invalid;
 

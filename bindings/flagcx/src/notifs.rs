@@ -1,6 +1,6 @@
 //! The process's one queue of notifications, which is every engine's in turn.
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use towline::{EngineId, Notification, Notifications};
 
 use crate::handles::ENGINES;

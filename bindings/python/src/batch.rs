@@ -1,5 +1,5 @@
-use parking_lot::Mutex;
 use pyo3::prelude::*;
+use rustix_futex_sync::Mutex;
 
 use crate::descriptor::Descriptor;
 use crate::errors::invalid;

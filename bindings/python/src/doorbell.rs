@@ -4,9 +4,9 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
+use rustix_futex_sync::Mutex;
 
 struct Bell {
     event: OwnedFd,

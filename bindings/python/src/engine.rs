@@ -79,13 +79,8 @@ impl Engine {
         Ok(Region(OfProcess::new(py.detach(|| engine.alloc(len)).or_raise()?)))
     }
 
-    fn lend(
-        &self,
-        buffer: &Bound<'_, PyAny>,
-        holds: &Bound<'_, PyAny>,
-        remap: bool,
-    ) -> PyResult<Region> {
-        Region::lend(self.0.get()?, buffer, holds, remap)
+    fn lend(&self, buffer: &Bound<'_, PyAny>, holds: &Bound<'_, PyAny>) -> PyResult<Region> {
+        Region::lend(self.0.get()?, buffer, holds)
     }
 
     fn record_event(&self, py: Python<'_>, gpu: u32, stream: usize) -> PyResult<GpuEvent> {

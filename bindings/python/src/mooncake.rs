@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
-use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use rustix_futex_sync::Mutex;
 use towline::{ConnectionState, Error, ErrorKind, Notification, Result};
 use towline_bindings::{
     Direction, Node, Overlap, Peer, Place, Request, Status, Stop, listen_everywhere, with_brackets,

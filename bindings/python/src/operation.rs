@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures::future::{BoxFuture, FutureExt, MaybeDone, TryFutureExt};
-use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use rustix_futex_sync::Mutex;
 use towline_bindings::{Stop, invalid};
 
 use crate::blocking::block_on;

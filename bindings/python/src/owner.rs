@@ -4,8 +4,8 @@
 //! destructor may give up the GIL. Before Python 3.14, a daemon thread that wants the GIL back during
 //! exit is unwound by force, and through Rust's frames that is an abort.
 
-use parking_lot::Mutex;
 use pyo3::prelude::*;
+use rustix_futex_sync::Mutex;
 
 /// Each registration empties it first, so the live regions bound it.
 static RELEASED: Mutex<Vec<Py<PyAny>>> = Mutex::new(Vec::new());

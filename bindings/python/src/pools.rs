@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use pyo3::prelude::*;
+use rustix_futex_sync::Mutex;
 
 use crate::connection::Connection;
 use crate::descriptor::Descriptor;

@@ -43,7 +43,6 @@ impl Region {
         engine: &towline::Engine,
         object: &Bound<'_, PyAny>,
         holds: &Bound<'_, PyAny>,
-        remap: bool,
     ) -> PyResult<Self> {
         // Nobody else has this view, so nobody can release it.
         let view = PyMemoryView::from(object)?;
@@ -63,8 +62,6 @@ impl Region {
             unsafe {
                 if is_read_only {
                     engine.lend_host_read_only(start, len, owner)
-                } else if remap {
-                    engine.lend_host_remapped(start, len, owner)
                 } else {
                     engine.lend_host(start, len, owner)
                 }

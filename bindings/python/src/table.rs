@@ -1,5 +1,5 @@
-use parking_lot::Mutex;
 use pyo3::prelude::*;
+use rustix_futex_sync::Mutex;
 
 use crate::batch::{Blocks, count_blocks};
 use crate::descriptor::Descriptor;

@@ -4,8 +4,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use futures::FutureExt;
-use parking_lot::Mutex;
 use pyo3::prelude::*;
+use rustix_futex_sync::Mutex;
 use tokio::sync::Notify;
 
 use crate::blocking::block_on;

@@ -30,7 +30,8 @@ PROLOGUE = """
         is_conj = is_neg = lambda self: False
         is_contiguous = lambda self: True
         untyped_storage = lambda self: self
-        resizable = lambda self: False
+        resizable = storage_offset = lambda self: 0
+        element_size, __len__ = lambda self: 1, lambda self: self.nbytes
         data_ptr = lambda self, address=allocate(1 << 20): address
 
     def spy(name):

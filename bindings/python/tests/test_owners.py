@@ -1,6 +1,7 @@
 """Whatever really owns a registered buffer's bytes cannot free them."""
 
 import mmap
+import threading
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -100,3 +101,63 @@ def test_a_refused_or_copied_tensor_is_left_as_it_was(pair, torch):
         pair.near.register(tensor.T)
     pair.local.copy_in(0, tensor)
     assert tensor.resize_(1000).share_memory_().is_shared()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda torch, owner: torch.frombuffer(owner, dtype=torch.uint8)[8:],
+        lambda torch, owner: torch.from_numpy(np.ndarray(SIZE, "u1", buffer=owner)),
+        lambda torch, owner: torch.frombuffer(owner, dtype=torch.uint8).numpy(),
+    ],
+)
+@pytest.mark.parametrize(
+    ("make", "free"),
+    [
+        (lambda: mmap.mmap(-1, SIZE, mmap.MAP_PRIVATE), mmap.mmap.close),
+        (lambda: bytearray(SIZE), bytearray.clear),
+    ],
+)
+def test_the_object_behind_a_tensor_is_held(pair, torch, wrap, make, free):
+    owner = make()
+    with pair.near.register(wrap(torch, owner)), pytest.raises(BufferError):
+        free(owner)
+    free(owner)
+
+
+def test_the_tensor_behind_a_tensor_is_held(pair, torch):
+    tensor = torch.zeros(64)
+    borrower = torch.from_numpy(tensor.numpy())
+    with pair.near.register(borrower), pytest.raises(RuntimeError, match="registered"):
+        tensor.share_memory_()
+
+
+def test_an_array_cannot_be_resized_by_force(pair):
+    array = np.zeros(64, "u1")
+    with pair.near.register(array), pytest.raises(ValueError, match="cannot resize"):
+        array.resize(1, refcheck=False)
+    array.resize(1, refcheck=False)
+
+
+def test_an_owner_that_dlpack_hides_is_refused(pair, torch):
+    for hidden in np.from_dlpack(torch.zeros(4)), torch.from_dlpack(np.zeros(4)):
+        with pytest.raises(ValueError, match="DLPack"):
+            pair.near.register(hidden)
+
+
+def test_a_tensor_that_outgrew_its_storage_is_refused(pair, torch):
+    tensor = torch.zeros(64)
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="larger than its storage"):
+        pair.near.register(tensor)
+
+
+def test_registering_waits_for_a_share_that_is_under_way(pair, torch):
+    tensor = torch.zeros(64 << 20, dtype=torch.uint8)
+    sharing = threading.Thread(target=tensor.untyped_storage()._share_fd_cpu_)
+    sharing.start()
+    while sharing.is_alive() and not torch.storage._share_memory_map:
+        pass
+    with pair.near.register(tensor) as region:
+        sharing.join()
+        assert tensor.is_shared() and region.address == tensor.data_ptr()

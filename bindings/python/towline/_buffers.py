@@ -90,6 +90,11 @@ def check_tensor(tensor: Any) -> None:
         raise InvalidInputError(_STRIDED.format("a tensor"))
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidInputError("cannot use a conjugated or negated view; resolve it first")
+    end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
+    if tensor.nbytes and end > len(tensor.untyped_storage()):
+        raise InvalidInputError(
+            "the tensor is larger than its storage, as after a failed `resize_`"
+        )
 
 
 def device_range(buffer: Any) -> tuple[int, int, bool] | None:

@@ -158,7 +158,7 @@ class Grant:
         self._region._engine._grants.discard(self)
 
     def revoke(self) -> None:
-        """A fence: afterwards no write under it can land, and no read of later contents succeed."""
+        """A fence: afterwards no write under it can land, and no later contents can leave."""
         self._forget()
         wait(self._native.revoke())
 

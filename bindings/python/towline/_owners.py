@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
-import sys
+import weakref
 from typing import Any, NamedTuple
 
 from . import _native
+from ._borrowed import HIDDEN_BY_DLPACK
 from ._buffers import byte_view, check_tensor, device_range, is_a
+from ._errors import InvalidInputError
 from ._storages import StorageHold
 from ._streams import CURRENT_GPU
 
@@ -18,12 +20,15 @@ class Lent(NamedTuple):
 
 
 def _holds_behind(buffer: Any) -> list[object]:
-    """A NumPy array only refers to its base, which can still be closed, resized or shared."""
+    """An array only refers to its base, which can still be closed, resized or shared."""
     holds: list[object] = []
     while buffer is not None:
         if is_a(buffer, "torch", "Tensor"):
-            return [*holds, StorageHold(buffer.untyped_storage())]
-        if is_a(buffer, "numpy", "ndarray"):
+            holds.append(hold := StorageHold(buffer.untyped_storage()))
+            buffer = hold.lender()
+        elif is_a(buffer, "numpy", "ndarray"):
+            # An array with a weak reference refuses to be resized, even with `refcheck=False`.
+            holds.append(weakref.ref(buffer))
             buffer = buffer.base
         elif isinstance(buffer, memoryview):
             # One that has been released cannot say what it showed.
@@ -32,6 +37,8 @@ def _holds_behind(buffer: Any) -> list[object]:
                 buffer = buffer.obj
                 continue
             break
+        elif type(buffer).__name__ == "PyCapsule" and "dltensor" in repr(buffer):
+            raise InvalidInputError(HIDDEN_BY_DLPACK)
         else:
             # An object that has a view refuses to free its bytes.
             with contextlib.suppress(TypeError):
@@ -41,15 +48,19 @@ def _holds_behind(buffer: Any) -> list[object]:
     return holds
 
 
+def _streams_of(holds: list[object]) -> tuple[int, ...]:
+    is_pinned = any(isinstance(hold, StorageHold) and hold.is_pinned() for hold in holds)
+    return (CURRENT_GPU,) if is_pinned else ()
+
+
 def _lend_tensor(engine: _native.Engine, tensor: Any) -> Lent:
     check_tensor(tensor)
-    hold = StorageHold(tensor.untyped_storage())
+    holds = _holds_behind(tensor)
     address, length = tensor.data_ptr(), tensor.nbytes
     if tensor.device.type == "cuda":
-        return _on_gpu(engine.lend_device(address, length, False, hold))
+        return _on_gpu(engine.lend_device(address, length, False, holds))
     view = memoryview((ctypes.c_ubyte * length).from_address(address) if length else bytearray())
-    is_pinned = sys.modules["torch"].cuda.is_initialized() and tensor.is_pinned()
-    return Lent(engine.lend(view, hold, hold.may_be_borrowed), (CURRENT_GPU,) if is_pinned else ())
+    return Lent(engine.lend(view, holds), _streams_of(holds))
 
 
 def _on_gpu(region: _native.Region) -> Lent:
@@ -62,5 +73,4 @@ def lend(engine: _native.Engine, buffer: Any) -> Lent:
     if (found := device_range(buffer)) is not None:
         return _on_gpu(engine.lend_device(*found, buffer))
     view, holds = byte_view(buffer), _holds_behind(buffer)
-    may_be_borrowed = any(isinstance(hold, StorageHold) for hold in holds)
-    return Lent(engine.lend(view, holds, may_be_borrowed), ())
+    return Lent(engine.lend(view, holds), _streams_of(holds))

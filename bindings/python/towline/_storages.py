@@ -11,6 +11,7 @@ import sys
 import threading
 from typing import Any
 
+from ._borrowed import lender_of
 from ._errors import error_of
 
 # Every way of sharing a tensor goes through one of these methods of its storage.
@@ -62,11 +63,35 @@ def _harmless_sharers(storage: Any) -> tuple[str, ...]:
     return ("_share_filename_cpu_", "share_memory_")
 
 
+class _Refusal:
+    """Stands in torch's table of shares under way, and stops a thread that has found its method."""
+
+    __enter__ = __exit__ = _refuse_sharing
+
+
+def _await_and_refuse_shares(storage: Any) -> bool:
+    """A queue shares a tensor on a thread of its own, which may be moving the bytes just now.
+
+    Says whether it has left a `_Refusal`, which a storage that is shared already does not need.
+    """
+    module = sys.modules["torch"].storage
+    while True:
+        with module._share_memory_lock:
+            if (under_way := module._share_memory_map.get(storage._cdata)) is None:
+                if storage.is_shared():
+                    return False
+                module._share_memory_map[storage._cdata] = _Refusal()
+                return True
+        with under_way:
+            pass
+
+
 class _Held:
     """What was changed on one storage, and how many holds there are on it."""
 
     def __init__(self, storage: Any) -> None:
         self.count = 0
+        self.is_in_table = storage.device.type == "cpu" and _await_and_refuse_shares(storage)
         self.was_resizable: bool = storage.resizable()
         self.refused = set(_SHARERS) - set(_harmless_sharers(storage))
         if self.was_resizable:
@@ -78,6 +103,8 @@ class _Held:
             _byte(storage, _resizable_offset()).value = 1
         for name in self.refused:
             delattr(storage, name)
+        if self.is_in_table:
+            del sys.modules["torch"].storage._share_memory_map[storage._cdata]
 
 
 class StorageHold:
@@ -89,8 +116,15 @@ class StorageHold:
             held.count += 1
             storage._towline_held = held
             self._storage = storage
-        # With `torch.frombuffer` its bytes are another object's, and torch does not tell whose.
-        self.may_be_borrowed: bool = not held.was_resizable
+
+    def lender(self) -> object | None:
+        """The object whose bytes it has borrowed, if any."""
+        storage = self._storage
+        is_own = storage._towline_held.was_resizable or storage.device.type != "cpu"
+        return None if is_own else lender_of(storage)
+
+    def is_pinned(self) -> bool:
+        return bool(sys.modules["torch"].cuda.is_initialized() and self._storage.is_pinned())
 
     def __del__(self) -> None:
         if (storage := getattr(self, "_storage", None)) is None or sys.is_finalizing():

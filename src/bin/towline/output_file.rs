@@ -116,7 +116,7 @@ impl OutputFile {
     pub async fn commit(self) -> io::Result<()> {
         let Some(path) = self.replaces else { return Ok(()) };
         if let Some(older) = &self.older {
-            permissions::inherit(&self.file, older.mode(), older.uid(), older.gid())?;
+            permissions::inherit(&self.file, &path, older.mode(), (older.uid(), older.gid()))?;
         }
         // Otherwise a crash could leave the name on a file whose contents never reached the disk.
         let file = Arc::clone(&self.file);

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
 use indicatif::{HumanBytes, ProgressBar};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tokio::task::spawn_blocking;
 use towline::{Access, Batch, Config, Connection, Engine, ErrorKind, Pool, PoolMap, Pools, Region};
 use xxhash_rust::xxh3::Xxh3Default;

@@ -1,7 +1,8 @@
 //! Shows that what was copied from a file is what the file held at one instant.
 //!
 //! Each chunk is hashed as it is copied, and again after the last one. If no hash has changed, the
-//! file held all the chunks in between. Its size and time would not show a write through a mapping.
+//! file held all the chunks in between, unless a change was undone. Its size and time would not show
+//! a write through a mapping.
 
 use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt};

@@ -17,7 +17,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 pub(crate) use events::{Marker, Signal};
 

@@ -14,14 +14,14 @@ impl Lane {
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let working = self.blocking.spawn_blocking(|| wakers::postponed(work));
+        let working = self.blocking.spawn_blocking(|| wakers::holding(work));
         working.await.unwrap_or_else(|_| Err(Error::engine_stopped()))
     }
 
     /// Gives the scatter's memory its huge pages. The kernel may have to compact memory for them.
     pub(super) async fn promote(&self, scatter: &Scatter) {
         if let Some(promote) = scatter.promotion() {
-            let _ = self.blocking.spawn_blocking(promote).await;
+            let _ = self.blocking.spawn_blocking(|| wakers::holding(promote)).await;
         }
     }
 

@@ -23,7 +23,7 @@ use std::time::Instant;
 
 use futures::FutureExt;
 use futures::future::{OptionFuture, maybe_done};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use slab::Slab;
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;

@@ -9,12 +9,12 @@ use tokio::runtime::Handle;
 use super::imports::Order;
 use super::{End, way};
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits;
 use crate::memory::device::Accelerator;
 use crate::memory::{Memory, Scatter, fits};
 use crate::wire::codec;
 use crate::wire::frame::Table;
 use crate::wire::origin::{ADDRESSES, Origin};
+use crate::{limits, wakers};
 
 pub(in crate::transport) struct Borrower<'a> {
     end: &'a End,
@@ -61,12 +61,9 @@ impl<'a> Borrower<'a> {
 
     /// Ends once this lane has let go of it.
     pub(in crate::transport) async fn forget(&mut self, number: u64) {
-        let (known, releaser) =
-            (self.origins.remove(&number), self.end.local.grants.releaser.clone());
-        let close = move || {
-            drop(known);
-            releaser.catch_up();
-        };
+        let tries = self.origins.remove(&number).into_iter().flat_map(|known| known.tries);
+        let opened = tries.filter_map(|(_, memory)| Arc::into_inner(memory?));
+        let close = move || wakers::holding(|| opened.for_each(Memory::free_here));
         let _ = self.blocking.spawn_blocking(close).await;
     }
 

@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::{Local, Ring, way};
 use crate::error::{Error, Result};

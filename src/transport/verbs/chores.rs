@@ -50,7 +50,7 @@ impl<T: Send + 'static> Chores<T> {
     /// Runs it on a thread of `pool`. It runs to its end even if the link is gone by then.
     pub(super) fn run_on(&self, pool: &Handle, call: impl FnOnce() -> T + Send + 'static) {
         let sender = self.sender();
-        pool.spawn_blocking(move || drop(sender.unbounded_send(wakers::postponed(call))));
+        pool.spawn_blocking(move || drop(sender.unbounded_send(wakers::holding(call))));
     }
 
     pub(super) fn wait(&self, future: impl Future<Output = Option<T>> + 'static) {

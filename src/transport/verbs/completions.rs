@@ -8,7 +8,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use slab::Slab;
 use tokio::sync::Notify;
 

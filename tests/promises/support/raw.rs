@@ -13,7 +13,6 @@ pub const READ: u8 = 2;
 pub const DATA: u8 = 3;
 pub const DONE: u8 = 4;
 const MOVING: u8 = 5;
-/// Where a header has them.
 
 pub fn map<const N: usize>(fields: [(&str, Value); N]) -> Value {
     Value::Map(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())

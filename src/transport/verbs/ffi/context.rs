@@ -122,8 +122,8 @@ impl Context {
         // SAFETY: it takes nothing, and only asks the kernel.
         let status = library.ibv_is_fork_initialized.as_ref().map(|status| unsafe { status() });
         match &library.ibv_fork_init {
-            // SAFETY: it takes nothing.
             Ok(protect) if status.ok().is_none_or(|status| status == sys::IBV_FORK_DISABLED) => {
+                // SAFETY: it takes nothing.
                 check(unsafe { protect() })
             }
             _ => Ok(()),
