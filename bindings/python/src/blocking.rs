@@ -50,6 +50,6 @@ fn wait_until<T: Send>(
         if output.is_some() || rest <= SIGNAL_PERIOD {
             return Ok(output);
         }
-        py.check_signals()?;
+        crate::collector::check_signals(py)?;
     }
 }

@@ -4,6 +4,7 @@ use futures::FutureExt;
 use pyo3::prelude::*;
 
 use crate::batch::{Batch, Blocks, message};
+use crate::collector::Uncollected;
 use crate::descriptor::Descriptor;
 use crate::event::{Events, after};
 use crate::fork::OfProcess;
@@ -69,12 +70,12 @@ impl Connection {
         Ok(self.0.get()?.is_local())
     }
 
-    fn stats(&self) -> PyResult<Stats> {
+    fn stats(&self) -> PyResult<Uncollected<Stats>> {
         let stats = self.0.get()?.stats();
         let [p50, p99, max] = [stats.latency.p50, stats.latency.p99, stats.latency.max]
             .map(|time| time.as_secs_f64());
         let transport = stats.transport.map(|transport| transport.to_string());
-        Ok((
+        Ok(Uncollected((
             transport,
             stats.bytes_sent,
             stats.bytes_received,
@@ -84,7 +85,7 @@ impl Connection {
             p50,
             p99,
             max,
-        ))
+        )))
     }
 
     fn start(
@@ -147,8 +148,8 @@ impl Connection {
         Ok(self.1.add(self.0.get()?.notify(payload), timeout, true))
     }
 
-    fn held(&self) -> PyResult<Vec<Transfer>> {
-        self.0.get().map(|_| self.1.all())
+    fn held(&self) -> PyResult<Uncollected<Vec<Transfer>>> {
+        self.0.get().map(|_| Uncollected(self.1.all()))
     }
 
     fn arrival(&self, payload: &[u8]) -> PyResult<Operation> {

@@ -3,6 +3,7 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 use towline::Access;
 
+use crate::collector::Uncollected;
 use crate::errors::OrRaise;
 
 /// Names a peer's granted memory. It travels as `bytes(descriptor)`, which are 64, or pickled.
@@ -49,8 +50,8 @@ impl Descriptor {
         PyBytes::new(py, &self.0.to_bytes())
     }
 
-    fn __getnewargs__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyBytes>,) {
-        (self.__bytes__(py),)
+    fn __getnewargs__<'py>(&self, py: Python<'py>) -> Uncollected<(Bound<'py, PyBytes>,)> {
+        Uncollected((self.__bytes__(py),))
     }
 
     fn __repr__(&self) -> String {

@@ -8,6 +8,8 @@ use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix_futex_sync::Mutex;
 
+use crate::collector::Uncollected;
+
 struct Bell {
     event: OwnedFd,
     /// One for each waker that has fired, so the waiting tasks bound it.
@@ -50,9 +52,9 @@ impl Doorbell {
         self.0.event.as_raw_fd()
     }
 
-    fn answer(&self) -> Vec<u64> {
+    fn answer(&self) -> Uncollected<Vec<u64>> {
         // Reading comes first: a token that misses the list then finds it empty, and writes again.
         let _ = rustix::io::read(&self.0.event, &mut [0; 8]);
-        std::mem::take(&mut self.0.rung.lock())
+        Uncollected(std::mem::take(&mut self.0.rung.lock()))
     }
 }

@@ -1,6 +1,6 @@
 //! Towline's errors as the exceptions of `towline/_errors.py`.
 //!
-//! Making one runs no Python code, for the reason that `owner` gives.
+//! Making one runs no Python code, for the reason that `collector` gives.
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
@@ -49,7 +49,8 @@ fn exception_about(error: &towline::Error, peer: Option<&str>) -> PyErr {
         made.setattr("retryable", error.is_retryable())?;
         Ok(PyErr::from_value(made))
     };
-    Python::attach(make).unwrap_or_else(|failure| failure)
+    Python::attach(|py| crate::collector::uncollected(py, || make(py)))
+        .unwrap_or_else(|failure| failure)
 }
 
 pub(crate) fn invalid(message: impl AsRef<str>) -> PyErr {

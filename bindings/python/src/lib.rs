@@ -6,6 +6,7 @@
 
 mod batch;
 mod blocking;
+mod collector;
 mod connection;
 mod descriptor;
 mod doorbell;
@@ -49,8 +50,8 @@ mod native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_init]
-    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         towline_bindings::logging::start();
-        Ok(())
+        crate::collector::guard_classes(module)
     }
 }

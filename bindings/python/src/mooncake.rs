@@ -14,6 +14,7 @@ use towline_bindings::{
 };
 
 use crate::blocking;
+use crate::collector::Uncollected;
 use crate::errors::{OrRaise, invalid};
 use crate::fork::OfProcess;
 use crate::numbers::Numbers;
@@ -229,7 +230,7 @@ impl Mooncake {
     }
 
     /// Those of failed transfers are left out.
-    fn notices(&self) -> PyResult<Vec<Vec<u8>>> {
+    fn notices(&self) -> PyResult<Uncollected<Vec<Vec<u8>>>> {
         let stream = self.inner.get()?.node.engine.notifications();
         let payloads =
             std::iter::from_fn(|| stream.try_recv()).filter_map(
@@ -238,7 +239,7 @@ impl Mooncake {
                     _ => None,
                 },
             );
-        Ok(payloads.take(1 << 20).collect())
+        Ok(Uncollected(payloads.take(1 << 20).collect()))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {

@@ -6,6 +6,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList};
 
+use crate::collector::uncollected;
 use crate::errors::invalid;
 
 pub(crate) enum Numbers {
@@ -90,8 +91,15 @@ fn items(list: &Bound<'_, PyList>) -> PyResult<Vec<u64>> {
     if list.iter().next().is_some_and(|first| first.is_instance_of::<PyBool>()) {
         return Err(mask());
     }
-    plain_items(list)
-        .map_or_else(|| list.to_tuple().iter_borrowed().map(|item| number(&item)).collect(), Ok)
+    plain_items(list).map_or_else(
+        || {
+            uncollected(list.py(), || list.to_tuple())
+                .iter_borrowed()
+                .map(|item| number(&item))
+                .collect()
+        },
+        Ok,
+    )
 }
 
 fn array_of<T>(py: Python<'_>, buffer: &PyUntypedBuffer) -> Option<PyResult<Vec<u64>>>
@@ -145,7 +153,7 @@ impl FromPyObject<'_, '_> for Numbers {
         }
         // `_buffers.numbers` has turned all but NumPy's arrays into lists, since that runs Python code.
         // Only once: a long double, or an array that holds itself, gives its like for ever.
-        let listed = object.call_method0("tolist")?;
+        let listed = uncollected(object.py(), || object.call_method0("tolist"))?;
         if listed.is_instance_of::<PyBool>() {
             return Err(mask());
         }

@@ -11,6 +11,7 @@ use rustix_futex_sync::Mutex;
 use towline_bindings::{Stop, invalid};
 
 use crate::blocking::block_on;
+use crate::collector::Uncollected;
 use crate::doorbell::Doorbell;
 use crate::errors::OrRaise;
 use crate::fork::OfProcess;
@@ -40,8 +41,8 @@ impl Operation {
         F: Future<Output = towline::Result<T>> + Send + 'static,
     {
         let stop = Arc::<Stop>::default();
-        let future =
-            start(stop.clone()).map_ok(|value| -> Output { Box::new(|py| value.into_py_any(py)) });
+        let future = start(stop.clone())
+            .map_ok(|value| -> Output { Box::new(|py| Uncollected(value).into_py_any(py)) });
         Self { state: OfProcess::new(Mutex::new(MaybeDone::Future(future.boxed()))), stop }
     }
 

@@ -1,14 +1,15 @@
 //! What keeps a registered buffer alive.
 //!
-//! The engine drops it on any thread, so it is handed back for Python to drop. The buffer's own
-//! destructor may give up the GIL. Before Python 3.14, a daemon thread that wants the GIL back during
-//! exit is unwound by force, and through Rust's frames that is an abort.
+//! The engine drops it on any thread. The buffer's own destructor may give up the GIL, which under
+//! Rust's frames is not safe at exit (see `collector`), so it is handed back for Python to drop.
 
 use pyo3::prelude::*;
 use rustix_futex_sync::Mutex;
 
 /// Each registration empties it first, so the live regions bound it.
 static RELEASED: Mutex<Vec<Py<PyAny>>> = Mutex::new(Vec::new());
+
+use crate::collector::Uncollected;
 
 pub(crate) struct Owner(Option<Py<PyAny>>);
 
@@ -25,6 +26,6 @@ impl Drop for Owner {
 }
 
 #[pyfunction]
-pub(crate) fn take_released() -> Vec<Py<PyAny>> {
-    std::mem::take(&mut RELEASED.lock())
+pub(crate) fn take_released() -> Uncollected<Vec<Py<PyAny>>> {
+    Uncollected(std::mem::take(&mut RELEASED.lock()))
 }

@@ -3,6 +3,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 use towline::Access;
 
+use crate::collector::uncollected;
 use crate::descriptor::Descriptor;
 use crate::errors::{OrRaise, invalid};
 use crate::event::GpuEvent;
@@ -45,7 +46,7 @@ impl Region {
         holds: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
         // Nobody else has this view, so nobody can release it.
-        let view = PyMemoryView::from(object)?;
+        let view = uncollected(object.py(), || PyMemoryView::from(object))?;
         let buffer = PyUntypedBuffer::get(&view)?;
         if !buffer.is_c_contiguous() {
             return Err(invalid("cannot register a buffer that is not contiguous"));

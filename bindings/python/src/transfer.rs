@@ -9,6 +9,7 @@ use rustix_futex_sync::Mutex;
 use tokio::sync::Notify;
 
 use crate::blocking::block_on;
+use crate::collector::Uncollected;
 use crate::errors::OrRaise;
 use crate::fork::OfProcess;
 use crate::operation::Operation;
@@ -152,8 +153,8 @@ impl Transfer {
         self.0.get().map(|running| running.cancel())
     }
 
-    fn progress(&self) -> PyResult<(u64, u64)> {
+    fn progress(&self) -> PyResult<Uncollected<(u64, u64)>> {
         let progress = self.0.get()?.with(|transfer| transfer.progress());
-        Ok((progress.done, progress.total))
+        Ok(Uncollected((progress.done, progress.total)))
     }
 }

@@ -133,3 +133,40 @@ def test_a_daemon_thread_in_a_finalizer_does_not_abort_the_exit(spawn):
     inside.wait()
     """
     assert spawn(source).succeeds() == ""
+
+
+def test_no_collection_begins_under_a_native_call(spawn):
+    """There a finalizer could let the exiting interpreter unwind a daemon thread, and so abort."""
+    client = spawn(
+        CONNECTED
+        + """
+    import ctypes, gc, numpy, pickle
+    maps = [line.split()[0].split("-") for line in open("/proc/self/maps") if "ne/_native" in line]
+    native = range(int(maps[0][0], 16), int(maps[-1][1], 16))
+    libc, stack, inside = ctypes.CDLL(None), (ctypes.c_size_t * 256)(), set()
+    def collecting(phase, _):
+        depth = libc.backtrace(stack, len(stack))
+        if any(address in native for address in stack[:depth]):
+            inside.add((sys._getframe(1).f_code.co_name, sys._getframe(1).f_lineno))
+    async def read():
+        await peer.read(local, remote)
+    def work():
+        transfer = peer.write(local, remote, numpy.array([0], "i2"), [0], [numpy.int8(1)])
+        transfer.wait(), transfer.progress, peer.published(), peer.stats(), peer.flush()
+        pickle.dumps(remote), engine.register(bytearray(1)).deregister(), asyncio.run(read())
+        try:
+            peer.lookup("missing")
+        except towline.NotFoundError:
+            pass
+        # What is kept comes from no free list, and so counts towards a collection.
+        kept.append(([[] for _ in range(100)], [(n,) * (n % 10) for n in range(1000)]))
+    kept = []
+    gc.callbacks.append(collecting)
+    for threshold in range(1, 40):
+        gc.set_threshold(threshold % 5 + 1)
+        work()
+    print(sorted(inside))
+    """,
+        spawn(SERVER).hear(),
+    )
+    assert client.succeeds() == "[]"
