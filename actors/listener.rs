@@ -139,6 +139,15 @@ async fn bind(config: &Config, address: &Address) -> Result<(TcpListener, Socket
     result.map_err(|error| Error::io(format_args!("cannot listen on {address}"), &error))
 }
 
+/// Closing alone would leave the port open for as long as any forked child lives.
+struct ShutDownOnDrop(TcpListener);
+
+impl Drop for ShutDownOnDrop {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
+    }
+}
+
 pub(super) async fn run(
     context: Arc<Context>,
     address: Address,
@@ -150,7 +159,7 @@ pub(super) async fn run(
     // Declared before the socket, so that it fires only once the port is free.
     let _stopped = stopped.clone().drop_guard();
     let (socket, address) = match bind(&context.config, &address).await {
-        Ok(bound) => bound,
+        Ok((socket, address)) => (ShutDownOnDrop(socket), address),
         Err(error) => return drop(reply.send(Err(error))),
     };
     let is_open = context.secret.is_none()
@@ -174,7 +183,7 @@ pub(super) async fn run(
     });
     tracing::info!(%address, "listening");
     if reply.send(Ok(Arc::clone(&listening))).is_ok() {
-        stop.run_until_cancelled(accept_all(context, &socket, listening)).await;
+        stop.run_until_cancelled(accept_all(context, &socket.0, listening)).await;
     }
 }
 

@@ -95,6 +95,20 @@ def test_a_forked_child_is_told_and_spoils_nothing(spawn):
     assert client.succeeds().split() == ["True", "True", str(1 << 20), "False"]
 
 
+def test_a_forked_child_does_not_keep_the_port(spawn):
+    source = """
+    import os, towline, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    engine, (ended, running) = towline.Engine(), os.pipe()
+    address = engine.listen("127.0.0.1").address
+    if os.fork() == 0:
+        os.close(running), os.read(ended, 1), os._exit(0)
+    engine.close()
+    print(towline.Engine().listen(address).address == address)
+    """
+    assert spawn(source).succeeds() == "True"
+
+
 def test_a_forked_childs_writes_stay_its_own(spawn):
     source = """
     import os, towline, warnings
