@@ -31,9 +31,9 @@ def measure(engine: towline.Engine, blocks: int) -> dict[str, float]:
     offsets = [array.tolist() for array in arrays]
     addresses = (here + region.address).tolist(), (there + region.address).tolist(), offsets[2]
     # This converts the lists, and does nothing more until it is waited for.
-    prepare = _mooncake_settings.start("127.0.0.1", "tcp", "").transfer
+    prepare = _mooncake_settings.start("127.0.0.1", "tcp", "").submit
     calls = {
-        "Mooncake lists": lambda: prepare("127.0.0.1:1", True, addresses, None),
+        "Mooncake lists": lambda: prepare("127.0.0.1:1", True, addresses),
         "Batch of lists": lambda: towline.Batch().add(region, remote, *offsets),
         "Batch of arrays": lambda: towline.Batch().add(region, remote, *arrays),
     }
