@@ -621,7 +621,8 @@ fn rdma_serves_and_pulls() {
         .unwrap()
         .set_len(5)
         .unwrap();
-    fails(&mut by_rdma(server.client("pull", &["weights"])), "changed");
+    succeeds(&mut by_rdma(server.client("pull", &["weights"])));
+    assert_eq!(server.pulled("weights"), large[..5]);
 }
 
 #[test]
