@@ -138,7 +138,7 @@ impl Region {
     /// Its first byte. The pointer is valid while this handle lives: for lent and GPU memory until the
     /// region is deregistered, and for allocated host memory until [`into_allocation`](Self::into_allocation).
     pub fn as_ptr(&self) -> *mut u8 {
-        self.memory.address()
+        self.memory.base()
     }
 
     /// For a forked child: keeps its writes to an [allocated](Engine::alloc) region from reaching the

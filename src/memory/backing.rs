@@ -211,10 +211,6 @@ impl Memory {
         self.accelerator.is_none() && !self.may_fault()
     }
 
-    pub(crate) fn address(&self) -> *mut u8 {
-        self.base
-    }
-
     pub(crate) fn shared_file(&self) -> Option<&File> {
         self.file.as_ref().map(|shared| &shared.file)
     }

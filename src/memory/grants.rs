@@ -108,7 +108,7 @@ impl Grants {
         event: Option<Arc<Signal>>,
     ) -> Result<Issued> {
         let (address, len) = match &target {
-            Target::Range { memory, start, len } => (memory.address() as u64 + start, *len),
+            Target::Range { memory, start, len } => (memory.base() as u64 + start, *len),
             Target::Message { plan, .. } => (0, plan.bytes()),
             Target::File(file) => (0, file.len()),
         };

@@ -194,7 +194,7 @@ impl Plan {
     /// Whether a local block would overlap a remote one, if the peer were this process.
     pub(crate) fn overlaps_itself(&self) -> bool {
         let (regions, grants) = (self.regions.values(), self.grants.values());
-        let near = regions.iter().map(|memory| (memory.address() as u64, memory.len()));
+        let near = regions.iter().map(|memory| (memory.base() as u64, memory.len()));
         // A file has the address 0, and no place in memory.
         let in_memory = |&(address, _): &(u64, u64)| address != 0;
         let far = grants.iter().map(|grant| (grant.address, grant.len)).filter(in_memory);
@@ -204,7 +204,7 @@ impl Plan {
         let (mut near, mut far) = (Vec::new(), Vec::new());
         for group in self.list().cut(0, 0, self.bytes).groups(self.list()) {
             let (here, there) =
-                (regions[group.region as usize].address(), grants[group.grant as usize].address);
+                (regions[group.region as usize].base(), grants[group.grant as usize].address);
             near.extend(group.local().map(|(offset, len)| (here as u64 + offset, len)));
             far.extend(group.remote().map(|(offset, len)| (there.wrapping_add(offset), len)));
         }

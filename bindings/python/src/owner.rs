@@ -6,10 +6,10 @@
 use pyo3::prelude::*;
 use rustix_futex_sync::Mutex;
 
+use crate::collector::Uncollected;
+
 /// Each registration empties it first, so the live regions bound it.
 static RELEASED: Mutex<Vec<Py<PyAny>>> = Mutex::new(Vec::new());
-
-use crate::collector::Uncollected;
 
 pub(crate) struct Owner(Option<Py<PyAny>>);
 
