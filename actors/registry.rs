@@ -1,6 +1,6 @@
 //! The engine's links by peer, from the middle of their handshakes to their ends.
 //!
-//! It finds the link that a lane joins, and the links that a new one supersedes. It also keeps two
+//! It finds the links that a new one supersedes. It also keeps two
 //! engines that dial each other to one link: the one with the lower id lets the first that it
 //! registers stand, whichever way that was dialled, and has the second share it.
 
@@ -9,31 +9,29 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use rustix_futex_sync::Mutex;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use super::Handle;
-use super::handshake::Joining;
-use crate::error::{Error, ErrorKind, Result};
+use super::handle::ConnectionHandle;
+use crate::error::{Error, Result};
 use crate::id::EngineId;
-use crate::protocol::Event;
 use crate::wire::handshake::Share;
 
-pub(super) struct Registry {
+pub(super) struct LinkRegistry {
     engine: EngineId,
-    state: Mutex<State>,
+    state: Mutex<Links>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct State {
-    links: HashMap<EngineId, Vec<Arc<Record>>>,
-    joins: HashMap<u128, mpsc::Sender<Joining>>,
+struct Links {
+    links: HashMap<EngineId, Vec<Arc<LinkRecord>>>,
+
     /// Incoming sockets that may yet become links.
     undecided: HashSet<u128>,
 }
 
-pub(super) struct Record {
+pub(super) struct LinkRecord {
     /// The nonce of the control stream's challenge, which both ends know.
     id: u128,
     peer: EngineId,
@@ -42,44 +40,37 @@ pub(super) struct Record {
     session: Option<u64>,
     /// For a link that we dialled: the peer's session that has come to share it.
     sharer: OnceLock<u64>,
-    joins: Option<(u128, mpsc::Sender<Joining>)>,
-    handle: OnceLock<Weak<Handle>>,
+
+    handle: OnceLock<Weak<ConnectionHandle>>,
     superseded: AtomicBool,
     gone: CancellationToken,
 }
 
 /// A link's place, given up when this is dropped. Drop it only once no byte of the link can land.
-pub(super) struct Registration {
-    registry: Arc<Registry>,
-    record: Arc<Record>,
+pub(super) struct LinkEntry {
+    registry: Arc<LinkRegistry>,
+    record: Arc<LinkRecord>,
 }
 
-pub(super) struct Undecided<'a>(&'a Registry, u128);
+pub(super) struct Undecided<'a>(&'a LinkRegistry, u128);
 
-impl Record {
+impl LinkRecord {
     pub(super) fn dialled(id: u128, peer: EngineId, shares: bool) -> Self {
-        let (session, sharer, joins, handle, superseded, gone) = Default::default();
+        let (session, sharer, handle, superseded, gone) = Default::default();
         Self {
             id,
             peer,
             share: if shares { Share::Any } else { Share::Never },
             session,
             sharer,
-            joins,
             handle,
             superseded,
             gone,
         }
     }
 
-    pub(super) fn accepted(
-        id: u128,
-        peer: EngineId,
-        share: Share,
-        session: u64,
-        joins: (u128, mpsc::Sender<Joining>),
-    ) -> Self {
-        Self { share, session: Some(session), joins: Some(joins), ..Self::dialled(id, peer, false) }
+    pub(super) fn accepted(id: u128, peer: EngineId, share: Share, session: u64) -> Self {
+        Self { share, session: Some(session), ..Self::dialled(id, peer, false) }
     }
 
     fn is_accepted(&self) -> bool {
@@ -87,7 +78,7 @@ impl Record {
     }
 }
 
-impl Registry {
+impl LinkRegistry {
     pub(super) fn new(engine: EngineId) -> Arc<Self> {
         Arc::new(Self { engine, state: Mutex::default(), changed: Notify::new() })
     }
@@ -98,12 +89,13 @@ impl Registry {
     }
 
     /// Also gives the link, dialled the other way, that this one should share if there is one.
-    pub(super) fn register(self: &Arc<Self>, mut record: Record) -> (Registration, Option<u128>) {
+    pub(super) fn register(self: &Arc<Self>, mut record: LinkRecord) -> (LinkEntry, Option<u128>) {
         let state = &mut *self.state.lock();
         let links = state.links.entry(record.peer).or_default();
         // One sharer at most, or a link would not know every session that supersedes it.
-        let is_free =
-            |link: &Record| link.sharer.get().is_none_or(|&sharer| Some(sharer) == record.session);
+        let is_free = |link: &LinkRecord| {
+            link.sharer.get().is_none_or(|&sharer| Some(sharer) == record.session)
+        };
         let mut opposite =
             links.iter().filter(|link| link.is_accepted() != record.is_accepted() && is_free(link));
         let existing = match record.share {
@@ -120,14 +112,10 @@ impl Registry {
         if existing.is_some() {
             record.share = Share::Never;
         }
-        state.joins.extend(record.joins.clone());
+
         let record = Arc::new(record);
         links.push(Arc::clone(&record));
-        (Registration { registry: Arc::clone(self), record }, existing)
-    }
-
-    pub(super) fn joins(&self, token: u128) -> Option<mpsc::Sender<Joining>> {
-        self.state.lock().joins.get(&token).cloned()
+        (LinkEntry { registry: Arc::clone(self), record }, existing)
     }
 
     /// The connection of a link, once it has one. Nothing if it never will.
@@ -136,7 +124,7 @@ impl Registry {
         peer: EngineId,
         id: u128,
         accepted: bool,
-    ) -> Option<Arc<Handle>> {
+    ) -> Option<Arc<ConnectionHandle>> {
         loop {
             let changed = self.changed.notified();
             {
@@ -156,13 +144,13 @@ impl Registry {
     }
 }
 
-impl Registration {
+impl LinkEntry {
     pub(super) fn id(&self) -> u128 {
         self.record.id
     }
 
     /// The connection's actor must call `check_current` after this, and when it is nudged.
-    pub(super) fn attach(&self, handle: &Arc<Handle>) {
+    pub(super) fn attach(&self, handle: &Arc<ConnectionHandle>) {
         let _state = self.registry.state.lock();
         let _ = self.record.handle.set(Arc::downgrade(handle));
         self.registry.changed.notify_waiters();
@@ -170,7 +158,7 @@ impl Registration {
 
     pub(super) fn check_current(&self) -> Result<()> {
         match self.record.superseded.load(Ordering::Relaxed) {
-            true => Err(Error::new(ErrorKind::ConnectionLost, "the peer has reconnected")),
+            true => Err(Error::connection_lost("the peer has reconnected")),
             false => Ok(()),
         }
     }
@@ -196,7 +184,7 @@ impl Registration {
             link.superseded.store(true, Ordering::Relaxed);
             // One without an actor yet ends before it reads anything, so there is nothing to wait for.
             let handle = link.handle.get()?.upgrade()?;
-            handle.ledger.tell(Event::Nudge);
+            handle.shared.wake();
             Some(link.gone.clone().cancelled_owned())
         });
         let all = futures::future::join_all(ended.flatten());
@@ -204,10 +192,10 @@ impl Registration {
     }
 }
 
-impl Drop for Registration {
+impl Drop for LinkEntry {
     fn drop(&mut self) {
         let (state, record) = (&mut *self.registry.state.lock(), &self.record);
-        record.joins.iter().for_each(|(token, _)| _ = state.joins.remove(token));
+
         let links = state.links.entry(record.peer).or_default();
         links.retain(|link| !Arc::ptr_eq(link, record));
         if links.is_empty() {

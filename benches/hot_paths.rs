@@ -13,7 +13,7 @@ use std::hint::black_box;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use towline::{Access, Batch, Config, Engine};
 
-use slicing::{List, Place, Run};
+use slicing::{BlockList, Place, Run};
 
 const BLOCKS: u64 = 16_384;
 const LEN: u64 = 4096;
@@ -63,7 +63,8 @@ fn submission(criterion: &mut Criterion) {
 fn slicing(criterion: &mut Criterion) {
     let places: Vec<Place> =
         (0..BLOCKS).map(|index| Place { local: scattered(index), remote: index * LEN }).collect();
-    let list = List { runs: &[Run { region: 0, grant: 0, len: LEN, first: 0 }], places: &places };
+    let list =
+        BlockList { runs: &[Run { region: 0, grant: 0, len: LEN, first: 0 }], places: &places };
     let mut group = criterion.benchmark_group("slicing");
     group.throughput(Throughput::Elements(BLOCKS)).bench_function("cut and walk", |bencher| {
         bencher.iter(|| {

@@ -92,6 +92,28 @@ impl Error {
         Self::new(ErrorKind::Closed, "the engine has stopped")
     }
 
+    pub(crate) fn fence_failed() -> Self {
+        let message = "the fence failed: an RDMA device would not give up a queue pair or a \
+        registration, and may still reach the memory, which stays held and must not be reused";
+        Self::new(ErrorKind::FenceFailed, message)
+    }
+
+    pub(crate) fn connection_lost(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::ConnectionLost, message)
+    }
+
+    pub(crate) fn timed_out(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::TimedOut, message)
+    }
+
+    pub(crate) fn over_limit(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::LimitExceeded, message)
+    }
+
+    pub(crate) fn unsupported(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::Unsupported, message)
+    }
+
     pub(crate) fn disconnected() -> Self {
         Self::new(ErrorKind::Closed, "the connection was disconnected")
     }

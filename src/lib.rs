@@ -42,84 +42,41 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Towline runs on 64-bit Linux only");
 
-mod allow;
-mod arrival;
-mod batch;
-mod blocking;
-mod config;
-mod connect;
-mod connection;
-mod descriptor;
-mod engine;
-mod error;
-mod gpu;
-mod gpu_event;
-mod grant;
-mod interface;
-mod listener;
-mod notification;
-mod peer_event;
-mod published_file;
-mod rdma_port;
-mod region;
-mod secret;
-mod state;
-mod stats;
-mod table;
-mod transfer;
-
+// `docs/architecture.md` gives the order of these layers, and `tests/layers.rs` enforces it.
 #[path = "../actors/mod.rs"]
 mod actors;
-mod address;
-mod background;
-mod fence;
+mod api;
+mod config;
+mod device;
+mod error;
 mod id;
 mod interner;
+mod library;
 mod limits;
 mod memory;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod model;
-mod permissions;
+mod net;
 mod pool;
 mod protocol;
 mod rpmem;
-mod spin;
-mod stripes;
+mod runtime;
 mod sync;
-mod threads;
 mod transport;
-mod wakers;
 mod wire;
 
-pub use allow::Allow;
-pub use arrival::{Arrival, Sender};
-pub use batch::{Batch, Blocks};
-pub use blocking::wait_for;
-pub use config::{AddressFamily, Config, IoDriver, Transport};
-pub use connect::{ConnectOptions, ConnectRequest};
-pub use connection::Connection;
-pub use descriptor::{Access, Descriptor, Published};
-pub use engine::Engine;
+pub use actors::{ConnectionState, PeerEvent};
+pub use api::*;
+pub use config::{AddressFamily, Allow, Config, IoDriver, Secret, Transport};
+pub use device::{Gpu, IpcHandle};
 pub use error::{Error, ErrorKind, Result};
-pub use gpu::{Gpu, IpcHandle};
-pub use gpu_event::GpuEvent;
-pub use grant::Grant;
 pub use id::EngineId;
-pub use interface::Interface;
-pub use listener::Listener;
-pub use notification::{Notification, Notifications};
-pub use peer_event::{PeerEvent, PeerEvents};
+pub use net::interface::Interface;
 pub use pool::{Pool, PoolInfo, PoolMap, PoolServer, Pools};
-pub use published_file::PublishedFile;
-pub use rdma_port::{RdmaGid, RdmaPort};
-pub use region::{Allocation, Region};
+pub use protocol::{Latency, RailStats, Stats};
 pub use rpmem::RpmemServer;
-pub use secret::Secret;
-pub use state::ConnectionState;
-pub use stats::{Latency, RailStats, Stats};
-pub use table::BlockTable;
-pub use transfer::{Progress, Transfer};
+pub use wire::descriptor::{Access, Descriptor, Published};
 
 /// Runs the Rust examples of the manual as documentation tests.
 #[cfg(doctest)]
@@ -128,6 +85,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/connections.md")]
     struct Connections;
+    #[doc = include_str!("../docs/rust-guide.md")]
+    struct RustGuide;
     #[doc = include_str!("../docs/gpu.md")]
     struct Gpu;
     #[doc = include_str!("../docs/pools.md")]

@@ -51,19 +51,21 @@ pub(crate) const OPEN_QUERIES: usize = 64;
 pub(crate) const OPEN_AWAITS: usize = 4096;
 pub(crate) const OPEN_OFFERS: usize = 1024;
 /// The regions that one lane has announced, and its loans that are open.
-pub(crate) const ORIGINS: usize = 4096;
-pub(crate) const OPEN_LOANS: usize = 256;
+pub(crate) const EXPORTS: usize = 4096;
+pub(crate) const OPEN_PULL_OFFERS: usize = 256;
 pub(crate) const NICS: usize = 16;
 /// One end's queue pairs on a link, with those that are being opened or closed.
 pub(crate) const LINK_QUEUE_PAIRS: usize = 32;
-pub(crate) const LOANS: usize = 64;
-pub(crate) const LOAN_BYTES: u64 = 32 * MIB as u64;
+pub(crate) const SLICE_KEYS: usize = 64;
+pub(crate) const SLICE_KEY_BYTES: u64 = 32 * MIB as u64;
 /// The credit that one connection has for unread notifications.
-pub(crate) const NOTICE_WINDOW: u64 = 4 * MIB as u64;
+pub(crate) const NOTIFICATION_WINDOW: u64 = 4 * MIB as u64;
 /// What a notification costs beyond its payload.
-pub(crate) const NOTICE_OVERHEAD: u64 = 256;
+pub(crate) const NOTIFICATION_OVERHEAD: u64 = 256;
 
 // The engine's own queues.
+/// Out of descriptors, `accept` fails at once and stays ready, so retrying at once would spin.
+pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 pub(crate) const MAILBOX: usize = 1024;
 pub(crate) const SPARE_LIST_BYTES: usize = 32 * MIB;
 pub(crate) const SPARE_STAGING_BYTES: u64 = 64 * MIB as u64;
@@ -77,10 +79,10 @@ pub(crate) const PIPELINED_REQUESTS: usize = 256;
 /// What a pool server keeps for a client's next maps.
 pub(crate) const SPARE_MAPS: usize = 8;
 pub(crate) const SPARE_MAP_BYTES: u64 = 64 * MIB as u64;
-pub(crate) const APPLICANTS: usize = 1024;
+pub(crate) const PENDING_REQUESTS: usize = 1024;
 pub(crate) const PEER_EVENTS: usize = 4096;
 /// The addresses that a listener offers for lanes.
-pub(crate) const DOORWAYS: usize = 64;
+pub(crate) const ALT_ADDRESSES: usize = 64;
 /// Above this much unread in the whole engine, no connection gets fresh credit.
 pub(crate) const INBOX_BYTES: u64 = 256 * MIB as u64;
 /// What is kept for later arrivals in an engine whose stream of notifications is never read.

@@ -4,67 +4,42 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_bytes::ByteBuf;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::{
-    Context, Duplex, Established, Introduction, Joining, Renewal, cut_short, encoded, hatch,
-    interfaces, read, write,
-};
-use crate::actors::registry::Record;
-use crate::actors::{Handle, Listening};
-use crate::address::unmapped;
-use crate::connect::check_lengths;
+use super::{capabilities, establish, in_common, none_in_common, unless_unusable};
+use crate::actors::context::EngineContext;
+use crate::actors::handle::{ConnectionHandle, Decision, ListenerHandle, PeerData, PendingRequest};
+use crate::actors::messages::{Admitted, Established};
+use crate::actors::registry::LinkRecord;
+use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{self, EngineId};
-use crate::transport::lane::Stream;
-use crate::wire::fault::Fault;
-use crate::wire::handshake::{Answer, Doorway, Greeting, Hello, Share, Trial};
-use crate::{Transport, limits, stripes};
+use crate::id;
+use crate::net::address::unmapped;
+use crate::net::handshake::{cut_short, read, refuse, write};
+use crate::net::join::JoinToken;
+use crate::net::proof::Statement;
+use crate::transport::{LinkInfo, ListenerInfo, PendingPath};
+use crate::wire::handshake::{
+    Answer, Capabilities, Challenge, Choice, Greeting, Hello, Share, TransportOffer, check_lengths,
+};
 
 /// After this long, a socket that has not greeted gives way to one that waits for its place.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// A peer that waits for the listening program's decision.
-pub(crate) struct Applicant {
-    pub(crate) from: SocketAddr,
-    pub(crate) peer: EngineId,
-    pub(crate) tag: String,
-    pub(crate) data: Vec<u8>,
-    pub(crate) verdict: oneshot::Sender<Verdict>,
-}
-
-pub(crate) enum Verdict {
-    Accept { data: Vec<u8>, reply: oneshot::Sender<Arc<Handle>> },
-    Reject(String),
-}
-
-pub(in crate::actors) struct Admitted {
-    pub(in crate::actors) link: Established,
-    pub(in crate::actors) permit: OwnedSemaphorePermit,
-    /// Who waits for the connection, if the listening program accepted it.
-    pub(in crate::actors) reply: Option<oneshot::Sender<Arc<Handle>>>,
-}
-
-/// For a socket that gets no handshake at all. It has room for this, and has sent nothing.
-pub(in crate::actors) fn turn_away(stream: TcpStream, error: &Error) {
-    let refusal = encoded(true, &Answer::Refused { fault: Fault::new(error) });
-    let _ =
-        stream.into_std().and_then(|mut stream| std::io::Write::write_all(&mut stream, &refusal));
-}
-
-/// Gives `None` for a lane, and for a peer that shares a link which we dialled.
-pub(in crate::actors) async fn answer(
-    context: &Arc<Context>,
-    listener: &Listening,
+/// Gives `None` for a socket that joins a link, and for a peer that shares a link which we dialled.
+pub(crate) async fn answer(
+    context: &EngineContext,
+    listener: &ListenerHandle,
     (mut stream, from): (TcpStream, SocketAddr),
     half_open: OwnedSemaphorePermit,
 ) -> Result<Option<Admitted>> {
-    let challenge = id::random()?;
-    let _undecided = context.registry.announce(challenge);
-    let (engine, screened) = (context.grants.engine(), listener.screen().is_some());
-    write(&mut stream, true, &Answer::Challenge { engine, nonce: challenge, screened }).await?;
+    let (engine, nonce, screened) =
+        (context.env.grants.engine(), id::random()?, listener.screen().is_some());
+    let _undecided = context.registry.announce(nonce);
+    write(&mut stream, true, &Answer::Challenge(Challenge { engine, nonce, screened })).await?;
     let crowded_out = async {
         tokio::time::sleep(GRACE).await;
         context.crowded.notified().await;
@@ -72,121 +47,139 @@ pub(in crate::actors) async fn answer(
     let greeting = tokio::select! {
         biased;
         greeting = read(&mut stream, true) => greeting?,
-        () = crowded_out => return Err(Error::new(ErrorKind::TimedOut, "it was silent while others waited")),
+        () = crowded_out => return Err(Error::timed_out("it was silent while others waited")),
     };
     let hello = match greeting {
         Greeting::Hello(hello) => hello,
         Greeting::Join(join) => {
-            match Joining::admit(context, challenge, join) {
-                Ok(hand_over) => hand_over(Stream {
-                    socket: stream.into_std().map_err(cut_short)?.into(),
-                    ring: None,
-                }),
-                Err(error) => refuse(&mut stream, error).await?,
-            }
-            return Ok(None);
+            let socket = stream.into_std().map_err(cut_short)?;
+            return context.env.joins.admit(socket.into(), None, nonce, join).map(|()| None);
         }
     };
-    let mut caller = Caller { context, listener, stream, from, challenge };
-    match caller.welcome(hello, half_open).await {
-        Ok(Some(finish)) => Ok(Some(finish(caller.stream.into_std().map_err(cut_short)?))),
+    let mut incoming = Incoming { context, listener, stream, from, challenge: nonce };
+    match incoming.welcome(hello, half_open).await {
+        Ok(Some(finish)) => Ok(Some(finish(incoming.stream.into_std().map_err(cut_short)?))),
         Ok(None) => Ok(None),
-        Err(error) => refuse(&mut caller.stream, error).await,
+        Err(error) => refuse(&mut incoming.stream, error).await,
     }
 }
 
-pub(super) async fn refuse<T>(stream: &mut impl Duplex, error: Error) -> Result<T> {
-    write(stream, false, &Answer::Refused { fault: Fault::new(&error) }).await?;
-    Err(error)
-}
-
-struct Caller<'a> {
-    context: &'a Arc<Context>,
-    listener: &'a Listening,
+/// A control stream whose dialler has said `Hello`.
+struct Incoming<'a> {
+    context: &'a EngineContext,
+    listener: &'a ListenerHandle,
     stream: TcpStream,
     from: SocketAddr,
     challenge: u128,
 }
 
-impl Caller<'_> {
-    /// The result needs only the control stream.
+impl Incoming<'_> {
+    /// The result lacks only the control stream, which must stay with the caller in case of a refusal.
     async fn welcome(
         &mut self,
         hello: Hello,
         half_open: OwnedSemaphorePermit,
     ) -> Result<Option<impl FnOnce(std::net::TcpStream) -> Admitted + use<>>> {
-        let (context, secret) = (self.context, self.context.secret.as_ref());
-        let [theirs, ours] = hello.claims(context.grants.engine(), self.challenge);
-        theirs.check(secret, hello.proof.as_ref())?;
+        let (context, env, peer) = (self.context, &self.context.env, hello.capabilities.engine);
+        let [theirs, ours] = Statement::of_hello(&hello, env.grants.engine(), self.challenge);
+        theirs.check(env.secret.as_ref(), hello.proof.as_ref())?;
         check_lengths(&hello.tag, &hello.data)?;
         context.allow_list.check(self.from.ip(), &hello.tag)?;
-        let card = context.card();
-        card.agree(&hello.card, true)?;
-
-        let (peer, token) = (hello.card.engine, id::random()?);
-        let (sender, mut joins) = mpsc::channel(2 * limits::LANES);
+        if in_common(context, &hello.capabilities).next().is_none() {
+            return Err(none_in_common(context, &hello.capabilities, ""));
+        }
         let share = if self.listener.screen().is_some() { Share::Never } else { hello.share };
-        let record = Record::accepted(self.challenge, peer, share, hello.session, (token, sender));
-        let (registration, existing) = context.registry.register(record);
+        let (entry, existing) = context.registry.register(LinkRecord::accepted(
+            self.challenge,
+            peer,
+            share,
+            hello.session,
+        ));
         // The peer has given up on its earlier link, whose bytes may still be on their way. Nor may
         // that link count against the limits that this one must pass.
-        registration.supersede(hello.after, existing).await;
-        let proof = ours.prove(secret);
+        entry.supersede(hello.after, existing).await;
+        let proof = ours.prove(env.secret.as_ref());
         if let Some(link) = existing {
-            drop((registration, half_open));
+            drop((entry, half_open));
             write(&mut self.stream, false, &Answer::Shared { link, proof }).await?;
             // The listening program finds the peer's session where it would have found a new one.
-            context
-                .registry
-                .await_connection(peer, link, false)
-                .await
-                .inspect(|shared| self.listener.add(shared));
+            let shared = context.registry.await_connection(peer, link, false).await;
+            shared.inspect(|shared| self.listener.add(shared));
             return Ok(None);
         }
-        let (_pass, permit) =
+        let (allowed, permit) =
             (context.allow_list.admit(self.from.ip(), &hello.tag)?, context.admit()?);
-        // The connection limit bounds this handshake now, and its lanes need the room.
+        // The connection limit bounds this handshake now, and its further sockets need the room.
         drop(half_open);
         let (data, reply) = self.screen(&hello).await?;
-
-        let doorways = self.doorways().await;
-        let opened =
-            card.shares(&hello.card, Transport::Local).then(|| hatch::open(context, self.from));
-        let (hatch, keeper) = opened.flatten().unzip();
-        let welcome = Answer::Welcome { card: card.clone(), token, proof, data, doorways, hatch };
-        write(&mut self.stream, false, &welcome).await?;
-        let same_host = hatch.is_some()
-            && read::<Trial>(&mut self.stream, false).await? == Trial::Tried { reached: true };
-        let ((transport, count), _hatch) =
-            (card.agree(&hello.card, same_host)?, keeper.filter(|_| same_host));
-        let mut lanes: Vec<Option<Stream>> = (0..count).map(|_| None).collect();
-        for _ in 0..count {
-            let joining =
-                self.unless_gone(joins.recv()).await?.ok_or_else(Error::engine_stopped)?;
-            let place = lanes
-                .get_mut(joining.lane)
-                .filter(|place| place.is_none() && joining.generation == 0);
-            *place.ok_or_else(|| Error::protocol("a lane that was not expected"))? =
-                Some(joining.confirm()?);
-        }
-        let (lanes, renewal) =
-            (lanes.into_iter().flatten().collect(), Renewal::Accepted { joins, _pass, _hatch });
-        let (card, introduction) = (hello.card, Introduction { tag: hello.tag, data: hello.data });
+        let (token, paths) = self.agree_on_paths(&hello.capabilities, proof, data).await?;
+        let paths = self.unless_gone(establish(paths)).await??;
+        let peer_timeout = Duration::from_millis(hello.capabilities.peer_timeout_ms);
+        let (peer_data, admission) =
+            (PeerData { tag: hello.tag, data: hello.data }, Some((allowed, token)));
         Ok(Some(move |control| {
-            let link = Established {
-                card,
-                transport,
-                control,
-                lanes,
-                renewal,
-                introduction,
-                registration,
-            };
+            let link =
+                Established { peer, peer_timeout, peer_data, control, paths, admission, entry };
             Admitted { link, permit, reply }
         }))
     }
 
-    /// The dialler says nothing more until `Ready`, so whatever comes means that it has gone.
+    /// Sends `Welcome`, and gives the paths that the dialler then chooses.
+    async fn agree_on_paths(
+        &mut self,
+        peer: &Capabilities,
+        proof: Option<ByteBuf>,
+        data: Vec<u8>,
+    ) -> Result<(JoinToken, Vec<(Transport, PendingPath)>)> {
+        let (context, local) =
+            (self.context, unmapped(self.stream.local_addr().map_err(cut_short)?));
+        let (token, joins) = context.env.joins.open()?;
+        let link = LinkInfo {
+            env: Arc::clone(&context.env),
+            peer: peer.engine,
+            token: token.value,
+            local,
+            remote: self.from,
+        };
+        let listener = ListenerInfo { bound: self.listener.address.ip(), joins };
+        let (mut replies, mut paths, mut reasons) = (Vec::new(), Vec::new(), String::new());
+        for (transport, backend, offer) in in_common(context, peer) {
+            if let Some((body, path)) =
+                unless_unusable(backend.accept(offer, &link, &listener).await, &mut reasons)?
+            {
+                replies.push(TransportOffer { name: transport.name().into(), body });
+                paths.push((transport, path));
+            }
+        }
+        if !paths.is_empty() {
+            let capabilities = capabilities(context, replies);
+            write(
+                &mut self.stream,
+                false,
+                &Answer::Welcome { capabilities, token: token.value, proof, data },
+            )
+            .await?;
+            let Choice::Chosen { transports } = read(&mut self.stream, false).await?;
+            paths.retain(|(transport, _)| transports.iter().any(|name| name == transport.name()));
+        }
+        // No slice would reach a path behind one that never declines.
+        let is_last = |transport| {
+            context
+                .transports
+                .iter()
+                .any(|(its, backend)| its == transport && !backend.may_decline())
+        };
+        paths.truncate(
+            paths.iter().position(|path| is_last(path.0)).map_or(paths.len(), |last| last + 1),
+        );
+        if paths.is_empty() {
+            Err(none_in_common(context, peer, &reasons))
+        } else {
+            Ok((token, paths))
+        }
+    }
+
+    /// The dialler is silent while it waits for us, so whatever comes means that it has gone.
     async fn unless_gone<T>(&mut self, future: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
@@ -195,43 +188,30 @@ impl Caller<'_> {
         }
     }
 
-    /// Our private data, and who accepted.
+    /// Asks the listening program, if it screens. Gives its private data, and where it awaits the connection.
     async fn screen(
         &mut self,
         hello: &Hello,
-    ) -> Result<(Vec<u8>, Option<oneshot::Sender<Arc<Handle>>>)> {
-        let Some(applicants) = self.listener.screen() else { return Ok(Default::default()) };
-        let (verdict, decided) = oneshot::channel();
-        let applicant = Applicant {
+    ) -> Result<(Vec<u8>, Option<oneshot::Sender<Arc<ConnectionHandle>>>)> {
+        let Some(requests) = self.listener.screen() else { return Ok(Default::default()) };
+        let ((decision, decided), tag, data) =
+            (oneshot::channel(), hello.tag.clone(), hello.data.clone());
+        let request = PendingRequest {
             from: self.from,
-            peer: hello.card.engine,
-            tag: hello.tag.clone(),
-            data: hello.data.clone(),
-            verdict,
+            peer: hello.capabilities.engine,
+            tag,
+            data,
+            decision,
         };
         let asked = async {
-            let _ = applicants.send(applicant).await;
+            let _ = requests.send(request).await;
             decided.await
         };
         let reason = match self.unless_gone(asked).await? {
-            Ok(Verdict::Accept { data, reply }) => return Ok((data, Some(reply))),
-            Ok(Verdict::Reject(reason)) => reason,
+            Ok(Decision::Accept { data, reply }) => return Ok((data, Some(reply))),
+            Ok(Decision::Reject(reason)) => reason,
             Err(_) => "no reason was given".into(),
         };
         Err(Error::new(ErrorKind::Rejected, reason))
-    }
-
-    async fn doorways(&self) -> Vec<Doorway> {
-        let bound = self.listener.address.ip();
-        match self.stream.local_addr().map(|reached| unmapped(reached).ip()) {
-            Ok(reached)
-                if bound.is_unspecified()
-                    && !reached.is_loopback()
-                    && reached != self.from.ip() =>
-            {
-                stripes::doorways(interfaces().await, &self.context.config, bound, reached)
-            }
-            _ => Vec::new(),
-        }
     }
 }

@@ -1,6 +1,6 @@
-//! The dialler's side of a control stream.
+//! The dialler's side of a control stream. It tries again after errors that may pass, within the connect
+//! timeout.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,102 +8,102 @@ use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::time::Instant;
 
-use super::{
-    Context, Duplex, Established, Introduction, Joiner, Renewal, cut_short, hatch, interfaces,
-    read, write,
-};
-use crate::actors::Handle;
-use crate::actors::registry::Record;
-use crate::address::{Address, unmapped};
-use crate::connect::check_lengths;
+use super::{capabilities, establish, in_common, none_in_common, unless_unusable};
+use crate::actors::context::EngineContext;
+use crate::actors::handle::{ConnectionHandle, Dial, PeerData};
+use crate::actors::messages::Established;
+use crate::actors::registry::LinkRecord;
+use crate::config::{Config, Transport};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{self, EngineId};
-use crate::stripes::{self, Stripe};
-use crate::transport::tcp;
-use crate::wire::handshake::{Answer, Greeting, Hello, Share, Trial};
+use crate::id;
+use crate::id::EngineId;
+use crate::net::address::{Address, unmapped};
+use crate::net::handshake::{cut_short, in_time, read_answer, read_challenge, write};
+use crate::net::proof::Statement;
+use crate::net::socket;
+use crate::transport::{LinkInfo, PendingPath};
+use crate::wire::handshake::{
+    Answer, Capabilities, Challenge, Choice, Greeting, Hello, Share, TransportOffer, check_lengths,
+};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// What a connection needs in order to dial, again and again.
-pub(crate) struct Dial {
-    pub(crate) address: Address,
-    pub(crate) session: u64,
-    pub(crate) tag: String,
-    pub(crate) data: Vec<u8>,
-}
-
-pub(in crate::actors) enum Dialled {
+pub(crate) enum Dialled {
     Link(Box<Established>),
     /// The peer has dialled us, and that connection now serves both.
-    Shared(Arc<Handle>),
+    Shared(Arc<ConnectionHandle>),
+}
+
+enum DialAnswer {
+    Link(Box<Established>),
+    /// The peer says that we should share its link with this id.
+    Shared(EngineId, u128),
 }
 
 /// `after` is the connection's last link. A first dial that `shares` may end without one of its own.
-pub(in crate::actors) async fn dial(
-    context: &Arc<Context>,
+pub(crate) async fn dial(
+    context: &EngineContext,
     dial: &Arc<Dial>,
     mut after: Option<u128>,
     mut shares: bool,
 ) -> Result<Dialled> {
-    let give_up = Instant::now() + context.config.connect_timeout;
-    let (mut retries, mut pause) = (context.config.connect_retries, FIRST_PAUSE);
-    context
-        .in_time(async {
-            loop {
-                match attempt(context, dial, after, shares).await {
-                    Ok(Attempt::Link(link)) => return Ok(Dialled::Link(link)),
-                    Ok(Attempt::Shared(peer, link)) => {
-                        match context.registry.await_connection(peer, link, true).await {
-                            Some(handle) if handle.adopt_dial(dial) => {
-                                return Ok(Dialled::Shared(handle));
-                            }
-                            // A new link would cut short the one that is draining.
-                            Some(ending) => ending.closer().exited().await,
-                            // It has ended here, though the peer has not heard so.
-                            None => after = Some(link),
+    let config = &context.env.config;
+    let (give_up, mut retries, mut pause) =
+        (Instant::now() + config.connect_timeout, config.connect_retries, FIRST_PAUSE);
+    let attempts = async {
+        loop {
+            match attempt(context, dial, after, shares).await {
+                Ok(DialAnswer::Link(link)) => return Ok(Dialled::Link(link)),
+                Ok(DialAnswer::Shared(peer, link)) => {
+                    match context.registry.await_connection(peer, link, true).await {
+                        Some(handle) if handle.adopt_dial(dial) => {
+                            return Ok(Dialled::Shared(handle));
                         }
-                        shares = false;
+                        // A new link would cut short the one that is draining.
+                        Some(ending) => ending.closer().exited().await,
+                        // It has ended here, though the peer has not heard so.
+                        None => after = Some(link),
                     }
-                    Err(error)
-                        if error.is_retryable()
-                            && retries > 0
-                            && Instant::now() + 2 * pause < give_up =>
-                    {
-                        tracing::debug!(%error, "dialling again");
-                        // Peers that lost a server together should not return together.
-                        tokio::time::sleep(
-                            pause.mul_f64(1.0 + f64::from(id::random()? as u8) / 512.0),
-                        )
-                        .await;
-                        (retries, pause) = (retries - 1, LONGEST_PAUSE.min(2 * pause));
-                    }
-                    Err(error) => return Err(error),
+                    shares = false;
                 }
+                Err(error)
+                    if error.is_retryable()
+                        && retries > 0
+                        && Instant::now() + 2 * pause < give_up =>
+                {
+                    tracing::debug!(%error, "dialling again");
+                    // Peers that lost a server together should not return together.
+                    let jitter = 1.0 + f64::from(id::random()? as u8) / 512.0;
+                    tokio::time::sleep(pause.mul_f64(jitter)).await;
+                    (retries, pause) = (retries - 1, LONGEST_PAUSE.min(2 * pause));
+                }
+                Err(error) => return Err(error),
             }
-        })
-        .await
-}
-
-enum Attempt {
-    Link(Box<Established>),
-    Shared(EngineId, u128),
+        }
+    };
+    in_time(config, attempts).await
 }
 
 async fn attempt(
-    context: &Arc<Context>,
+    context: &EngineContext,
     dial: &Dial,
     after: Option<u128>,
     shares: bool,
-) -> Result<Attempt> {
-    let (mut control, reached) = connect_to_any(context, &dial.address).await?;
-    let (peer, link, screened) = read_challenge(&mut control).await?;
+) -> Result<DialAnswer> {
+    let (env, secret) = (Arc::clone(&context.env), context.env.secret.as_ref());
+    let (mut control, remote) = connect_to_any(&env.config, &dial.address).await?;
+    let Challenge { engine: peer, nonce: id, screened } = read_challenge(&mut control).await?;
     // A link that waits for a decision must not keep the peer's own dial waiting.
     let shares = shares && !screened;
-    let record = Record::dialled(link, peer, shares);
-    let (registration, existing) = context.registry.register(record);
+    let (entry, existing) = context.registry.register(LinkRecord::dialled(id, peer, shares));
+    let offers = context.transports.iter();
+    let offers = offers.map(|(transport, backend)| TransportOffer {
+        name: transport.name().into(),
+        body: backend.offer(),
+    });
     let hello = Hello {
-        card: context.card(),
+        capabilities: capabilities(context, offers.collect()),
         nonce: id::random()?,
         proof: None,
         session: dial.session,
@@ -112,97 +112,72 @@ async fn attempt(
         tag: dial.tag.clone(),
         data: dial.data.clone(),
     };
-    let [ours, theirs] = hello.claims(peer, link);
-    let hello = Hello { proof: ours.prove(context.secret.as_ref()), ..hello };
-    write(&mut control, true, &Greeting::Hello(hello)).await?;
-
-    let (card, token, data, doorways, offered) = match read_answer(&mut control, false).await? {
-        Answer::Welcome { card, token, proof, data, doorways, hatch } if card.engine == peer => {
-            theirs.check(context.secret.as_ref(), proof.as_ref())?;
+    let [ours, theirs] = Statement::of_hello(&hello, peer, id);
+    write(&mut control, true, &Greeting::Hello(Hello { proof: ours.prove(secret), ..hello }))
+        .await?;
+    let (capabilities, token, data) = match read_answer(&mut control, false).await? {
+        Answer::Welcome { capabilities, token, proof, data } if capabilities.engine == peer => {
+            theirs.check(secret, proof.as_ref())?;
             check_lengths("", &data).map_err(Error::protocol)?;
-            (card, token, data, doorways, hatch)
+            (capabilities, token, data)
         }
         Answer::Shared { link, proof } if shares => {
-            return theirs
-                .check(context.secret.as_ref(), proof.as_ref())
-                .map(|()| Attempt::Shared(peer, link));
+            return theirs.check(secret, proof.as_ref()).map(|()| DialAnswer::Shared(peer, link));
         }
         _ => return Err(Error::protocol("Hello was not answered by Welcome")),
     };
-    let mut hatch = None;
-    if let Some(name) = offered {
-        hatch = hatch::try_out(context, name, peer).await.then_some(name);
-        write(&mut control, false, &Trial::Tried { reached: hatch.is_some() }).await?;
-    }
-    let (transport, count) = context.card().agree(&card, hatch.is_some())?;
-    let hatch = hatch.filter(|_| transport == crate::Transport::Local);
-    let ends = (unmapped(control.local_addr().map_err(cut_short)?).ip(), reached);
-    let all = if doorways.is_empty() { Vec::new() } else { interfaces().await };
-    let stripes = stripes::stripes(all, &context.config, ends, &doorways);
-    let joiner = Arc::new(Joiner {
-        context: Arc::clone(context),
-        peer,
-        token,
-        control: reached,
-        stripes,
-        hatch,
-    });
-    let lanes = futures::future::try_join_all((0..count).map(|lane| joiner.join(lane, 0))).await?;
+    let local = unmapped(control.local_addr().map_err(cut_short)?);
+    let paths =
+        choose_paths(context, &capabilities, &LinkInfo { env, peer, token, local, remote }).await?;
+    let transports = paths.iter().map(|(transport, _)| transport.name().into()).collect();
+    write(&mut control, false, &Choice::Chosen { transports }).await?;
+    let paths = establish(paths).await?;
     let Answer::Ready {} = read_answer(&mut control, false).await? else {
         return Err(Error::protocol("Welcome was not followed by Ready"));
     };
-    Ok(Attempt::Link(Box::new(Established {
-        card,
-        transport,
-        control: control.into_std().map_err(cut_short)?,
-        lanes,
-        renewal: Renewal::Dialled(joiner),
-        introduction: Introduction { tag: dial.tag.clone(), data },
-        registration,
+    let (control, peer_timeout) = (
+        control.into_std().map_err(cut_short)?,
+        Duration::from_millis(capabilities.peer_timeout_ms),
+    );
+    let peer_data = PeerData { tag: dial.tag.clone(), data };
+    Ok(DialAnswer::Link(Box::new(Established {
+        peer,
+        peer_timeout,
+        peer_data,
+        control,
+        paths,
+        admission: None,
+        entry,
     })))
 }
 
-pub(super) async fn read_answer(stream: &mut impl Duplex, first: bool) -> Result<Answer> {
-    match read(stream, first).await? {
-        Answer::Refused { fault } => Err(fault.into_error("the peer refused the connection")),
-        answer => Ok(answer),
-    }
-}
-
-/// The listener's engine, and its nonce, and whether it screens.
-pub(super) async fn read_challenge(stream: &mut impl Duplex) -> Result<(EngineId, u128, bool)> {
-    match read_answer(stream, true).await? {
-        Answer::Challenge { engine, nonce, screened } => Ok((engine, nonce, screened)),
-        _ => Err(Error::protocol("the listener began without a Challenge")),
-    }
-}
-
-pub(super) async fn connect(context: &Context, Stripe { to, from }: &Stripe) -> Result<TcpStream> {
-    let connecting = async {
-        let socket = tcp::socket(&context.config, *to)?;
-        if let Some((interface, address)) = from {
-            // Interfaces on one subnet share a route. Before Linux 5.7 this needs a privilege.
-            let _ = socket.bind_device(Some(interface.as_bytes()));
-            socket.bind(SocketAddr::new(*address, 0))?;
+/// The transports that can reach the peer, best first, down to the first that never declines a slice.
+async fn choose_paths(
+    context: &EngineContext,
+    peer: &Capabilities,
+    link: &LinkInfo,
+) -> Result<Vec<(Transport, PendingPath)>> {
+    let (mut paths, mut reasons) = (Vec::new(), String::new());
+    for (transport, backend, reply) in in_common(context, peer) {
+        let may_decline = backend.may_decline();
+        let Some(path) = unless_unusable(backend.dial(reply, link).await, &mut reasons)? else {
+            continue;
+        };
+        paths.push((transport, path));
+        if !may_decline {
+            break;
         }
-        socket.connect(*to).await
-    };
-    let stream = connecting.await.map_err(|error| Error::io("cannot connect", &error))?;
-    // Dialling a free port of this host can pick that same port, and so reach itself.
-    if stream.local_addr().is_ok_and(|local| local == *to) {
-        return Err(Error::io("cannot connect", &io::ErrorKind::ConnectionRefused.into()));
     }
-    Ok(stream)
+    if paths.is_empty() { Err(none_in_common(context, peer, &reasons)) } else { Ok(paths) }
 }
 
 /// Tries a name's addresses in turn, so that a silent one cannot use up all the time.
-async fn connect_to_any(context: &Context, address: &Address) -> Result<(TcpStream, SocketAddr)> {
-    let candidates = address.resolve(&context.config).await?;
-    let share = context.config.connect_timeout / candidates.len() as u32;
-    let mut error =
-        Error::new(ErrorKind::TimedOut, format!("timed out: no answer within {share:?}"));
+async fn connect_to_any(config: &Config, address: &Address) -> Result<(TcpStream, SocketAddr)> {
+    let candidates = address.resolve(config).await?;
+    let share = config.connect_timeout / candidates.len() as u32;
+    let mut error = Error::timed_out(format!("timed out: no answer within {share:?}"));
     for to in candidates {
-        match tokio::time::timeout(share, connect(context, &Stripe { to, from: None })).await {
+        match tokio::time::timeout(share, socket::connect(config, to, None)).await {
             Ok(Ok(stream)) => return Ok((stream, to)),
             // A refusal says more than the lack of a route for the other address family.
             Ok(Err(failure)) if error.kind() != ErrorKind::Refused => error = failure,

@@ -1,155 +1,72 @@
-//! Turns sockets into a link: a control stream first, then its lanes.
+//! Turns a TCP connection into a link. That connection becomes the link's control stream.
 //!
 //! ```text
-//! dialler                      listener
-//!            ◀── control ──    Challenge, or Refused
-//!   Hello    ── control ──▶
-//!            ◀── control ──    Welcome, Shared, or Refused
-//!   Tried    ── control ──▶                               if the Welcome named a hatch
-//!            ◀─ each lane ─    Challenge
-//!   Join     ── each lane ─▶
-//!            ◀─ each lane ─    Joined
-//!            ◀── control ──    Ready, sent by the new connection actor
+//! dialler               listener
+//!        ◀── Challenge ──          or Refused
+//!        ──── Hello ────▶          a proof, and an offer for each transport
+//!        ◀─── Welcome ───          a proof, and a reply for each; or Shared, or Refused
+//!        ──── Chosen ───▶          the link's data paths
+//!          each chosen transport makes its own sockets
+//!        ◀──── Ready ────          from the new connection actor
 //! ```
+//!
+//! Both sides run on the accept thread. `transport::Backend` has each transport's steps.
 
 mod answer;
 mod dial;
-mod hatch;
-mod join;
 
-use std::io;
-use std::net::TcpStream as StdStream;
 use std::sync::Arc;
-use std::time::Duration;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
-use tokio_util::task::AbortOnDropHandle;
-
-pub(super) use answer::{Admitted, answer, turn_away};
-pub(crate) use answer::{Applicant, Verdict};
-pub(super) use dial::{Dial, Dialled, dial};
-pub(super) use join::{Joiner, Joining};
-
-use super::Context;
-use super::registry::Registration;
-use crate::allow::Pass;
+pub(super) use self::answer::answer;
+pub(super) use self::dial::{Dialled, dial};
+use super::context::EngineContext;
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
-use crate::interface::Interface;
-use crate::transport::lane::Stream;
-use crate::wire::codec::{self, PREAMBLE};
-use crate::wire::handshake::Card;
+use crate::transport::{Backend, OpenPath, PendingPath};
+use crate::wire::fault::printable;
+use crate::wire::handshake::{Capabilities, TransportOffer};
 
-/// A link whose sockets belong to no runtime yet.
-pub(super) struct Established {
-    pub(super) card: Card,
-    pub(super) transport: Transport,
-    pub(super) control: StdStream,
-    pub(super) lanes: Vec<Stream>,
-    pub(super) renewal: Renewal,
-    pub(super) introduction: Introduction,
-    pub(super) registration: Registration,
-}
-
-/// Where the successors of lost lanes come from.
-pub(super) enum Renewal {
-    Dialled(Arc<Joiner>),
-    Accepted { joins: mpsc::Receiver<Joining>, _pass: Pass, _hatch: Option<AbortOnDropHandle<()>> },
-}
-
-/// What the two ends told each other's programs.
-#[derive(Default)]
-pub(crate) struct Introduction {
-    /// The dialler's.
-    pub(crate) tag: String,
-    /// The other end's.
-    pub(crate) data: Vec<u8>,
-}
-
-impl Established {
-    pub(super) fn patience(&self) -> Duration {
-        Duration::from_millis(self.card.patience_ms)
-    }
-
-    pub(super) fn is_dialled(&self) -> bool {
-        matches!(self.renewal, Renewal::Dialled(_))
+fn capabilities(context: &EngineContext, transports: Vec<TransportOffer>) -> Capabilities {
+    let env = &context.env;
+    Capabilities {
+        engine: env.grants.engine(),
+        peer_timeout_ms: env.config.peer_timeout.as_millis() as u64,
+        transports,
     }
 }
 
-/// A TCP socket, or a Unix one.
-trait Duplex: AsyncRead + AsyncWrite + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
-
-fn cut_short(error: io::Error) -> Error {
-    Error::io("the handshake was cut short", &error)
+/// Each of our transports that the peer names too, best first, with what the peer says of it.
+fn in_common<'a>(
+    context: &'a EngineContext,
+    peer: &'a Capabilities,
+) -> impl Iterator<Item = (Transport, Arc<dyn Backend>, &'a [u8])> {
+    context.transports.iter().filter_map(|(transport, backend)| {
+        let offer = peer.transports.iter().find(|offer| offer.name == transport.name())?;
+        Some((transport, Arc::clone(backend), offer.body.as_slice()))
+    })
 }
 
-impl Context {
-    fn card(&self) -> Card {
-        Card {
-            engine: self.grants.engine(),
-            transports: self.transports.usable.iter().map(Transport::to_string).collect(),
-            nics: self.transports.fabric.as_ref().map(|fabric| fabric.cards()).unwrap_or_default(),
-            // One more, for short transfers.
-            lanes: self.config.tcp_lanes as u16 + 1,
-            patience_ms: self.config.peer_timeout.as_millis() as u64,
+/// Leaves a transport out of the link if its step has failed, and adds the reason to `reasons`. Only a
+/// broken protocol ends the handshake.
+fn unless_unusable<T>(step: Result<T>, reasons: &mut String) -> Result<Option<T>> {
+    match step {
+        Err(error) if error.kind() != ErrorKind::Protocol => {
+            *reasons += &format!(": {error}");
+            Ok(None)
         }
-    }
-
-    pub(super) fn admit(&self) -> Result<OwnedSemaphorePermit> {
-        self.connections.clone().try_acquire_owned().map_err(|_| {
-            let limit = self.config.max_connections;
-            let message = format!(
-                "the engine is at its limit of {limit} connections (TOWLINE_MAX_CONNECTIONS)"
-            );
-            Error::new(ErrorKind::Refused, message)
-        })
-    }
-
-    pub(super) async fn in_time<T>(&self, handshake: impl Future<Output = Result<T>>) -> Result<T> {
-        let limit = self.config.connect_timeout;
-        let late = |_| {
-            Error::new(ErrorKind::TimedOut, format!("timed out: no handshake within {limit:?}"))
-        };
-        tokio::time::timeout(limit, handshake).await.map_err(late)?
+        step => step.map(Some),
     }
 }
 
-/// Without the list a link still works, on the control stream's addresses.
-async fn interfaces() -> Vec<Interface> {
-    tokio::task::spawn_blocking(Interface::list).await.ok().and_then(Result::ok).unwrap_or_default()
+fn none_in_common(context: &EngineContext, peer: &Capabilities, reasons: &str) -> Error {
+    let ours: Vec<_> = context.transports.iter().map(|(transport, _)| transport.name()).collect();
+    let theirs: Vec<_> = peer.transports.iter().map(|offer| offer.name.as_str()).collect();
+    let (ours, theirs) = (ours.join(", "), printable(&theirs.join(", ")));
+    Error::unsupported(format!("no transport in common between {ours} and {theirs}{reasons}"))
 }
 
-fn encoded(first: bool, message: &impl Serialize) -> Vec<u8> {
-    let mut bytes = if first { PREAMBLE.to_vec() } else { Vec::new() };
-    codec::encode(message, &mut bytes);
-    bytes
-}
-
-/// Each side's `first` message on a socket follows its preamble.
-async fn write(stream: &mut impl Duplex, first: bool, message: &impl Serialize) -> Result<()> {
-    stream.write_all(&encoded(first, message)).await.map_err(cut_short)
-}
-
-async fn read_array<const N: usize>(stream: &mut impl Duplex) -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    stream.read_exact(&mut bytes).await.map_err(cut_short)?;
-    Ok(bytes)
-}
-
-/// Reads no further than the message, and allocates little more than what has arrived.
-async fn read<T: DeserializeOwned>(stream: &mut impl Duplex, first: bool) -> Result<T> {
-    if first {
-        codec::check_preamble(read_array(stream).await?)?;
-    }
-    let len = codec::body_len(read_array(stream).await?)?;
-    let mut body = Vec::with_capacity(len.min(1024));
-    if stream.take(len as u64).read_to_end(&mut body).await.map_err(cut_short)? < len {
-        return Err(cut_short(io::ErrorKind::UnexpectedEof.into()));
-    }
-    codec::decode_body(&body)
+async fn establish(paths: Vec<(Transport, PendingPath)>) -> Result<Vec<(Transport, OpenPath)>> {
+    let each =
+        paths.into_iter().map(|(transport, path)| async move { Ok((transport, path.await?)) });
+    futures::future::try_join_all(each).await
 }

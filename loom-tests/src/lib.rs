@@ -6,19 +6,23 @@
 
 #[path = "../../src/sync/counter.rs"]
 mod counter;
-#[path = "../../src/sync/doze.rs"]
-mod doze;
 #[allow(dead_code)]
 #[path = "../../src/sync/gate.rs"]
 mod gate;
+mod inline;
+#[path = "../../src/sync/interprocess.rs"]
+mod interprocess;
 mod models;
 #[allow(dead_code)]
 #[path = "../../src/sync/pipeline.rs"]
 mod pipeline;
+#[path = "../../src/sync/poll_loop.rs"]
+mod poll_loop;
 mod poller;
 mod processes;
-#[path = "../../src/sync/shared.rs"]
-mod shared;
+#[allow(dead_code)]
+#[path = "../../src/sync/task_lock.rs"]
+mod task_lock;
 
 mod shim {
     pub use loom::sync::atomic::{AtomicU64, AtomicUsize};

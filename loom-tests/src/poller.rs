@@ -8,9 +8,9 @@ use loom::future::block_on;
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
-use crate::doze::{Completions, spin_then_sleep};
 use crate::models::model;
 use crate::pipeline::{Cost, Pipeline, SendQueue};
+use crate::poll_loop::{Completions, spin_then_sleep};
 
 /// A send queue with room for one chain, and its completion queue.
 #[derive(Default)]

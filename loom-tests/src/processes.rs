@@ -7,15 +7,15 @@ use loom::cell::Cell;
 use loom::sync::atomic::AtomicU32;
 use loom::thread;
 
+use crate::interprocess::{OfferSlot, RingPosition};
 use crate::models::model;
-use crate::shared::{LoanSlot, Mark};
 
 const TAG: u64 = 256;
 
 #[derive(Default)]
 struct Shared {
-    mark: Mark,
-    slot: LoanSlot,
+    position: RingPosition,
+    slot: OfferSlot,
     bytes: Cell<u32>,
     /// Bytes that may be read while they change.
     racing: AtomicU32,
@@ -36,21 +36,10 @@ fn a_reader_sees_the_bytes_or_is_woken() {
     model(|| {
         let (shared, writer) = beside(|shared| {
             shared.bytes.set(1);
-            shared.mark.advance(1)
+            shared.position.advance(1)
         });
-        shared.mark.ask();
-        let saw = shared.mark.read() == 1 && shared.bytes.get() == 1;
-        assert!(writer.join().unwrap() || saw);
-    });
-}
-
-#[test]
-fn a_reader_that_stops_asking_and_asks_again_misses_nothing() {
-    model(|| {
-        let (shared, writer) = beside(|shared| shared.mark.advance(1));
-        shared.mark.stop_asking();
-        shared.mark.ask();
-        let saw = shared.mark.read() == 1;
+        shared.position.ask();
+        let saw = shared.position.read() == 1 && shared.bytes.get() == 1;
         assert!(writer.join().unwrap() || saw);
     });
 }
@@ -58,7 +47,7 @@ fn a_reader_that_stops_asking_and_asks_again_misses_nothing() {
 #[test]
 fn bytes_that_are_withdrawn_are_not_being_read() {
     model(|| {
-        let (shared, borrower) = beside(|shared| {
+        let (shared, puller) = beside(|shared| {
             if shared.slot.begin(TAG) {
                 assert!(shared.bytes.get() == 0 && shared.slot.end(TAG));
             }
@@ -67,24 +56,24 @@ fn bytes_that_are_withdrawn_are_not_being_read() {
             shared.bytes.set(1);
             shared.slot.offer(2 * TAG);
         }
-        borrower.join().unwrap();
+        puller.join().unwrap();
     });
 }
 
 #[test]
 fn a_copy_that_counts_came_before_the_seizure() {
     model(|| {
-        let (shared, borrower) = beside(|shared| {
+        let (shared, puller) = beside(|shared| {
             let copied = shared.slot.begin(TAG).then(|| shared.racing.load(Relaxed));
             shared.bytes.set(1);
             copied.filter(|_| shared.slot.end(TAG))
         });
-        let was_over = !shared.slot.seize();
+        let was_over = !shared.slot.invalidate();
         shared.racing.store(1, Relaxed);
         // Loom never lets a load see a later store, so the cell shows that they are ordered.
         if was_over {
             assert_eq!(shared.bytes.get(), 1);
         }
-        assert_ne!(borrower.join().unwrap(), Some(1));
+        assert_ne!(puller.join().unwrap(), Some(1));
     });
 }

@@ -4,7 +4,8 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{Allow, Secret};
+use super::allow::Allow;
+use super::secret::Secret;
 
 pub(super) fn count<T: FromStr>(text: &str) -> Option<T> {
     text.replace('_', "").parse().ok()
@@ -34,25 +35,6 @@ pub(super) fn names(text: &str) -> Option<Vec<String>> {
     let mark = |item: &str| if text.starts_with('^') && !item.starts_with('^') { "^" } else { "" };
     let list: Vec<String> = items(text).map(|item| format!("{}{item}", mark(item))).collect();
     (!list.is_empty()).then_some(list)
-}
-
-/// One item of `TOWLINE_RDMA_DEVICES`.
-pub(crate) struct DeviceRule<'a> {
-    pub(crate) excludes: bool,
-    pub(crate) name: &'a str,
-    pub(crate) port: Option<u8>,
-}
-
-impl<'a> DeviceRule<'a> {
-    pub(crate) fn parse(item: &'a str) -> Option<Self> {
-        let rest = item.strip_prefix('^').unwrap_or(item);
-        let (name, port) = match rest.split_once(':') {
-            Some((name, port)) => (name, Some(port.parse().ok()?)),
-            None => (rest, None),
-        };
-        let is_name = name.starts_with(char::is_alphabetic) && !name.contains(['^', '/', ',', ' ']);
-        is_name.then_some(Self { excludes: rest != item, name, port })
-    }
 }
 
 pub(super) fn list<T: FromStr + Clone>(text: &str, all: &[T]) -> Option<Vec<T>> {

@@ -4,8 +4,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::allow::Allow;
+use super::secret::Secret;
 use super::{AddressFamily, IoDriver, Transport};
-use crate::{Allow, Secret};
 
 /// Stands for a secret, and is refused as one.
 pub(super) const HIDDEN: &str = "(hidden)";

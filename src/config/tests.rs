@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use super::*;
 
 fn with(variable: &str, value: &str) -> Result<Config> {
@@ -65,7 +67,10 @@ fn a_bad_field_is_named() {
 
 #[test]
 fn every_variable_has_one_row_in_the_manual() {
-    let manual = include_str!("../../docs/configuration.md");
+    let manual = concat!(
+        include_str!("../../docs/configuration.md"),
+        include_str!("../../docs/advanced-settings.md")
+    );
     for Setting { variable, .. } in SETTINGS {
         assert_eq!(manual.matches(&format!("| `{variable}` |")).count(), 1, "{variable}");
     }

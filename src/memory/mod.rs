@@ -1,33 +1,39 @@
 //! Registered memory, the grants on it, and the only ways in which the engine touches it.
+//!
+//! | Type | What it is | Who uses it |
+//! |---|---|---|
+//! | `Memory` | the bytes behind a region, and their gate | everyone, under a lease on that gate |
+//! | `Plan` | the checked blocks of one of our transfers | the caller builds it; afterwards it is only read |
+//! | `Grants` | what peers may reach | callers change it; transports check requests against it |
+//! | `Scatter` | the blocks of one slice, with their leases | one thread at a time, for one copy |
 
+mod allocator;
 mod backing;
 mod copy;
-pub(crate) mod device;
-mod disk;
 mod faults;
-mod file;
-mod followed;
 mod grants;
 mod pages;
 mod places;
 mod plan;
-mod releaser;
-mod request;
 mod rights;
 mod scatter;
+mod staging;
+#[cfg(test)]
+mod tests;
 
 use std::ops::{Bound, Range, RangeBounds};
 
-pub(crate) use backing::{Keys, Memory, Pins};
-pub(crate) use copy::racy_copy;
-pub(crate) use file::{GrantedFile, length_of};
-pub(crate) use followed::Followed;
-pub(crate) use grants::{Entry, Grants, Issued, Target};
-pub(crate) use pages::{HUGE_PAGE, Pages, sealed_file};
-pub(crate) use plan::Plan;
-use releaser::Releaser;
-pub(crate) use request::Request;
-pub(crate) use scatter::Scatter;
+pub(crate) use self::allocator::Allocator;
+pub(crate) use self::backing::{Memory, Pins};
+pub(crate) use self::copy::racy_copy;
+pub(crate) use self::grants::{
+    CheckedRequest, FollowedFile, GrantEntry, GrantTarget, GrantedFile, Grants, IssuedGrant,
+    length_of,
+};
+pub(crate) use self::pages::{HUGE_PAGE, Pages, sealed_file};
+pub(crate) use self::plan::Plan;
+pub(crate) use self::scatter::Scatter;
+pub(crate) use self::staging::{BufferPool, PooledBuffer, Staging};
 
 /// Whether `len` bytes at `offset` lie within `size` bytes.
 #[inline]

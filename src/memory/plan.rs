@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use super::device::Signal;
+use super::backing::Memory;
+use super::fits;
 use super::places::Places;
-use super::{Memory, Scatter, fits};
-use crate::descriptor::{Access, Descriptor};
+use super::scatter::Scatter;
+use crate::device::EventStatus;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{EngineId, GrantId};
 use crate::interner::Interner;
 use crate::limits;
-use crate::wire::slicing::{Cut, List, Place, Run};
+use crate::wire::descriptor::{Access, Descriptor};
+use crate::wire::slicing::{BlockList, Cut, Place, Run};
 
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
@@ -22,7 +24,7 @@ pub(crate) struct Plan {
     regions: Interner<usize, Arc<Memory>>,
     grants: Interner<GrantId, Descriptor>,
     /// The GPU events that must end before the local blocks are touched.
-    events: Vec<Arc<Signal>>,
+    events: Vec<Arc<EventStatus>>,
     /// Blocks that were empty or bad.
     left_out: usize,
     bytes: u64,
@@ -76,7 +78,7 @@ impl Plan {
             self.begin_run(memory, remote.map(|(descriptor, _)| descriptor), len);
         }
         self.bytes = bytes;
-        self.places.push(Place { local, remote: offset }, memory.spare_lists());
+        self.places.push(Place { local, remote: offset }, &memory.allocator().spare_lists);
     }
 
     #[inline(never)]
@@ -106,7 +108,7 @@ impl Plan {
         self.fault.get_or_insert_with(|| {
             let (blocks, bytes) = (limits::BATCH_BLOCKS, limits::BATCH_BYTES);
             let message = format!("a transfer holds at most {blocks} blocks and {bytes} bytes");
-            Error::new(ErrorKind::LimitExceeded, message)
+            Error::over_limit(message)
         });
     }
 
@@ -118,8 +120,8 @@ impl Plan {
         self.bytes
     }
 
-    pub(crate) fn list(&self) -> List<'_> {
-        List { runs: &self.runs, places: &self.places }
+    pub(crate) fn list(&self) -> BlockList<'_> {
+        BlockList { runs: &self.runs, places: &self.places }
     }
 
     pub(crate) fn grant(&self, index: u32) -> GrantId {
@@ -131,11 +133,11 @@ impl Plan {
         &self.regions.values()[index as usize]
     }
 
-    pub(crate) fn wait_for(&mut self, event: Option<Arc<Signal>>) {
+    pub(crate) fn wait_for(&mut self, event: Option<Arc<EventStatus>>) {
         self.events.extend(event);
     }
 
-    pub(crate) fn events(&self) -> &[Arc<Signal>] {
+    pub(crate) fn events(&self) -> &[Arc<EventStatus>] {
         &self.events
     }
 
@@ -163,7 +165,7 @@ impl Plan {
         }
         self.events.iter().try_for_each(|event| event.is_reached().map(drop))?;
         for memory in self.regions.values() {
-            if memory.engine() != engine {
+            if memory.allocator().engine != engine {
                 return Err(Error::invalid("a local region belongs to another engine"));
             } else if memory.gate().is_closed() {
                 return Err(Memory::deregistered());

@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{
+    BufRead, BufReader, {self},
+};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
-use super::sealed_file;
+use super::pages::sealed_file;
 use crate::error::{Error, ErrorKind, Result};
 
 struct Mapping {

@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::config::Config;
-use crate::descriptor::Access;
 use crate::error::ErrorKind;
 use crate::id::EngineId;
-use crate::memory::{Grants, Issued, Memory, Plan, Request, Scatter, Target};
-use crate::protocol::{Event, Job, Ledger, Protocol, Rhythm, Shape, Ticket, Work};
+use crate::memory::{CheckedRequest, GrantTarget, Grants, IssuedGrant, Memory, Plan, Scatter};
+use crate::protocol::{
+    CompletionGuard, ConnectionShared, Event, HeartbeatRole, Job, Protocol, SliceLimits, Work,
+};
 use crate::sync::Gate;
-use crate::wire::frame::{HEADER, Header, Kind, Table};
+use crate::wire::descriptor::Access;
+use crate::wire::frame::{ExtentTable, FrameKind, HEADER, Header};
 
 pub(super) const LANES: usize = 3;
 
@@ -18,7 +20,7 @@ pub(super) struct End {
     pub(super) grants: Arc<Grants>,
     pub(super) memory: Arc<Memory>,
     pub(super) protocol: Protocol,
-    ledger: Arc<Ledger>,
+    shared: Arc<ConnectionShared>,
     events: flume::Receiver<Event>,
     next_job: u64,
 }
@@ -26,7 +28,7 @@ pub(super) struct End {
 impl End {
     pub(super) fn new(id: u128, len: u64) -> Self {
         let (grants, (tell, events)) = (Grants::new(EngineId(id)), flume::unbounded());
-        let memory = Arc::new(Memory::allocate(&grants, len).expect("it is small"));
+        let memory = Arc::new(Memory::allocate(&grants.allocator, len).expect("it is small"));
         // Finding the defaults reads /proc, which would take most of the time.
         static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(Config::default);
         let protocol = Protocol::new(Arc::clone(&grants), &CONFIG);
@@ -34,14 +36,14 @@ impl End {
             grants,
             memory,
             protocol,
-            ledger: Ledger::new("peer".into(), tell),
+            shared: ConnectionShared::new("peer".into(), tell),
             events,
             next_job: 0,
         }
     }
 
     pub(super) fn link_up(&mut self, peer: EngineId, now: Instant) {
-        let shape = Shape {
+        let shape = SliceLimits {
             shards: LANES,
             width: LANES - 1,
             slice_bytes: 16,
@@ -52,14 +54,18 @@ impl End {
             peer,
             shape,
             Duration::from_secs(20),
-            if peer < self.grants.engine() { Rhythm::Leads(now) } else { Rhythm::Follows },
+            if peer < self.grants.engine() {
+                HeartbeatRole::Leads(now)
+            } else {
+                HeartbeatRole::Follows
+            },
             now,
         );
         self.protocol.link_ready(now);
     }
 
-    pub(super) fn grant(&self, start: u64, len: u64) -> Issued {
-        let target = Target::Range { memory: Arc::clone(&self.memory), start, len };
+    pub(super) fn grant(&self, start: u64, len: u64) -> IssuedGrant {
+        let target = GrantTarget::Range { memory: Arc::clone(&self.memory), start, len };
         self.grants.issue(target, Access::ReadWrite, Gate::new(), None).expect("there are few")
     }
 
@@ -67,28 +73,25 @@ impl End {
         &mut self,
         work: Work,
         plan: Plan,
-        notice: Option<Vec<u8>>,
+        notification: Option<Vec<u8>>,
         now: Instant,
     ) -> Arc<Job> {
         self.take_events(now);
         self.next_job += 1;
-        let job = Arc::new(Job::new(self.next_job, work, plan, notice, Arc::clone(&self.ledger)));
-        self.protocol.submit(Ticket(Arc::clone(&job)), now);
+        let job = Arc::new(Job::new(
+            self.next_job,
+            work,
+            plan,
+            notification,
+            Arc::clone(&self.shared),
+            now,
+        ));
+        self.protocol.submit(CompletionGuard(Arc::clone(&job)), now);
         job
     }
 
     pub(super) fn take_events(&mut self, now: Instant) {
-        for event in self.events.try_iter() {
-            match event {
-                Event::Answered { job, shard, bytes, result } => {
-                    self.protocol.slice_answered(job, shard, bytes, result, now)
-                }
-                Event::Cancelled(job) => self.protocol.cancelled(job),
-                Event::GpuEventEnded(job) => self.protocol.event_ended(job, now),
-                Event::Departed(ticket) => self.protocol.departed(ticket, now),
-                Event::ShardLost { .. } | Event::ShortcutTaken | Event::Nudge => {}
-            }
-        }
+        self.events.try_iter().for_each(|event| self.protocol.handle_event(event, now));
     }
 
     /// Carries out a request, and gives what it read. A write's payload may be cut short.
@@ -98,14 +101,14 @@ impl End {
         let (table, payload) =
             frame[HEADER..].split_at_checked(header.table_len()).ok_or(ErrorKind::Protocol)?;
         let access = match header.kind {
-            Kind::Write => Access::Write,
-            Kind::Read => Access::Read,
+            FrameKind::Write => Access::Write,
+            FrameKind::Read => Access::Read,
             _ => return Err(ErrorKind::Protocol),
         };
         let (mut scatter, mut read) = (Scatter::default(), Vec::new());
-        Request::check(
+        CheckedRequest::check(
             &self.grants,
-            Table::decode(&header, table).map_err(|error| error.kind())?,
+            ExtentTable::decode(&header, table).map_err(|error| error.kind())?,
             access,
         )?
         .place(&mut scatter);

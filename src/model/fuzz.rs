@@ -7,18 +7,27 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::end::End;
-use crate::allow::AllowList;
+use crate::config::{Allow, Config, Secret};
+use crate::error::Error;
 use crate::id::{EngineId, GrantId};
-use crate::memory::{Issued, Plan};
+use crate::memory::{IssuedGrant, Plan};
+use crate::net::allow_list::AllowList;
+use crate::net::interface::Interface;
+use crate::net::proof::Statement;
 use crate::protocol::Work;
+use crate::transport::rdma::keys::KeyMap;
+use crate::transport::rdma::messages::{KeyReply, RdmaMessage, ToInitiator, ToTarget};
+use crate::transport::stream::tcp::routes::{AltAddress, TcpRoute};
 use crate::wire::codec;
 use crate::wire::control::{Control, Page, Query};
+use crate::wire::descriptor::{Access, Descriptor, Published};
 use crate::wire::fault::Fault;
-use crate::wire::frame::{self, Kind};
-use crate::wire::handshake::{Answer, Card, Doorway, Greeting, Hello, Join, Share};
-use crate::wire::keys::KeyMap;
-use crate::wire::rdma::{Gid, GidKind, NicCard, Terms, ToInitiator, ToTarget};
-use crate::{Access, Config, Descriptor, Error, Interface, Published, Secret, stripes};
+use crate::wire::frame::{
+    FrameKind, {self},
+};
+use crate::wire::handshake::{
+    Answer, Capabilities, Challenge, Greeting, Hello, Join, Share, TransportOffer,
+};
 
 /// Each target's name, what it runs, and its first inputs.
 pub type Target = (&'static str, fn(&[u8]), fn() -> Vec<Vec<u8>>);
@@ -33,6 +42,8 @@ pub const TARGETS: [Target; 4] = [
 
 const LEN: u64 = 3000;
 const PEER: EngineId = EngineId(2);
+
+use crate::transport::stream::tcp::routes::routes;
 
 fn descriptor() -> Descriptor {
     Descriptor {
@@ -56,71 +67,64 @@ fn assert_printable(error: &Error) {
     assert!(!error.to_string().contains(char::is_control), "{error}");
 }
 
-fn card() -> Card {
-    let nics = vec![NicCard { name: "nic".into(), gid: Gid { value: 1, kind: GidKind::RoceV2 } }];
-    Card {
-        engine: PEER,
-        transports: vec!["verbs".into(), "tcp".into()],
-        lanes: 3,
-        patience_ms: 1000,
-        nics,
-    }
+fn capabilities() -> Capabilities {
+    let transports = vec![TransportOffer { name: "tcp".into(), body: vec![1] }];
+    Capabilities { engine: PEER, peer_timeout_ms: 1000, transports }
 }
 
 fn handshake(input: &[u8]) {
     static CONFIG: LazyLock<Config> = LazyLock::new(Config::default);
     let (secret, ours) =
         (Secret::new("unknown to the fuzzer"), SocketAddr::from(([10, 0, 0, 1], 7)));
-    let agree = |theirs: &Card| match card().agree(theirs, false) {
-        Ok((_, lanes)) => assert!(lanes <= 3),
-        Err(error) => assert_printable(&error),
-    };
+
     match codec::decode(&mut &*input) {
         Ok(Some(Greeting::Hello(hello))) => {
-            assert!(hello.claims(PEER, 1)[0].check(Some(&secret), hello.proof.as_ref()).is_err());
+            assert!(
+                Statement::of_hello(&hello, PEER, 1)[0]
+                    .check(Some(&secret), hello.proof.as_ref())
+                    .is_err()
+            );
             let list = Arc::<AllowList>::default();
-            list.set(Some(vec![crate::Allow::from(ours.ip()).tag("a")])).expect("it is short");
+            list.set(Some(vec![Allow::from(ours.ip()).tag("a")])).expect("it is short");
             assert_eq!(
                 list.admit(ours.ip(), &hello.tag).inspect_err(assert_printable).is_ok(),
                 hello.tag == "a"
             );
-            agree(&hello.card);
         }
         Ok(Some(Greeting::Join(join))) => {
-            assert!(join.claims(PEER, 1)[0].check(Some(&secret), join.proof.as_ref()).is_err())
+            assert!(
+                Statement::of_join(&join, PEER, 1)[0]
+                    .check(Some(&secret), join.proof.as_ref())
+                    .is_err()
+            )
         }
         Ok(None) => {}
         Err(error) => assert_printable(&error),
     }
-    match codec::decode(&mut &*input) {
-        Ok(Some(Answer::Welcome { card, doorways, .. })) => {
-            agree(&card);
-            let own = Interface {
-                name: "eth0".into(),
-                addresses: vec![(ours.ip(), 24)],
-                up: true,
-                ..Interface::default()
-            };
-            let peer = SocketAddr::from(([10, 0, 0, 2], 7));
-            // A peer can send our lanes to its own port on our own subnets, and nowhere else.
-            for stripe in stripes::stripes(vec![own.clone()], &CONFIG, (ours.ip(), peer), &doorways)
-            {
-                assert!(
-                    stripe.to.port() == 7
-                        && stripe.to != ours
-                        && own.networks().any(|net| net.contains(&stripe.to.ip()))
-                );
-            }
+    if let Ok(Some(Answer::Refused { fault })) = codec::decode(&mut &*input) {
+        assert_printable(&fault.into_error(""));
+    }
+    if let Ok(Some::<Vec<AltAddress>>(offered)) = codec::decode(&mut &*input) {
+        let own = Interface {
+            name: "eth0".into(),
+            addresses: vec![(ours.ip(), 24)],
+            up: true,
+            ..Interface::default()
+        };
+        let peer = SocketAddr::from(([10, 0, 0, 2], 7));
+        // A peer can send our lanes to its own port on our own subnets, and nowhere else.
+        for TcpRoute { to, .. } in routes(vec![own.clone()], &CONFIG, (ours.ip(), peer), &offered) {
+            assert!(
+                to.port() == 7 && to != ours && own.networks().any(|net| net.contains(&to.ip()))
+            );
         }
-        Ok(Some(Answer::Refused { fault })) => assert_printable(&fault.into_error("")),
-        _ => {}
     }
 }
 
 fn handshake_seeds() -> Vec<Vec<u8>> {
     let proof = || Some(vec![1; 32].into());
     let hello = Hello {
-        card: card(),
+        capabilities: capabilities(),
         nonce: 1,
         proof: proof(),
         session: 2,
@@ -129,8 +133,8 @@ fn handshake_seeds() -> Vec<Vec<u8>> {
         tag: "a".into(),
         data: vec![5],
     };
-    let doorways = vec![Doorway::new([10, 0, 0, 3].into(), 0)];
     vec![
+        encoded(&[AltAddress::new([10, 0, 0, 3].into(), 0)]),
         encoded(&Greeting::Hello(hello)),
         encoded(&Greeting::Join(Join {
             token: 1,
@@ -139,14 +143,12 @@ fn handshake_seeds() -> Vec<Vec<u8>> {
             nonce: 4,
             proof: proof(),
         })),
-        encoded(&Answer::Challenge { engine: PEER, nonce: 1, screened: false }),
+        encoded(&Answer::Challenge(Challenge { engine: PEER, nonce: 1, screened: false })),
         encoded(&Answer::Welcome {
-            hatch: Some(1),
-            card: card(),
+            capabilities: capabilities(),
             token: 1,
             proof: proof(),
             data: vec![2],
-            doorways,
         }),
         encoded(&Answer::Refused { fault: Fault::new(&Error::invalid("no")) }),
     ]
@@ -173,8 +175,8 @@ fn control(mut input: &[u8]) {
             Work::Write => plan.push(&end.memory, 0, Some((&descriptor(), 0)), 100),
             _ => {}
         }
-        let notice = matches!(work, Work::Notify | Work::Write).then(Vec::new);
-        end.start(work, plan, notice, now)
+        let notification = matches!(work, Work::Notify | Work::Write).then(Vec::new);
+        end.start(work, plan, notification, now)
     });
     let mut step = || {
         now += Duration::from_millis(300);
@@ -185,11 +187,14 @@ fn control(mut input: &[u8]) {
             .iter()
             .for_each(|message| assert!(encoded(message).len() <= crate::limits::CONTROL_BYTES));
         out.deliveries.iter().flat_map(|delivery| &delivery.failure).for_each(assert_printable);
-        out.slices.into_iter().for_each(|slice| slice.finish(Ok(())));
+        out.slices.into_iter().for_each(|slice| slice.finish(Ok(()), now));
         end.take_events(now);
-        match codec::decode(&mut input)?.ok_or_else(Error::engine_stopped)? {
-            Control::ToInitiator(ToInitiator::Keys {
-                terms: Terms::Direct { map, .. }, ..
+        let message = codec::decode(&mut input)?.ok_or_else(Error::engine_stopped)?;
+        let Control::Path { body, .. } = message else { return end.protocol.receive(message, now) };
+        match codec::decode_body(&body)? {
+            RdmaMessage::ToInitiator(ToInitiator::Keys {
+                reply: KeyReply::Direct { map, .. },
+                ..
             }) if map.is_sound(2) => {
                 let probes = [0, 1, map.len() / 2, map.len().wrapping_sub(1)]
                     .into_iter()
@@ -197,18 +202,15 @@ fn control(mut input: &[u8]) {
                 probes.for_each(|offset| {
                     assert!(map.segment(offset, 1).is_some_and(|segment| segment.holds(offset)))
                 });
-                Ok(())
             }
-            Control::ToTarget(ToTarget::Borrow { frame, .. }) => {
-                let _ = end.serve(&frame);
-                Ok(())
-            }
-            message => end.protocol.receive(message, now),
+            RdmaMessage::ToTarget(ToTarget::ResolveSlice { frame, .. }) => drop(end.serve(&frame)),
+            _ => {}
         }
+        Ok(())
     };
     let error = std::iter::repeat_with(&mut step).find_map(Result::err).expect("the input ends");
     assert_printable(&error);
-    end.protocol.link_down(&error, false);
+    end.protocol.link_down(&error, false, now);
     // The flush ends on the second turn, once the others have.
     for _ in 0..2 {
         let _ = end.protocol.advance(now);
@@ -226,6 +228,8 @@ fn control_seeds() -> Vec<Vec<u8>> {
         Query::Address { address: 1, len: 2, access: Access::Read },
         Query::List { from: 0 },
     ];
+    let rdma =
+        |message| Control::Path { transport: "verbs".into(), body: codec::encode_body(&message) };
     let messages = [
         Control::Heartbeat { echo: true },
         Control::Credit { bytes: 1 << 20 },
@@ -240,11 +244,14 @@ fn control_seeds() -> Vec<Vec<u8>> {
         Control::Offer { id: 1, grant: GrantId(1), bytes: 50 },
         Control::Withdraw { id: 1 },
         Control::Taken { id: 3, failure: None },
-        Control::ToInitiator(ToInitiator::Keys {
+        rdma(RdmaMessage::ToInitiator(ToInitiator::Keys {
             hold: 1,
-            terms: Terms::Direct { access: Access::Read, map },
-        }),
-        Control::ToTarget(ToTarget::Borrow { hold: 1, frame: frame_seeds().remove(0) }),
+            reply: KeyReply::Direct { access: Access::Read, map },
+        })),
+        rdma(RdmaMessage::ToTarget(ToTarget::ResolveSlice {
+            hold: 1,
+            frame: frame_seeds().remove(0),
+        })),
         Control::Leaving {},
         Control::Drained {},
         Control::Close { fault },
@@ -262,7 +269,7 @@ fn control_seeds() -> Vec<Vec<u8>> {
 /// Grant ids are random, so a key of 16 bytes of 0x11 or 0x22 stands for the first or the second.
 fn frames(input: &[u8]) {
     let end = End::new(1, LEN);
-    let (grants, mut frame): ([Issued; 2], _) =
+    let (grants, mut frame): ([IssuedGrant; 2], _) =
         ([end.grant(1000, 500), end.grant(1400, 600)], input.to_vec());
     for (grant, stand_in) in grants.iter().zip([[0x11; 16], [0x22; 16]]) {
         while let Some(at) = frame.windows(16).position(|key| key == stand_in) {
@@ -284,7 +291,7 @@ fn frame_seeds() -> Vec<Vec<u8>> {
         frame::encode_request(kind, 1, groups.into_iter(), &mut frame);
         frame
     };
-    vec![request(Kind::Read), [request(Kind::Write), vec![1; 36]].concat()]
+    vec![request(FrameKind::Read), [request(FrameKind::Write), vec![1; 36]].concat()]
 }
 
 fn descriptors(input: &[u8]) {

@@ -4,21 +4,21 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 use super::end::{End, LANES};
-use crate::descriptor::Access;
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Memory, Scatter};
-use crate::protocol::Slice;
+use crate::protocol::{Activity, Slice};
 use crate::wire::control::Control;
+use crate::wire::descriptor::Access;
 use crate::wire::{codec, fault};
 
 enum Frame {
-    Request(u64, Vec<u8>),
+    CheckedRequest(u64, Vec<u8>),
     Answer(u64, Result<Vec<u8>, ErrorKind>),
 }
 
 /// Each pair is indexed by the side that sends.
 #[derive(Default)]
-struct Lane {
+struct SimulatedLane {
     unsent: [VecDeque<Slice>; 2],
     unanswered: [BTreeMap<u64, Slice>; 2],
     frames: [VecDeque<Frame>; 2],
@@ -27,14 +27,15 @@ struct Lane {
 #[derive(Default)]
 pub(super) struct Network {
     control: [VecDeque<Vec<u8>>; 2],
-    lanes: [Lane; LANES],
+    lanes: [SimulatedLane; LANES],
     next_tag: u64,
 }
 
 impl Network {
     pub(super) fn is_idle(&self) -> bool {
-        let is_quiet =
-            |lane: &Lane, side: usize| lane.unsent[side].is_empty() && lane.frames[side].is_empty();
+        let is_quiet = |lane: &SimulatedLane, side: usize| {
+            lane.unsent[side].is_empty() && lane.frames[side].is_empty()
+        };
         (0..2).all(|side| {
             self.control[side].is_empty() && self.lanes.iter().all(|lane| is_quiet(lane, side))
         })
@@ -66,29 +67,29 @@ impl Network {
             .receive(codec::decode::<Control>(&mut bytes.as_slice())?.expect("it is whole"), now)
     }
 
-    pub(super) fn send_slice(&mut self, side: usize, lane: usize) {
+    pub(super) fn send_slice(&mut self, side: usize, lane: usize, now: Instant) {
         let (lane, mut scatter, mut frame) =
             (&mut self.lanes[lane], Scatter::default(), Vec::new());
         let Some(slice) = lane.unsent[side].pop_front() else { return };
         slice.place(&mut scatter);
         if !scatter.enter() {
-            return slice.finish(Err(Memory::deregistered()));
+            return slice.finish(Err(Memory::deregistered()), now);
         }
         self.next_tag += 1;
         slice.encode_request(self.next_tag, &mut frame);
         if slice.job.remote_access() == Access::Write {
             scatter.copy_out(&mut frame, slice.cut.bytes() as usize);
         }
-        lane.frames[side].push_back(Frame::Request(self.next_tag, frame));
+        lane.frames[side].push_back(Frame::CheckedRequest(self.next_tag, frame));
         lane.unanswered[side].insert(self.next_tag, slice);
     }
 
     pub(super) fn deliver_frame(&mut self, from: usize, number: usize, to: &mut End, now: Instant) {
         let lane = &mut self.lanes[number];
         let Some(frame) = lane.frames[from].pop_front() else { return };
-        to.protocol.observe(number, now);
+        to.protocol.observe(Activity::Heard { shard: number, at: now }, now);
         match frame {
-            Frame::Request(tag, frame) => {
+            Frame::CheckedRequest(tag, frame) => {
                 lane.frames[1 - from].push_back(Frame::Answer(tag, to.serve(&frame)))
             }
             Frame::Answer(tag, answer) => {
@@ -104,7 +105,7 @@ impl Network {
                         .ok_or_else(Memory::deregistered)
                 });
                 drop(scatter);
-                slice.finish(landed);
+                slice.finish(landed, now);
             }
         }
     }
@@ -113,7 +114,7 @@ impl Network {
     pub(super) fn replace_lane(&mut self, lane: usize, ends: &[End; 2]) {
         let lane = &mut self.lanes[lane];
         for side in 0..2 {
-            if let Some(Frame::Request(_, frame)) = lane.frames[side].front() {
+            if let Some(Frame::CheckedRequest(_, frame)) = lane.frames[side].front() {
                 let _ = ends[1 - side].serve(&frame[..frame.len() - 1]);
             }
             lane.frames[side].clear();

@@ -11,10 +11,10 @@ use fastrand::Rng;
 
 use super::end::{End, LANES};
 use super::network::Network;
-use crate::descriptor::Descriptor;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Issued, Plan};
+use crate::memory::{IssuedGrant, Plan};
 use crate::protocol::{Job, Work};
+use crate::wire::descriptor::Descriptor;
 
 const SEEDS: u64 = 2000;
 const STEPS: usize = 1500;
@@ -24,7 +24,7 @@ const LEN: u64 = 60;
 const POISON: u8 = 255;
 
 struct Slot {
-    grant: Issued,
+    grant: IssuedGrant,
     /// What the peer last looked up, which may be stale.
     known: Descriptor,
     /// Its value, unless a write is running or has failed since that was settled.
@@ -40,7 +40,7 @@ enum Kind {
     Receive,
 }
 
-struct Transfer {
+struct SimulatedTransfer {
     side: usize,
     kind: Kind,
     job: Arc<Job>,
@@ -57,7 +57,7 @@ struct World {
     ends: [End; 2],
     slots: [Vec<Slot>; 2],
     network: Option<Network>,
-    transfers: Vec<Transfer>,
+    transfers: Vec<SimulatedTransfer>,
     next_value: u8,
     random: Rng,
     now: Instant,
@@ -141,7 +141,7 @@ impl World {
         };
         let job =
             end.start(work, plan, (one_sided && self.random.bool()).then(|| vec![value]), self.now);
-        self.transfers.push(Transfer {
+        self.transfers.push(SimulatedTransfer {
             side,
             kind,
             job,
@@ -167,7 +167,7 @@ impl World {
     fn lose_link(&mut self, error: &Error) {
         for end in &mut self.ends {
             end.take_events(self.now);
-            end.protocol.link_down(error, true);
+            end.protocol.link_down(error, true, self.now);
             let _ = end.protocol.advance(self.now);
             end.protocol.out = Default::default();
         }
@@ -176,7 +176,7 @@ impl World {
     }
 
     fn restart(&mut self, side: usize) {
-        self.lose_link(&Error::new(ErrorKind::ConnectionLost, "a restart"));
+        self.lose_link(&Error::connection_lost("a restart"));
         // Side 2 is the dead, whose messages may still have been received.
         self.transfers
             .iter_mut()
@@ -203,7 +203,7 @@ impl World {
             end.protocol.out.ended.clear();
         }
         for side in 0..2 {
-            for lane in std::mem::take(&mut self.ends[side].protocol.out.stuck_lanes) {
+            for lane in std::mem::take(&mut self.ends[side].protocol.out.stuck_shards) {
                 network.replace_lane(lane, &self.ends);
             }
             for delivery in self.ends[side].protocol.out.deliveries.drain(..).collect::<Vec<_>>() {
@@ -235,7 +235,7 @@ impl World {
         };
         match way.checked_sub(1) {
             None => network.deliver_control(side, to, self.now)?,
-            Some(lane) if lane < LANES => network.send_slice(side, lane),
+            Some(lane) if lane < LANES => network.send_slice(side, lane, self.now),
             Some(lane) => network.deliver_frame(side, lane - LANES, to, self.now),
         }
         Ok(())
@@ -246,7 +246,7 @@ impl World {
         let (side, way) = (self.random.usize(..2), self.random.usize(..=2 * LANES));
         match self.random.u16(..1000) {
             0 => self.restart(side),
-            1 => return Err(Error::new(ErrorKind::ConnectionLost, "a cut")),
+            1 => return Err(Error::connection_lost("a cut")),
             2..6 => self.now += Duration::from_millis(self.random.u64(..4000)),
             6..12 => self
                 .network
@@ -336,7 +336,7 @@ impl World {
         let error = error.expect("promise 3: the disconnect never ends");
         assert_ne!(error.kind(), ErrorKind::Protocol, "{error}");
         if self.ends.iter().any(|end| end.protocol.has_parted()) {
-            let is_over = |one: &Transfer| {
+            let is_over = |one: &SimulatedTransfer| {
                 one.side == 2 || one.kind == Kind::Receive || one.job.outcome().is_some()
             };
             assert!(self.transfers.iter().all(is_over), "the disconnect did not drain");

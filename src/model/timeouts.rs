@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::end::End;
 use crate::id::EngineId;
 use crate::memory::Plan;
-use crate::protocol::{Job, Work};
+use crate::protocol::{Activity, Job, Work};
 use crate::wire::control::Query;
 
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -21,7 +21,7 @@ fn linked(now: Instant) -> End {
 fn run_until_ended(end: &mut End, job: &Job, mut now: Instant) -> (Instant, String) {
     loop {
         if let Err(error) = end.protocol.advance(now) {
-            end.protocol.link_down(&error, true);
+            end.protocol.link_down(&error, true, now);
         }
         match job.outcome() {
             Some(outcome) => return (now, outcome.unwrap_err().to_string()),
@@ -36,10 +36,10 @@ fn a_stall_is_timed_from_the_last_byte() {
     let (mut end, mut plan, grant) = (linked(began), Plan::default(), peer.grant(0, 16));
     plan.push(&end.memory, 0, Some((&grant.entry().descriptor, 0)), 16);
     let job = end.start(Work::Write, plan, None, began);
-    job.patience.lock().stall = Some(200 * MILLISECOND);
+    job.timeouts.lock().stall = Some(200 * MILLISECOND);
     end.protocol.watch(job.id, began);
     end.protocol.advance(began).unwrap();
-    end.protocol.observe(0, began + 7 * MILLISECOND);
+    end.protocol.observe(Activity::Heard { shard: 0, at: began + 7 * MILLISECOND }, began);
     let (at, _) = run_until_ended(&mut end, &job, began + 50 * MILLISECOND);
     assert_eq!(at - began, 207 * MILLISECOND);
 }

@@ -31,9 +31,9 @@ pub(crate) struct Backing {
 }
 
 /// The right to write a range, until it is dropped.
-pub(super) struct Claim(Arc<Backing>, u64);
+pub(super) struct RangeClaim(Arc<Backing>, u64);
 
-impl Drop for Claim {
+impl Drop for RangeClaim {
     fn drop(&mut self) {
         self.0.claims.lock().remove(&self.1);
     }
@@ -70,7 +70,7 @@ impl Backing {
     pub(super) fn claim(
         self: &Arc<Self>,
         Range { start, end }: Range<u64>,
-    ) -> Result<Option<Claim>> {
+    ) -> Result<Option<RangeClaim>> {
         let mut claims = self.claims.lock();
         match claims.range(..end).next_back() {
             _ if start == end => Ok(None),
@@ -81,7 +81,7 @@ impl Backing {
             }
             _ => {
                 claims.insert(start, end);
-                Ok(Some(Claim(Arc::clone(self), start)))
+                Ok(Some(RangeClaim(Arc::clone(self), start)))
             }
         }
     }

@@ -8,8 +8,10 @@ use std::time::Duration;
 use rustix_futex_sync::Mutex;
 use tokio::sync::Semaphore;
 
-use super::messages::{self, MESSAGE_BYTES, Reply, Request};
-use crate::{Blocks, Connection, Engine, Error, ErrorKind, Region, Result, Transfer, limits};
+use super::messages::{
+    MESSAGE_BYTES, PoolReply, PoolRequest, {self},
+};
+use crate::{Blocks, Connection, Engine, Error, Region, Result, Transfer, limits};
 
 const SPARE_BUFFERS: usize = 16;
 
@@ -18,11 +20,11 @@ pub(super) struct Calls {
     pub(super) connection: Connection,
     last_id: AtomicU64,
     room: Semaphore,
-    state: Mutex<State>,
+    state: Mutex<CallState>,
 }
 
 #[derive(Default)]
-struct State {
+struct CallState {
     /// That of the last reply that is due.
     serial: u64,
     spare: Vec<Region>,
@@ -89,10 +91,10 @@ impl Calls {
     /// Also gives the request's length.
     fn start(
         &self,
-        state: &mut State,
+        state: &mut CallState,
         buffer: &Region,
         at: u64,
-        request: &Request,
+        request: &PoolRequest,
     ) -> Result<(Exchange, u64)> {
         let (len, receive) = (messages::put(buffer, at, request)?, self.receive(buffer));
         // A disk may take any time. Heartbeats find a server that has gone.
@@ -102,7 +104,7 @@ impl Calls {
     }
 
     /// For a handle that is dropped. The request is short.
-    pub(super) fn tell(&self, request: &Request) {
+    pub(super) fn tell(&self, request: &PoolRequest) {
         let state = &mut *self.state.lock();
         while state
             .abandoned
@@ -122,7 +124,7 @@ impl Calls {
     }
 
     /// Cancel-safe, though the request may be carried out.
-    pub(super) async fn ask(&self, request: Request) -> Result<Reply> {
+    pub(super) async fn ask(&self, request: PoolRequest) -> Result<PoolReply> {
         let _place = self.room.acquire().await;
         let excess = || {
             let abandoned = &mut self.state.lock().abandoned;
@@ -137,12 +139,9 @@ impl Calls {
         let reply = Awaited(self, Some(exchange)).end().await.and_then(|(len, serial)| {
             // A connection dials again by itself, and the server then counts from the start.
             let lost = || {
-                Error::new(
-                    ErrorKind::ConnectionLost,
-                    "the connection was lost, and its pools and maps with it",
-                )
+                Error::connection_lost("the connection was lost, and its pools and maps with it")
             };
-            Some(messages::take::<Reply>(&buffer, len)?)
+            Some(messages::take::<PoolReply>(&buffer, len)?)
                 .filter(|reply| reply.serial == serial)
                 .ok_or_else(lost)
         });

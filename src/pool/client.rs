@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::calls::Calls;
 use super::folder::check_name;
-use super::messages::{MARKER, RANGES_PER_COMMIT, Reply, Request};
+use super::messages::{MARKER, PoolReply, PoolRequest, RANGES_PER_COMMIT};
 use crate::memory::bounded;
 use crate::{
     Access, ConnectOptions, Connection, Descriptor, Engine, Error, ErrorKind, Result, limits,
@@ -73,12 +73,12 @@ pub struct PoolMap {
 struct Held {
     calls: Arc<Calls>,
     id: u64,
-    give_up: fn(u64) -> Request,
+    give_up: fn(u64) -> PoolRequest,
     is_given_up: AtomicBool,
 }
 
 impl Held {
-    fn new(calls: &Arc<Calls>, give_up: fn(u64) -> Request) -> Self {
+    fn new(calls: &Arc<Calls>, give_up: fn(u64) -> PoolRequest) -> Self {
         Self {
             calls: Arc::clone(calls),
             id: calls.new_id(),
@@ -103,7 +103,7 @@ impl Drop for Held {
     }
 }
 
-fn grant_in(reply: Reply) -> Result<Descriptor> {
+fn grant_in(reply: PoolReply) -> Result<Descriptor> {
     reply.grant.ok_or_else(|| Error::protocol("a reply without its grant"))
 }
 
@@ -114,10 +114,8 @@ impl Pools {
         let connection =
             engine.connect(address, ConnectOptions::new().private_data(MARKER)).await?;
         let calls = Arc::new(Calls::new(engine, connection));
-        let unsupported = |why| {
-            Error::new(ErrorKind::Unsupported, why)
-                .with_peer(&calls.connection.peer_address().into())
-        };
+        let unsupported =
+            |why| Error::unsupported(why).with_peer(&calls.connection.peer_address().into());
         if let Err(error) = calls.connection.lookup(MARKER).await {
             return Err(if error.kind() == ErrorKind::NotFound {
                 unsupported("it offers no pools")
@@ -143,7 +141,7 @@ impl Pools {
     pub async fn list(&self) -> Result<Vec<PoolInfo>> {
         let (_turn, mut all) = (self.listing.lock().await, Vec::new());
         loop {
-            let rows = self.calls.ask(Request::List { restart: all.is_empty() }).await?.rows;
+            let rows = self.calls.ask(PoolRequest::List { restart: all.is_empty() }).await?.rows;
             if rows.is_empty() {
                 return Ok(all);
             } else if all.len() >= limits::LISTED_POOLS
@@ -157,20 +155,24 @@ impl Pools {
 
     /// Opens the pool of this name. Any number of clients may, for writing too.
     pub async fn open(&self, name: &str, access: Access) -> Result<Pool> {
-        self.pool(name, |pool, name| Request::Open { pool, name, access }).await
+        self.pool(name, |pool, name| PoolRequest::Open { pool, name, access }).await
     }
 
     /// Opens a new pool of `len` zeros. Nobody else sees it, and it is lost when it is closed, unless
     /// it has been [published](Pool::publish). It fails already if that would.
     pub async fn create(&self, name: &str, len: u64) -> Result<Pool> {
-        self.pool(name, |pool, name| Request::Create { pool, name, len }).await
+        self.pool(name, |pool, name| PoolRequest::Create { pool, name, len }).await
     }
 
-    async fn pool(&self, name: &str, request: impl FnOnce(u64, String) -> Request) -> Result<Pool> {
+    async fn pool(
+        &self,
+        name: &str,
+        request: impl FnOnce(u64, String) -> PoolRequest,
+    ) -> Result<Pool> {
         check_name(name)?;
-        let held = Arc::new(Held::new(&self.calls, |pool| Request::Close { pool }));
+        let held = Arc::new(Held::new(&self.calls, |pool| PoolRequest::Close { pool }));
         let request = request(held.id, name.into());
-        let is_new = matches!(request, Request::Create { .. });
+        let is_new = matches!(request, PoolRequest::Create { .. });
         let len = self.calls.ask(request).await?.len;
         Ok(Pool {
             held,
@@ -203,8 +205,8 @@ impl Pool {
                 format!("cannot map {start}..{end} of a pool of {} bytes", self.len),
             )
         })?;
-        let held = Held::new(&self.held.calls, |map| Request::Unmap { map });
-        let request = Request::Map {
+        let held = Held::new(&self.held.calls, |map| PoolRequest::Unmap { map });
+        let request = PoolRequest::Map {
             map: held.id,
             pool: self.held.id,
             offset: start,
@@ -220,7 +222,7 @@ impl Pool {
     /// A grant for reading the whole pool straight from its file, as [`Engine::grant_file`] makes
     /// them. It takes no map, and lasts until the next call or until the pool is closed.
     pub async fn contents(&self) -> Result<Descriptor> {
-        grant_in(self.held.calls.ask(Request::Contents { pool: self.held.id }).await?)
+        grant_in(self.held.calls.ask(PoolRequest::Contents { pool: self.held.id }).await?)
     }
 
     /// Gives a pool from [`Pools::create`] its name, in place of any older pool, in one durable step.
@@ -236,7 +238,7 @@ impl Pool {
                 "nothing was committed, so the pool holds only zeros; commit its maps first",
             ));
         }
-        self.held.calls.ask(Request::Publish { pool: self.held.id }).await.map(drop)
+        self.held.calls.ask(PoolRequest::Publish { pool: self.held.id }).await.map(drop)
     }
 
     /// Unmaps its maps, and closes it. It commits nothing.
@@ -265,10 +267,7 @@ impl PoolMap {
                     format!("range {index}: cannot commit {start}..{end} of a map of {len} bytes");
                 return Err(Error::new(ErrorKind::OutOfBounds, message));
             } else if index == limits::BATCH_BLOCKS {
-                return Err(Error::new(
-                    ErrorKind::LimitExceeded,
-                    format!("a commit holds at most {index} ranges"),
-                ));
+                return Err(Error::over_limit(format!("a commit holds at most {index} ranges")));
             }
             merged.push((start, end - start));
         }
@@ -281,7 +280,7 @@ impl PoolMap {
         });
         let parts = (0..merged.len().max(1)).step_by(RANGES_PER_COMMIT).map(|first| {
             let ranges = merged[first..merged.len().min(first + RANGES_PER_COMMIT)].to_vec();
-            self.held.calls.ask(Request::Commit { map: self.held.id, ranges })
+            self.held.calls.ask(PoolRequest::Commit { map: self.held.id, ranges })
         });
         futures::stream::iter(parts)
             .buffered(PARTS)
@@ -298,7 +297,7 @@ impl PoolMap {
     /// commit to this pool, or its publishing, has succeeded.
     pub async fn write_out(&self) -> Result<()> {
         self.was_stored.store(true, Ordering::Relaxed);
-        self.held.calls.ask(Request::WriteOut { map: self.held.id }).await.map(drop)
+        self.held.calls.ask(PoolRequest::WriteOut { map: self.held.id }).await.map(drop)
     }
 
     /// Revokes the grant and frees the map. What was not committed is lost.

@@ -11,9 +11,10 @@ use rustix::io::Errno;
 use rustix_futex_sync::Mutex;
 
 use super::backing::{Backing, disk, lock};
+use super::permissions;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::length_of;
-use crate::{id, limits, permissions};
+use crate::{id, limits};
 
 /// No pool's name begins so.
 const RESERVED: &str = ".towline-";
@@ -29,7 +30,7 @@ pub(super) struct Folder {
 }
 
 /// A pool as one client has it open.
-pub(super) struct Opened {
+pub(super) struct OpenedFile {
     backing: Option<Arc<Backing>>,
     pub(super) len: u64,
     /// If it is open for writing.
@@ -48,7 +49,7 @@ pub(super) fn check_name(name: &str) -> Result<()> {
             limits::POOL_NAME_BYTES,
             name.len()
         );
-        return Err(Error::new(ErrorKind::LimitExceeded, message));
+        return Err(Error::over_limit(message));
     } else if matches!(name, "" | "." | "..") || name.contains(['/', '\0']) {
         "it must be a plain file name"
     } else if name.starts_with(RESERVED) {
@@ -151,13 +152,13 @@ impl Folder {
             self.names()?.filter_map(row).take(limits::LISTED_POOLS + 1).collect();
         if rows.len() > limits::LISTED_POOLS {
             let message = format!("at most {} pools can be listed", limits::LISTED_POOLS);
-            return Err(Error::new(ErrorKind::LimitExceeded, message));
+            return Err(Error::over_limit(message));
         }
         rows.sort_unstable();
         Ok(rows)
     }
 
-    pub(super) fn open_pool(self: &Arc<Self>, name: &str, writable: bool) -> Result<Opened> {
+    pub(super) fn open_pool(self: &Arc<Self>, name: &str, writable: bool) -> Result<OpenedFile> {
         check_name(name)?;
         // Under the lock, none of our own clients can replace it between the look and the opening.
         let (mut writers, facts) = (self.writers.lock(), self.look_at(name)?);
@@ -184,12 +185,19 @@ impl Folder {
         backing: Arc<Backing>,
         len: u64,
         identity: Option<Identity>,
-    ) -> Opened {
+    ) -> OpenedFile {
         let (draft, failure) = Default::default();
-        Opened { backing: Some(backing), len, identity, draft, failure, folder: Arc::clone(self) }
+        OpenedFile {
+            backing: Some(backing),
+            len,
+            identity,
+            draft,
+            failure,
+            folder: Arc::clone(self),
+        }
     }
 
-    pub(super) fn create_pool(self: &Arc<Self>, name: &str, len: u64) -> Result<Opened> {
+    pub(super) fn create_pool(self: &Arc<Self>, name: &str, len: u64) -> Result<OpenedFile> {
         check_name(name)?;
         // It is better found now than after the upload.
         let writers = self.writers.lock();
@@ -250,7 +258,7 @@ impl Folder {
     }
 }
 
-impl Opened {
+impl OpenedFile {
     pub(super) fn backing(&self) -> &Arc<Backing> {
         self.backing.as_ref().expect("only dropping takes it")
     }
@@ -295,7 +303,7 @@ impl Opened {
     }
 }
 
-impl Drop for Opened {
+impl Drop for OpenedFile {
     fn drop(&mut self) {
         let is_draft = self
             .draft

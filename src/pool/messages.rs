@@ -16,7 +16,7 @@ pub(super) const ROWS_PER_PAGE: usize = 200;
 
 /// The client numbers its pools and maps, so that it can give up one that it has only asked for.
 #[derive(Serialize, Deserialize)]
-pub(super) enum Request {
+pub(super) enum PoolRequest {
     List {
         restart: bool,
     },
@@ -61,7 +61,7 @@ pub(super) enum Request {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Reply {
+pub(super) struct PoolReply {
     /// The replies of a connection count from 0, which is a greeting.
     pub(super) serial: u64,
     pub(super) fault: Option<Fault>,
@@ -71,8 +71,8 @@ pub(super) struct Reply {
     pub(super) rows: Vec<(String, u64)>,
 }
 
-impl From<Result<Reply>> for Reply {
-    fn from(result: Result<Reply>) -> Self {
+impl From<Result<PoolReply>> for PoolReply {
+    fn from(result: Result<PoolReply>) -> Self {
         result.unwrap_or_else(|error| Self { fault: Some(Fault::new(&error)), ..Self::default() })
     }
 }

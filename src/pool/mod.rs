@@ -14,6 +14,7 @@ mod calls;
 mod client;
 mod folder;
 mod messages;
+mod permissions;
 mod server;
 mod session;
 

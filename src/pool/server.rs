@@ -10,10 +10,12 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
-use super::folder::{Folder, Opened};
-use super::messages::{self, MARKER, MESSAGE_BYTES, Reply};
+use super::folder::{Folder, OpenedFile};
+use super::messages::{
+    MARKER, MESSAGE_BYTES, PoolReply, {self},
+};
 use super::session::{Session, Step, Store};
-use crate::threads::Threads;
+use crate::runtime::Threads;
 use crate::{Access, Blocks, Connection, Engine, Error, Grant, Listener, Region, Result, limits};
 
 /// Offers the files and block devices of a folder as [pools](crate::Pools).
@@ -103,19 +105,21 @@ async fn talk(
             let reply = tokio::spawn(async {
                 match step? {
                     Step::Done(reply) => Ok(reply),
-                    Step::Sync(pool, ticket) => sync(pool, ticket).await.map(|()| Reply::default()),
+                    Step::Sync(pool, ticket) => {
+                        sync(pool, ticket).await.map(|()| PoolReply::default())
+                    }
                 }
             });
             owed.send(reply).await.map_err(|_| Error::engine_stopped())?;
         }
     };
     let answering = async {
-        let mut reply = Reply::default();
+        let mut reply = PoolReply::default();
         loop {
             let len = messages::put(buffer, 0, &reply)?;
             connection.send(Blocks::single(buffer, 0, len)).timeout(Duration::MAX).await?;
             let next = replies.recv().await.ok_or_else(Error::engine_stopped)?.await;
-            reply = Reply {
+            reply = PoolReply {
                 serial: reply.serial + 1,
                 ..next.unwrap_or_else(|_| Err(Error::engine_stopped())).into()
             };
@@ -127,7 +131,7 @@ async fn talk(
     }
 }
 
-async fn sync(pool: Arc<Opened>, ticket: u64) -> Result<()> {
+async fn sync(pool: Arc<OpenedFile>, ticket: u64) -> Result<()> {
     let turn = Arc::clone(&pool.backing().turn).lock_owned().await;
     // The pool is dropped there too, since closing it may block.
     blocking(move || (pool.backing().sync(ticket), turn).0).await

@@ -10,9 +10,9 @@ use futures::executor::block_on;
 use futures::future::join_all;
 use rustix_futex_sync::Mutex;
 
-use super::backing::Claim;
-use super::folder::{Folder, Opened};
-use super::messages::{ROWS_PER_PAGE, Reply, Request};
+use super::backing::RangeClaim;
+use super::folder::{Folder, OpenedFile};
+use super::messages::{PoolReply, PoolRequest, ROWS_PER_PAGE};
 use crate::memory::fits;
 use crate::{Access, Engine, Error, ErrorKind, Grant, Region, Result, limits};
 
@@ -29,32 +29,32 @@ pub(super) struct Store {
 pub(super) struct Session {
     store: Arc<Store>,
     /// Before the pools, which must outlive their claims.
-    maps: HashMap<u64, Map>,
-    pools: HashMap<u64, (Arc<Opened>, Option<Grant>)>,
+    maps: HashMap<u64, ServerMap>,
+    pools: HashMap<u64, (Arc<OpenedFile>, Option<Grant>)>,
     /// Of maps that have ended, oldest first. Fresh pages cost more than clearing these.
     spare: Vec<Region>,
     listing: std::vec::IntoIter<(String, u64)>,
 }
 
-struct Map {
+struct ServerMap {
     pool: u64,
     offset: u64,
     grant: Grant,
     region: Region,
-    _claim: Option<Claim>,
-    _share: Share,
+    _claim: Option<RangeClaim>,
+    _share: MapShare,
 }
 
 pub(super) enum Step {
-    Done(Reply),
+    Done(PoolReply),
     /// The reply must wait until the store with this ticket is durable.
-    Sync(Arc<Opened>, u64),
+    Sync(Arc<OpenedFile>, u64),
 }
 
 /// A map's part of the limits, until it is dropped.
-struct Share(Arc<Store>, u64);
+struct MapShare(Arc<Store>, u64);
 
-impl Share {
+impl MapShare {
     fn take(store: &Arc<Store>, len: u64) -> Result<Self> {
         let ((bytes, count), limit) =
             (&mut *store.mapped.lock(), store.engine.config().pool_max_mapped);
@@ -68,11 +68,11 @@ impl Share {
             (*bytes, *count) = (*bytes + len, *count + 1);
             return Ok(Self(Arc::clone(store), len));
         };
-        Err(Error::new(ErrorKind::LimitExceeded, message))
+        Err(Error::over_limit(message))
     }
 }
 
-impl Drop for Share {
+impl Drop for MapShare {
     fn drop(&mut self) {
         let (bytes, count) = &mut *self.0.mapped.lock();
         (*bytes, *count) = (*bytes - self.1, *count - 1);
@@ -86,12 +86,12 @@ fn gone(what: &str) -> Error {
     )
 }
 
-fn granted(grant: &Grant) -> Reply {
-    Reply { grant: Some(grant.descriptor()), ..Reply::default() }
+fn granted(grant: &Grant) -> PoolReply {
+    PoolReply { grant: Some(grant.descriptor()), ..PoolReply::default() }
 }
 
 /// All fences begin before any is awaited, so that a frozen client delays them only once.
-fn free(maps: impl Iterator<Item = (u64, Map)>) {
+fn free(maps: impl Iterator<Item = (u64, ServerMap)>) {
     let maps: Vec<_> = maps.collect();
     block_on(join_all(maps.iter().map(|(_, map)| map.region.deregister())));
 }
@@ -102,10 +102,10 @@ impl Session {
         Self { store, maps, pools, spare, listing }
     }
 
-    pub(super) fn obey(&mut self, request: Request) -> Result<Step> {
-        let mut reply = Reply::default();
+    pub(super) fn obey(&mut self, request: PoolRequest) -> Result<Step> {
+        let mut reply = PoolReply::default();
         match request {
-            Request::List { restart } => {
+            PoolRequest::List { restart } => {
                 if restart {
                     self.listing = self.store.folder.list()?.into_iter();
                 }
@@ -114,16 +114,16 @@ impl Session {
                     self.listing = Default::default();
                 }
             }
-            Request::Open { pool, name, access } => {
+            PoolRequest::Open { pool, name, access } => {
                 reply.len = self.add(pool, &name, |folder| {
                     folder.open_pool(&name, access.allows(Access::Write))
                 })?
             }
-            Request::Create { pool, name, len } => {
+            PoolRequest::Create { pool, name, len } => {
                 reply.len = self.add(pool, &name, |folder| folder.create_pool(&name, len))?
             }
-            Request::Publish { pool } => self.pool(pool)?.publish()?,
-            Request::Contents { pool } => {
+            PoolRequest::Publish { pool } => self.pool(pool)?.publish()?,
+            PoolRequest::Contents { pool } => {
                 let (opened, contents) = self.pools.get_mut(&pool).ok_or_else(|| gone("pool"))?;
                 let file = opened
                     .backing()
@@ -132,22 +132,22 @@ impl Session {
                     .map_err(|error| Error::io("cannot read the pool", &error))?;
                 reply = granted(contents.insert(self.store.engine.grant_file(file)?));
             }
-            Request::Close { pool } => {
+            PoolRequest::Close { pool } => {
                 free(self.maps.extract_if(|_, map| map.pool == pool));
                 self.pools.remove(&pool);
                 self.spare.clear();
             }
-            Request::Map { map, pool, offset, len, access } => {
+            PoolRequest::Map { map, pool, offset, len, access } => {
                 reply = self.map(map, pool, (offset, len), access)?
             }
-            Request::Commit { map, ranges } => return self.commit(map, &ranges),
-            Request::WriteOut { map } => self.write_out(map)?,
-            Request::Unmap { map } => self.unmap(map),
+            PoolRequest::Commit { map, ranges } => return self.commit(map, &ranges),
+            PoolRequest::WriteOut { map } => self.write_out(map)?,
+            PoolRequest::Unmap { map } => self.unmap(map),
         }
         Ok(Step::Done(reply))
     }
 
-    fn pool(&self, id: u64) -> Result<&Arc<Opened>> {
+    fn pool(&self, id: u64) -> Result<&Arc<OpenedFile>> {
         self.pools.get(&id).map(|(opened, _)| opened).ok_or_else(|| gone("pool"))
     }
 
@@ -156,13 +156,13 @@ impl Session {
         &mut self,
         id: u64,
         name: &str,
-        open: impl FnOnce(&Arc<Folder>) -> Result<Opened>,
+        open: impl FnOnce(&Arc<Folder>) -> Result<OpenedFile>,
     ) -> Result<u64> {
         if self.pools.contains_key(&id) {
             return Err(Error::protocol("a pool's number was used twice"));
         } else if self.pools.len() == limits::OPEN_POOLS {
             let message = format!("a client may have {} pools open", limits::OPEN_POOLS);
-            return Err(Error::new(ErrorKind::LimitExceeded, message));
+            return Err(Error::over_limit(message));
         }
         let named = |error: Error| {
             Error::new(error.kind(), format!("cannot open \"{name}\": {}", error.message()))
@@ -177,7 +177,7 @@ impl Session {
         pool: u64,
         (offset, len): (u64, u64),
         access: Access,
-    ) -> Result<Reply> {
+    ) -> Result<PoolReply> {
         let (opened, writes) = (Arc::clone(self.pool(pool)?), access.allows(Access::Write));
         if self.maps.contains_key(&id) {
             return Err(Error::protocol("a map's number was used twice"));
@@ -189,18 +189,19 @@ impl Session {
             return Err(Error::new(ErrorKind::AccessDenied, "the pool is open only for reading"));
         }
         let _claim = if writes { opened.backing().claim(offset..offset + len)? } else { None };
-        let (_share, region) = (Share::take(&self.store, len)?, self.load(&opened, offset, len)?);
+        let (_share, region) =
+            (MapShare::take(&self.store, len)?, self.load(&opened, offset, len)?);
         let grant = region.grant(.., access)?;
         Ok(granted(
             &self
                 .maps
                 .entry(id)
-                .or_insert(Map { pool, offset, grant, region, _claim, _share })
+                .or_insert(ServerMap { pool, offset, grant, region, _claim, _share })
                 .grant,
         ))
     }
 
-    fn load(&mut self, opened: &Opened, offset: u64, len: u64) -> Result<Region> {
+    fn load(&mut self, opened: &OpenedFile, offset: u64, len: u64) -> Result<Region> {
         let spare = self.spare.extract_if(.., |region| region.len() == len).next();
         let (is_used, region) =
             (spare.is_some(), spare.map_or_else(|| self.store.engine.alloc(len), Ok)?);
@@ -226,14 +227,14 @@ impl Session {
     }
 
     fn write_out(&self, id: u64) -> Result<()> {
-        let (Map { offset, region, .. }, opened) = self.writable(id)?;
+        let (ServerMap { offset, region, .. }, opened) = self.writable(id)?;
         if !opened.backing().store_directly(*offset, &region.memory) {
             self.commit(id, &[(0, region.len())])?;
         }
         Ok(())
     }
 
-    fn writable(&self, id: u64) -> Result<(&Map, &Arc<Opened>)> {
+    fn writable(&self, id: u64) -> Result<(&ServerMap, &Arc<OpenedFile>)> {
         let map = self.maps.get(&id).ok_or_else(|| gone("map"))?;
         if !map.grant.descriptor().access().allows(Access::Write) {
             return Err(Error::new(ErrorKind::AccessDenied, "the map is only for reading"));
@@ -243,7 +244,7 @@ impl Session {
     }
 
     fn commit(&self, id: u64, ranges: &[(u64, u64)]) -> Result<Step> {
-        let (Map { offset, region, .. }, opened) = self.writable(id)?;
+        let (ServerMap { offset, region, .. }, opened) = self.writable(id)?;
         // The ranges are in order and apart, so that a request cannot ask for more work than its map has bytes.
         let mut ends = ranges.iter().scan(0, |end, &(at, len)| {
             Some(fits(at, len, region.len()) && std::mem::replace(end, at + len) <= at)

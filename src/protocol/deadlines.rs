@@ -6,10 +6,10 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::job::JobId;
-use super::{Protocol, Record, Stage};
+use super::shared::JobId;
+use super::{JobRecord, JobStage, Protocol};
 use crate::config::DURATIONS;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::limits;
 use crate::wire::control::Control;
 
@@ -22,14 +22,14 @@ const PAUSE_PER_JOB: Duration = Duration::from_micros(2);
 
 /// Waking costs more than a heartbeat does, so an engine with many idle peers should do it seldom.
 #[derive(Clone, Copy)]
-pub(crate) enum Rhythm {
+pub(crate) enum HeartbeatRole {
     /// The listener beats on ticks that count from this instant, together with its other links.
     Leads(Instant),
     /// The dialler answers each beat, and is a little late by itself.
     Follows,
 }
 
-impl Rhythm {
+impl HeartbeatRole {
     fn next(self, period: Duration, now: Instant) -> Instant {
         let Self::Leads(epoch) = self else { return now + period + period / 8 };
         let (latest, tick) = (now + period, period / 4);
@@ -37,8 +37,18 @@ impl Rhythm {
     }
 }
 
+/// A sign of progress that a data path has seen. It keeps timeouts from expiring.
+pub(crate) enum Activity {
+    /// The peer's process has sent bytes that reached this shard.
+    Heard { shard: usize, at: Instant },
+    /// Our slices are moving, which a NIC can do while the peer's process is frozen.
+    Moved,
+    /// The peer's NIC is reading our memory.
+    Served,
+}
+
 pub(super) struct Liveness {
-    rhythm: Rhythm,
+    role: HeartbeatRole,
     heard_at: Instant,
     served_at: Instant,
     resumed_at: Instant,
@@ -47,27 +57,27 @@ pub(super) struct Liveness {
     next_check: Instant,
     /// For each shard, the silence that it is suspected of, and for how many looks.
     suspicions: [Option<(Instant, u32)>; limits::LANES],
-    next_lane_look: Instant,
+    next_shard_look: Instant,
 }
 
 impl Liveness {
-    pub(super) fn new(patience: Duration, rhythm: Rhythm, now: Instant) -> Self {
-        let heartbeat = patience.clamp(*DURATIONS.start(), *DURATIONS.end()) / LOOKS_PER_TIMEOUT;
+    pub(super) fn new(timeouts: Duration, role: HeartbeatRole, now: Instant) -> Self {
+        let heartbeat = timeouts.clamp(*DURATIONS.start(), *DURATIONS.end()) / LOOKS_PER_TIMEOUT;
         Self {
             heard_at: now,
             served_at: now,
             resumed_at: now,
             heartbeat,
-            rhythm,
-            next_heartbeat: rhythm.next(heartbeat, now),
+            role,
+            next_heartbeat: role.next(heartbeat, now),
             next_check: now,
             suspicions: [None; _],
-            next_lane_look: now,
+            next_shard_look: now,
         }
     }
 
     pub(super) fn heartbeat_arrived(&mut self, echo: bool, now: Instant) {
-        let is_time = matches!(self.rhythm, Rhythm::Follows)
+        let is_time = matches!(self.role, HeartbeatRole::Follows)
             && self.next_heartbeat < now + self.heartbeat / 2;
         if echo || is_time {
             self.next_heartbeat = now;
@@ -85,25 +95,15 @@ impl Protocol {
         link.into_iter().chain(self.next_sweep).min()
     }
 
-    /// Takes note of when the peer's bytes last reached `shard`.
-    pub(crate) fn observe(&mut self, shard: usize, at: Instant) {
-        if let Some(link) = &mut self.link {
-            link.scheduler.observe(shard, at);
-        }
-        self.heard(at);
-    }
-
-    /// Takes note that our slices are moving by RDMA.
-    pub(crate) fn bypass_moved(&mut self, now: Instant) {
-        if let Some(link) = &mut self.link {
-            link.scheduler.bypass_moved(now);
-        }
-    }
-
-    /// Takes note that the peer is reading our memory by RDMA.
-    pub(crate) fn served(&mut self, now: Instant) {
-        if let Some(link) = &mut self.link {
-            link.liveness.served_at = now;
+    pub(crate) fn observe(&mut self, activity: Activity, now: Instant) {
+        let Some(link) = &mut self.link else { return };
+        match activity {
+            Activity::Heard { shard, at } => {
+                link.scheduler.observe(shard, at);
+                self.heard(at);
+            }
+            Activity::Moved => link.scheduler.all_moved(now),
+            Activity::Served => link.liveness.served_at = now,
         }
     }
 
@@ -117,10 +117,10 @@ impl Protocol {
     /// Makes sure that a sweep comes in time for the job as it is now.
     pub(crate) fn watch(&mut self, id: JobId, now: Instant) {
         let Some(record) = self.records.get(&id) else { return };
-        record.ticket.patience.lock().is_known = true;
+        record.guard.timeouts.lock().is_known = true;
         let look =
             self.stall_limit(record).and_then(|limit| now.checked_add(limit / LOOKS_PER_TIMEOUT));
-        let deadline = record.ticket.patience.lock().deadline;
+        let deadline = record.guard.timeouts.lock().deadline;
         if let Some(at) = look.into_iter().chain(deadline).min() {
             // Timers cannot count to the end of time.
             self.sweep_by(at.min(now + *DURATIONS.end()));
@@ -140,53 +140,54 @@ impl Protocol {
                 liveness.resumed_at = now;
             }
             if liveness.next_heartbeat <= now {
-                liveness.next_heartbeat = liveness.rhythm.next(liveness.heartbeat, now);
+                liveness.next_heartbeat = liveness.role.next(liveness.heartbeat, now);
                 self.out.control.push(Control::Heartbeat { echo: false });
             }
-            liveness.next_check = liveness.rhythm.next(self.peer_timeout / LOOKS_PER_TIMEOUT, now);
+            liveness.next_check = liveness.role.next(self.peer_timeout / LOOKS_PER_TIMEOUT, now);
             let mut too_long = |since: Instant| {
                 let due = since.max(liveness.resumed_at) + self.peer_timeout;
                 liveness.next_check = liveness.next_check.min(due);
                 due <= now
             };
-            let lost = |what| {
-                Error::new(ErrorKind::ConnectionLost, format!("{what} for {:?}", self.peer_timeout))
-            };
+            let lost = |what| Error::connection_lost(format!("{what} for {:?}", self.peer_timeout));
             if too_long(liveness.heard_at) {
                 return Err(lost("the peer has been silent"));
             } else if link.scheduler.stuck_since().is_some_and(&mut too_long) {
                 return Err(lost("a lane has been stuck"));
             }
             // The peer's own transfers time out first, unless it has given them longer.
-            let answered_at =
-                [link.notices.line.moved_at, link.queries.moved_at, link.messages.sends.moved_at];
+            let answered_at = [
+                link.notifications.queue.moved_at,
+                link.queries.moved_at,
+                link.messages.sends.moved_at,
+            ];
             let moved_at = answered_at
                 .into_iter()
                 .fold(link.scheduler.last_moved_at().max(liveness.served_at), Instant::max);
-            if link.farewell.since.is_some_and(|since| too_long(since.max(moved_at))) {
-                return Err(Error::new(
-                    ErrorKind::TimedOut,
-                    format!("timed out: nothing drained for {:?}", self.peer_timeout),
-                ));
+            if link.drain.since.is_some_and(|since| too_long(since.max(moved_at))) {
+                return Err(Error::timed_out(format!(
+                    "timed out: nothing drained for {:?}",
+                    self.peer_timeout
+                )));
             }
         }
         if self.rested_at.is_none_or(|rested| rested <= now) {
             self.sweep(now);
         }
-        self.look_at_lanes(now);
+        self.look_at_shards(now);
         Ok(())
     }
 
     /// A lane that is silent while the peer answers is replaced, in time for its transfers.
-    fn look_at_lanes(&mut self, now: Instant) {
+    fn look_at_shards(&mut self, now: Instant) {
         let period = self.timeout.min(self.peer_timeout) / (2 * LOOKS_PER_TIMEOUT);
         let Some(link) = self.link.as_mut().filter(|link| link.scheduler.stuck_since().is_some())
         else {
             return;
         };
         let liveness = &mut link.liveness;
-        if liveness.next_lane_look <= now {
-            liveness.next_lane_look = now + period;
+        if liveness.next_shard_look <= now {
+            liveness.next_shard_look = now + period;
             for (lane, (since, suspicion)) in
                 link.scheduler.silences().zip(&mut liveness.suspicions).enumerate()
             {
@@ -202,10 +203,10 @@ impl Protocol {
                     }
                 };
                 *suspicion = Some((since, looks));
-                self.out.stuck_lanes.extend((looks == 2).then_some(lane));
+                self.out.stuck_shards.extend((looks == 2).then_some(lane));
             }
         }
-        let next = liveness.next_lane_look;
+        let next = liveness.next_shard_look;
         self.sweep_by(next);
     }
 
@@ -215,47 +216,50 @@ impl Protocol {
         for id in self.records.keys().copied().collect::<Vec<_>>() {
             match self.check_on(id, now) {
                 Ok(()) => self.watch(id, now),
-                Err(error) => self.settle(id, Err(error)),
+                Err(error) => self.settle(id, Err(error), now),
             }
         }
     }
 
     /// Waiting for a dial, a sender or other transfers has no timeout unless the caller sets one.
-    fn stall_limit(&self, record: &Record) -> Option<Duration> {
-        let waits = matches!(record.stage, Stage::Linking | Stage::Posted | Stage::Flushing)
-            && !record.asked_again;
-        record.ticket.patience.lock().stall.or((!waits).then_some(self.timeout))
+    fn stall_limit(&self, record: &JobRecord) -> Option<Duration> {
+        let waits =
+            matches!(record.stage, JobStage::Linking | JobStage::Posted | JobStage::Flushing)
+                && !record.asked_again;
+        record.guard.timeouts.lock().stall.or((!waits).then_some(self.timeout))
     }
 
     fn check_on(&mut self, id: JobId, now: Instant) -> Result<()> {
         let record = &self.records[&id];
-        let job = &record.ticket;
+        let job = &record.guard;
         job.check(self.grants.engine())?;
-        if job.patience.lock().deadline.is_some_and(|deadline| deadline <= now) {
-            return Err(Error::new(ErrorKind::TimedOut, "the transfer's deadline has passed"));
+        if job.timeouts.lock().deadline.is_some_and(|deadline| deadline <= now) {
+            return Err(Error::timed_out("the transfer's deadline has passed"));
         }
         let Some(limit) = self.stall_limit(record) else { return Ok(()) };
         let (moved_at, what) = match (&record.stage, &mut self.link) {
-            (Stage::Linking, _) if record.asked_again => (None, "no answer"),
-            (_, None) | (Stage::Linking, _) => (None, "no connection"),
-            (Stage::Waiting { grant: Some(_) }, _) => {
+            (JobStage::Linking, _) if record.asked_again => (None, "no answer"),
+            (_, None) | (JobStage::Linking, _) => (None, "no connection"),
+            (JobStage::Waiting { grant: Some(_) }, _) => {
                 (None, "the peer's GPU did not reach its event")
             }
             _ if !job.plan.is_ready() => (None, "the GPU did not reach its event"),
             // The news of its event is on its way.
-            (Stage::Waiting { grant: None }, _) => return Ok(()),
-            (Stage::Posted, _) => (None, "no message arrived"),
-            (Stage::Moving { .. } | Stage::Flushing, Some(link)) => {
+            (JobStage::Waiting { grant: None }, _) => return Ok(()),
+            (JobStage::Posted, _) => (None, "no message arrived"),
+            (JobStage::Moving { .. } | JobStage::Flushing, Some(link)) => {
                 (link.scheduler.moved_at(id), "nothing moved")
             }
-            (Stage::Asking, Some(link)) => (Some(link.queries.moved_at), "no answer"),
-            (Stage::Notifying, Some(link)) if link.notices.line.is_unanswered(id) => {
-                (Some(link.notices.line.moved_at), "the notification was sent but not confirmed")
-            }
-            (Stage::Notifying, Some(link)) => {
-                (Some(link.notices.line.moved_at), "the peer had no room for the notification")
-            }
-            (Stage::Offering { .. }, Some(link)) => {
+            (JobStage::Asking, Some(link)) => (Some(link.queries.moved_at), "no answer"),
+            (JobStage::Notifying, Some(link)) if link.notifications.queue.is_unanswered(id) => (
+                Some(link.notifications.queue.moved_at),
+                "the notification was sent but not confirmed",
+            ),
+            (JobStage::Notifying, Some(link)) => (
+                Some(link.notifications.queue.moved_at),
+                "the peer had no room for the notification",
+            ),
+            (JobStage::Offering { .. }, Some(link)) => {
                 let sends = &mut link.messages.sends;
                 // Sweeps go in order, so a message that is being read vouches for those behind it.
                 if job.moved.load(Ordering::Relaxed) > 0 {
@@ -268,7 +272,7 @@ impl Protocol {
         };
         let resumed_at = self.link.as_ref().map(|link| link.liveness.resumed_at);
         // These wait for the slices of a failed write, and so move when those do.
-        let held_back = matches!(record.stage, Stage::Notifying | Stage::Offering { .. });
+        let held_back = matches!(record.stage, JobStage::Notifying | JobStage::Offering { .. });
         let drained_at = self
             .link
             .as_ref()
@@ -279,10 +283,7 @@ impl Protocol {
             .flatten()
             .fold(record.since, Instant::max);
         if now - since >= limit {
-            return Err(Error::new(
-                ErrorKind::TimedOut,
-                format!("timed out: {what} for {limit:?}"),
-            ));
+            return Err(Error::timed_out(format!("timed out: {what} for {limit:?}")));
         }
         self.sweep_by(since + limit.min(now - since + *DURATIONS.end()));
         Ok(())

@@ -1,4 +1,7 @@
-//! One operation on a connection, as its handle, the connection actor and the shards share it.
+//! A job is one operation on a connection: a transfer, a query or a flush.
+//!
+//! The caller's handle, the protocol and the job's slices all share it. Any of them may decide its
+//! outcome, and the first to do so wins. The caller wakes when the job's gate is closed and quiet.
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,83 +11,14 @@ use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 
-use super::detour::Leg;
-use crate::descriptor::Access;
+use super::shared::{ConnectionShared, Event, JobId};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{EngineId, GrantId};
+use crate::id::EngineId;
 use crate::limits;
-use crate::memory::{Plan, Scatter};
-use crate::stats::Tally;
+use crate::memory::Plan;
 use crate::sync::{Counter, Gate, Watch};
 use crate::wire::control::{Page, Query};
-use crate::wire::frame::{self, Kind};
-use crate::wire::slicing::Cut;
-
-pub(crate) type JobId = u64;
-
-/// What a connection's jobs and shards share with it.
-pub(crate) struct Ledger {
-    /// The peer's address, as errors and logs name it.
-    pub(crate) peer: Arc<str>,
-    pub(crate) tally: Mutex<Tally>,
-    pub(crate) bytes_sent: AtomicU64,
-    pub(crate) bytes_received: AtomicU64,
-    pub(crate) bytes_pulled: AtomicU64,
-    /// Counted before anyone can see the failure.
-    pub(super) failed_writes: AtomicU64,
-    /// Why the connection has ended for good.
-    pub(crate) end: OnceLock<Error>,
-    /// Unbounded, so that it bypasses a full mailbox. Jobs and slices bound what is in it.
-    events: flume::Sender<Event>,
-}
-
-/// What the connection actor hears before any further command.
-pub(crate) enum Event {
-    Answered {
-        job: JobId,
-        shard: usize,
-        bytes: u64,
-        result: Result<()>,
-    },
-    ShardLost {
-        shard: usize,
-        generation: u32,
-        error: Error,
-    },
-    Cancelled(JobId),
-    GpuEventEnded(JobId),
-    /// A job that took the shortcut needs the actor after all. Its one slice is on shard 0.
-    Departed(Ticket),
-    /// For the first time since the last patrol.
-    ShortcutTaken,
-    /// Something that the actor checks on every turn has changed.
-    Nudge,
-}
-
-impl Ledger {
-    pub(crate) fn new(peer: Arc<str>, events: flume::Sender<Event>) -> Arc<Self> {
-        let (bytes_sent, bytes_received, bytes_pulled, failed_writes, end) = Default::default();
-        Arc::new(Self {
-            peer,
-            tally: Mutex::new(Tally::new()),
-            bytes_sent,
-            bytes_received,
-            bytes_pulled,
-            failed_writes,
-            end,
-            events,
-        })
-    }
-
-    pub(crate) fn tell(&self, event: Event) {
-        // An actor that has gone has already ended every job.
-        let _ = self.events.send(event);
-    }
-
-    pub(crate) fn end_reason(&self) -> Error {
-        self.end.get().cloned().unwrap_or_else(Error::engine_stopped).with_peer(&self.peer)
-    }
-}
+use crate::wire::descriptor::Access;
 
 #[derive(Debug)]
 pub(crate) enum Work {
@@ -100,7 +34,7 @@ pub(crate) enum Work {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Patience {
+pub(crate) struct Timeouts {
     pub(crate) stall: Option<Duration>,
     pub(crate) deadline: Option<Instant>,
     /// The actor has read the two, and must be told if they change.
@@ -111,14 +45,14 @@ pub(crate) struct Job {
     pub(crate) id: JobId,
     pub(crate) work: Work,
     pub(crate) plan: Arc<Plan>,
-    pub(crate) notice: Option<Vec<u8>>,
+    pub(crate) notification: Option<Vec<u8>>,
     pub(crate) moved: Arc<AtomicU64>,
     /// The plan's length, until a receive learns its message's.
     pub(crate) total: AtomicU64,
-    pub(crate) patience: Mutex<Patience>,
+    pub(crate) timeouts: Mutex<Timeouts>,
     /// When a transport last saw the queue move that one of its slices is in.
-    pub(crate) vouched_at: Mutex<Option<Instant>>,
-    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) progress_at: Mutex<Option<Instant>>,
+    pub(crate) shared: Arc<ConnectionShared>,
     counter: Counter<Error>,
     started: Instant,
 }
@@ -128,32 +62,34 @@ impl Job {
         id: JobId,
         work: Work,
         plan: Plan,
-        notice: Option<Vec<u8>>,
-        ledger: Arc<Ledger>,
+        notification: Option<Vec<u8>>,
+        shared: Arc<ConnectionShared>,
+        now: Instant,
     ) -> Self {
         // Where the actor has the last word, one unit is left that no slice counts down.
-        let ends_with_data = matches!(work, Work::Write | Work::Read) && notice.is_none();
+        let ends_with_data = matches!(work, Work::Write | Work::Read) && notification.is_none();
         Self {
             id,
             work,
             counter: Counter::new(plan.bytes() + u64::from(!ends_with_data)),
             total: plan.bytes().into(),
             plan: Arc::new(plan),
-            notice,
+            notification,
             moved: Arc::default(),
-            patience: Mutex::default(),
-            vouched_at: Mutex::default(),
-            ledger,
-            started: Instant::now(),
+            timeouts: Mutex::default(),
+            progress_at: Mutex::default(),
+            shared,
+            started: now,
         }
     }
 
     /// What can be checked without the peer.
     pub(crate) fn check(&self, engine: EngineId) -> Result<()> {
-        let (len, limit) = (self.notice.as_ref().map_or(0, Vec::len), limits::NOTIFICATION_BYTES);
+        let (len, limit) =
+            (self.notification.as_ref().map_or(0, Vec::len), limits::NOTIFICATION_BYTES);
         if len > limit {
             let message = format!("a notification of {len} bytes is above the limit of {limit}");
-            return Err(Error::new(ErrorKind::LimitExceeded, message));
+            return Err(Error::over_limit(message));
         }
         self.plan.check_local(engine, matches!(self.work, Work::Read | Work::Receive))
     }
@@ -168,8 +104,8 @@ impl Job {
     }
 
     /// Says that the job is making progress, in a queue that its shard knows nothing of.
-    pub(crate) fn vouch(&self, now: Instant) {
-        *self.vouched_at.lock() = Some(now);
+    pub(crate) fn note_progress(&self, now: Instant) {
+        *self.progress_at.lock() = Some(now);
     }
 
     pub(crate) fn outcome(&self) -> Option<Result<()>> {
@@ -181,54 +117,63 @@ impl Job {
     }
 
     /// Fixes the outcome without waking the caller, and returns the one that stands.
-    pub(crate) fn decide(&self, proposed: Result<()>) -> Result<()> {
-        let proposed = proposed.map_err(|error| error.with_peer(&self.ledger.peer));
-        self.counter.decide(proposed, |outcome| self.account(outcome))
+    pub(crate) fn decide(&self, proposed: Result<()>, now: Instant) -> Result<()> {
+        let proposed = proposed.map_err(|error| error.with_peer(&self.shared.peer));
+        self.counter.decide(proposed, |outcome| self.account(outcome, now))
+    }
+
+    /// Counts bytes that are in place. The last of them end the job and wake its caller.
+    pub(super) fn count_down(&self, bytes: u64, now: Instant) {
+        self.moved.fetch_add(bytes, Ordering::Relaxed);
+        self.counter.advance(bytes, |outcome| self.account(outcome, now));
     }
 
     pub(crate) fn cancel(&self) {
         if !self.gate().is_closed() {
-            let _ =
-                self.decide(Err(Error::new(ErrorKind::Cancelled, "the transfer was cancelled")));
+            let _ = self.decide(
+                Err(Error::new(ErrorKind::Cancelled, "the transfer was cancelled")),
+                self.started,
+            );
             // The actor must hear first, or the caller's retry could overtake slices in flight.
-            self.ledger.tell(Event::Cancelled(self.id));
+            self.shared.tell(Event::Cancelled(self.id));
             self.gate().close_urgently();
         }
     }
 
-    fn account(&self, outcome: &Result<()>) {
-        let Self { id, work, ledger, .. } = self;
+    /// Only a success needs the time, for its latency.
+    fn account(&self, outcome: &Result<()>, now: Instant) {
+        let Self { id, work, shared, .. } = self;
         if matches!(work, Work::Query(..) | Work::Flush | Work::Connect) {
             return;
         }
-        let (peer, elapsed) = (&ledger.peer, self.started.elapsed());
+        let (peer, elapsed) = (&shared.peer, now - self.started);
         if let Err(error) = outcome {
             tracing::debug!(id, ?work, %error, "transfer failed");
-            ledger.tally.lock().errors += 1;
-            ledger.failed_writes.fetch_add(matches!(work, Work::Write).into(), Ordering::Relaxed);
+            shared.counters.lock().errors += 1;
+
             return;
         }
         tracing::trace!(%peer, id, ?work, bytes = self.total.load(Ordering::Relaxed), ?elapsed, "transfer done");
-        let mut tally = ledger.tally.lock();
-        tally.transfers += 1;
+        let mut counters = shared.counters.lock();
+        counters.transfers += 1;
         if !matches!(work, Work::Receive) {
-            tally.record_latency(elapsed);
+            counters.record_latency(elapsed);
         }
     }
 }
 
 /// The duty to end a job. Wherever it is dropped, the job ends and its caller wakes.
-pub(crate) struct Ticket(pub(crate) Arc<Job>);
+pub(crate) struct CompletionGuard(pub(crate) Arc<Job>);
 
-impl Ticket {
-    /// Fails a job that the actor will never hear of, and so must not count as a write to wait for.
+impl CompletionGuard {
+    /// Fails a job that the protocol will never hear of.
     pub(crate) fn refuse(self, error: Error) {
-        let error = error.with_peer(&self.ledger.peer);
-        self.counter.end(Err(error), |_| self.ledger.tally.lock().errors += 1);
+        let error = error.with_peer(&self.shared.peer);
+        self.counter.end(Err(error), |_| self.shared.counters.lock().errors += 1);
     }
 }
 
-impl Deref for Ticket {
+impl Deref for CompletionGuard {
     type Target = Arc<Job>;
 
     fn deref(&self) -> &Arc<Job> {
@@ -236,104 +181,11 @@ impl Deref for Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for CompletionGuard {
     fn drop(&mut self) {
         if !self.gate().is_closed() {
-            self.counter.end(Err(self.ledger.end_reason()), |outcome| self.account(outcome));
+            self.counter
+                .end(Err(self.shared.end_reason()), |outcome| self.account(outcome, self.started));
         }
-    }
-}
-
-/// The unit of work of a shard, on every transport. The shard must `finish` it, or give it back when it stops.
-pub(crate) struct Slice {
-    pub(crate) job: Arc<Job>,
-    pub(crate) cut: Cut,
-    pub(crate) shard: usize,
-    /// For a receive, the grant under which the message is read.
-    pub(crate) message: Option<GrantId>,
-    /// How many lanes have been lost under it.
-    pub(crate) attempts: u8,
-    /// A loan of it could not be pulled, so its bytes must travel.
-    pub(crate) declined: bool,
-    /// A queue pair has had it, so some of its bytes may have moved.
-    pub(crate) was_posted: bool,
-    pub(crate) leg: Option<Leg>,
-}
-
-impl Slice {
-    /// All of a short job, for shard 0.
-    pub(crate) fn whole(job: Arc<Job>) -> Self {
-        let cut = job.plan.list().cut(0, 0, job.plan.bytes());
-        Self {
-            job,
-            cut,
-            shard: 0,
-            message: None,
-            attempts: 0,
-            declined: false,
-            was_posted: false,
-            leg: None,
-        }
-    }
-
-    /// For a refusal that the peer gave as soon as this attempt reached it. If nothing else of the
-    /// transfer has left, the grant was gone before any of it arrived.
-    pub(crate) fn refused_on_arrival(&self, refusal: Error) -> Error {
-        let is_first_attempt = self.attempts == 0 && !self.declined && !self.was_posted;
-        let is_whole = self.cut.bytes() == self.job.plan.bytes();
-        if refusal.kind() == ErrorKind::Revoked && is_first_attempt && is_whole {
-            refusal.as_stale()
-        } else {
-            refusal
-        }
-    }
-
-    /// Appends the frame header and table that describe the remote side.
-    pub(crate) fn encode_request(&self, tag: u64, out: &mut Vec<u8>) {
-        let plan = &self.job.plan;
-        let kind = if self.job.remote_access() == Access::Write { Kind::Write } else { Kind::Read };
-        let grant = |index| self.message.unwrap_or_else(|| plan.grant(index));
-        let groups = self.cut.groups(plan.list()).map(|group| (grant(group.grant), group.remote()));
-        frame::encode_request(kind, tag, groups, out);
-    }
-
-    /// The local side.
-    pub(crate) fn place(&self, scatter: &mut Scatter) {
-        scatter.require(self.job.gate());
-        match &self.leg {
-            Some(leg) => leg.place(self.cut.bytes(), scatter),
-            None => self.job.plan.place(self.cut, scatter),
-        }
-    }
-
-    /// The source and the destination, if it is a copy that needs no peer.
-    pub(crate) fn near_copy(&self) -> Option<(Scatter, Scatter)> {
-        let leg = self.leg.as_ref().filter(|leg| leg.is_near)?;
-        let (mut buffer, mut blocks) = Default::default();
-        self.place(&mut buffer);
-        self.job.plan.place(self.cut, &mut blocks);
-        blocks.require(self.job.gate());
-        Some(if leg.is_last { (buffer, blocks) } else { (blocks, buffer) })
-    }
-
-    /// The last slice of a transfer wakes its future from here, without a hop through the actor.
-    pub(crate) fn finish(self, result: Result<()>) {
-        if result.is_ok() && self.leg.as_ref().is_none_or(|leg| leg.is_last) {
-            self.count_down();
-        }
-        self.report(result);
-    }
-
-    /// The first half of `finish`, for bytes that are in place.
-    pub(crate) fn count_down(&self) {
-        let (job, bytes) = (&self.job, self.cut.bytes());
-        job.moved.fetch_add(bytes, Ordering::Relaxed);
-        job.counter.advance(bytes, |outcome| job.account(outcome));
-    }
-
-    /// The second half.
-    pub(crate) fn report(self, result: Result<()>) {
-        let (job, bytes) = (&self.job, self.cut.bytes());
-        job.ledger.tell(Event::Answered { job: job.id, shard: self.shard, bytes, result });
     }
 }

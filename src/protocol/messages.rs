@@ -9,28 +9,29 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use super::job::{JobId, Work};
-use super::line::Line;
-use super::{Protocol, Stage};
-use crate::descriptor::Access;
+use super::job::Work;
+use super::requests::RequestQueue;
+use super::shared::JobId;
+use super::{JobStage, Protocol};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::GrantId;
 use crate::limits;
-use crate::memory::Target;
+use crate::memory::GrantTarget;
 use crate::wire::control::Control;
+use crate::wire::descriptor::Access;
 use crate::wire::fault::Fault;
 
 #[derive(Clone, Copy)]
-pub(super) struct Offer {
+pub(super) struct MessageOffer {
     pub(super) id: u64,
     pub(super) grant: GrantId,
     pub(super) bytes: u64,
 }
 
 pub(super) struct Messages {
-    pub(super) sends: Line,
+    pub(super) sends: RequestQueue,
     pub(super) posted: BTreeSet<JobId>,
-    offers: VecDeque<Offer>,
+    offers: VecDeque<MessageOffer>,
 }
 
 pub(super) fn taken(offer: u64, outcome: &Result<()>) -> Control {
@@ -44,13 +45,13 @@ fn given_up() -> Error {
 impl Messages {
     pub(super) fn new(now: Instant) -> Self {
         Self {
-            sends: Line::new(limits::OPEN_OFFERS, now),
+            sends: RequestQueue::new(limits::OPEN_OFFERS, now),
             posted: BTreeSet::new(),
             offers: VecDeque::new(),
         }
     }
 
-    pub(super) fn offered(&mut self, offer: Offer) -> Result<()> {
+    pub(super) fn offered(&mut self, offer: MessageOffer) -> Result<()> {
         if self.offers.len() == limits::OPEN_OFFERS {
             return Err(Error::protocol("too many offered messages"));
         }
@@ -72,25 +73,27 @@ impl Messages {
 }
 
 impl Protocol {
-    pub(super) fn offer_messages(&mut self) {
+    pub(super) fn offer_messages(&mut self, now: Instant) {
         // The peer would read at once, perhaps into the very blocks where a failed write may land.
         while let Some(link) = &mut self.link
             && !link.scheduler.has_stragglers()
             && let Some(id) = link.messages.sends.front()
-            && self.records[&id].ticket.plan.is_ready()
+            && self.records[&id].guard.plan.is_ready()
         {
             let record = self.records.get_mut(&id).expect("a queued send has a record");
-            let job = &record.ticket;
-            let target =
-                Target::Message { plan: Arc::clone(&job.plan), served: Arc::clone(&job.moved) };
+            let job = &record.guard;
+            let target = GrantTarget::Message {
+                plan: Arc::clone(&job.plan),
+                served: Arc::clone(&job.moved),
+            };
             match self.grants.issue(target, Access::Read, Arc::clone(job.gate()), None) {
                 Ok(issued) => {
                     let grant = issued.entry().descriptor.grant;
                     self.out.control.push(Control::Offer { id, grant, bytes: job.plan.bytes() });
                     link.messages.sends.sent(id);
-                    record.stage = Stage::Offering { _grant: Some(issued) };
+                    record.stage = JobStage::Offering { _grant: Some(issued) };
                 }
-                Err(error) => self.settle(id, Err(error)),
+                Err(error) => self.settle(id, Err(error), now),
             }
         }
     }
@@ -98,16 +101,12 @@ impl Protocol {
     pub(super) fn match_messages(&mut self, now: Instant) {
         while let Some(link) = &mut self.link
             && let Some(&offer) = link.messages.offers.front()
-            && link
-                .messages
-                .posted
-                .first()
-                .is_some_and(|id| self.records[id].ticket.plan.is_ready())
+            && link.messages.posted.first().is_some_and(|id| self.records[id].guard.plan.is_ready())
             && let Some(id) = link.messages.posted.pop_first()
         {
-            let job = Arc::clone(&self.records[&id].ticket);
+            let job = Arc::clone(&self.records[&id].guard);
             if let Err(error) = job.outcome().unwrap_or_else(|| job.check(self.grants.engine())) {
-                self.settle(id, Err(error));
+                self.settle(id, Err(error), now);
                 continue;
             }
             link.messages.offers.pop_front();
@@ -117,7 +116,7 @@ impl Protocol {
                     format!("a message of {bytes} bytes does not fit a buffer of {room} bytes");
                 let outcome = Err(Error::new(ErrorKind::MessageTooLarge, message));
                 self.out.control.push(taken(offer.id, &outcome));
-                self.settle(id, outcome);
+                self.settle(id, outcome, now);
             } else {
                 job.total.store(bytes, Ordering::Relaxed);
                 self.start_moving(job, Some(offer), now);
@@ -128,7 +127,7 @@ impl Protocol {
     /// The caller of a receive knows of no grant, so a stale one must be put in its terms.
     pub(super) fn explain(&self, id: JobId, error: Error) -> Error {
         let receives =
-            self.records.get(&id).is_some_and(|record| matches!(record.ticket.work, Work::Receive));
+            self.records.get(&id).is_some_and(|record| matches!(record.guard.work, Work::Receive));
         if receives && error.kind() == ErrorKind::Revoked { given_up() } else { error }
     }
 }

@@ -7,15 +7,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::detour::Leg;
-use super::job::{Job, JobId, Slice, Work};
+use super::job::{Job, Work};
+use super::overlap::OverlapPhase;
+use super::shared::JobId;
+use super::slice::Slice;
 use crate::id::GrantId;
 use crate::limits;
 use crate::wire::slicing::Cut;
 
 /// How a transport wants its work cut.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct SliceLimits {
     pub(crate) shards: usize,
     /// Over how many paths a long transfer spreads.
     pub(crate) width: usize,
@@ -30,7 +32,7 @@ const SHORT_TRANSFER: u64 = 128 << 10;
 /// Below this, a slice's own cost outweighs spreading it further.
 const SMALL_SLICE: u64 = 1 << 20;
 
-impl Shape {
+impl SliceLimits {
     /// Long slices cost least, and short ones at the end let the shards finish together.
     fn slice_for(&self, rest: u64) -> u64 {
         let share = (rest / (2 * self.width.max(1) as u64)).max(SMALL_SLICE);
@@ -40,7 +42,7 @@ impl Shape {
 }
 
 pub(super) struct Scheduler {
-    pub(super) shape: Shape,
+    pub(super) limits: SliceLimits,
     shards: Vec<Load>,
     flows: foldhash::HashMap<JobId, Flow>,
     /// The flows that have more to send, in the order of their turns: short ones, and long ones.
@@ -65,7 +67,7 @@ struct Load {
 struct Flow {
     job: Arc<Job>,
     message: Option<GrantId>,
-    leg: Option<Leg>,
+    phase: Option<OverlapPhase>,
     rest: Cut,
     long: bool,
     turn: u64,
@@ -99,11 +101,11 @@ impl Flow {
 }
 
 impl Scheduler {
-    pub(super) fn new(shape: Shape, now: Instant) -> Self {
+    pub(super) fn new(limits: SliceLimits, now: Instant) -> Self {
         let idle = |_| Load { bytes: 0, slices: 0, active_at: now, moved_at: now };
         Self {
-            shape,
-            shards: (0..shape.shards).map(idle).collect(),
+            limits,
+            shards: (0..limits.shards).map(idle).collect(),
             flows: Default::default(),
             turns: Default::default(),
             long_is_next: false,
@@ -119,7 +121,7 @@ impl Scheduler {
         job: Arc<Job>,
         bytes: u64,
         message: Option<GrantId>,
-        leg: Option<Leg>,
+        phase: Option<OverlapPhase>,
     ) {
         let (id, rest) = (job.id, job.plan.list().cut(0, 0, bytes));
         let (long, turn) = (bytes > SHORT_TRANSFER, self.next_turn);
@@ -128,7 +130,7 @@ impl Scheduler {
             Flow {
                 job,
                 message,
-                leg,
+                phase,
                 rest,
                 long,
                 turn,
@@ -139,15 +141,6 @@ impl Scheduler {
         );
         self.turns[usize::from(long)].insert(turn, id);
         self.next_turn += 1;
-    }
-
-    /// Takes note of a job that is in flight already, as one slice on shard 0.
-    pub(super) fn add_sent(&mut self, job: Arc<Job>, now: Instant) {
-        let (id, bytes) = (job.id, job.plan.bytes());
-        self.add(job, 0, None, None);
-        let flow = self.flows.get_mut(&id).expect("it was just added");
-        self.turns[usize::from(flow.long)].remove(&flow.turn);
-        flow.charge(&mut self.shards[0], 0, bytes, now);
     }
 
     pub(super) fn has_stragglers(&self) -> bool {
@@ -171,16 +164,14 @@ impl Scheduler {
         let (turns, reserved) = (&mut self.turns[usize::from(long)], long && self.shards.len() > 1);
         // Ties go to shard 0, which shares the actor's thread and so spares a hand-off.
         let (shard, load) = (self.shards.iter_mut().enumerate().skip(reserved.into()))
-            .filter(|&(shard, ref load)| {
-                // Shard 0 may have a slice from the shortcut that we have yet to hear of.
-                load.slices + usize::from(shard == 0) < limits::SLICES_PER_SHARD
-                    && load.bytes < self.shape.window
+            .filter(|(_, load)| {
+                load.slices < limits::SLICES_PER_SHARD && load.bytes < self.limits.window
             })
             .min_by_key(|(_, load)| load.bytes)?;
         let (_, id) = turns.pop_first()?;
         self.long_is_next = !long;
         let flow = self.flows.get_mut(&id).expect("a turn belongs to a flow");
-        let bytes = self.shape.slice_for(flow.rest.bytes());
+        let bytes = self.limits.slice_for(flow.rest.bytes());
         let cut = flow.rest.split_front(flow.job.plan.list(), bytes, limits::SLICE_BLOCKS);
         if flow.rest.bytes() > 0 {
             flow.turn = self.next_turn;
@@ -189,7 +180,7 @@ impl Scheduler {
         }
         flow.charge(load, shard, cut.bytes(), now);
         let (job, message) = (Arc::clone(&flow.job), flow.message);
-        let leg = flow.leg.as_mut().map(|leg| leg.split_front(cut.bytes()));
+        let phase = flow.phase.as_mut().map(|phase| phase.split_front(cut.bytes()));
         Some(Slice {
             job,
             cut,
@@ -198,7 +189,7 @@ impl Scheduler {
             attempts: 0,
             declined: false,
             was_posted: false,
-            leg,
+            phase,
         })
     }
 
@@ -239,7 +230,7 @@ impl Scheduler {
     }
 
     /// Takes note that slices, of any shard, are moving by RDMA.
-    pub(super) fn bypass_moved(&mut self, now: Instant) {
+    pub(super) fn all_moved(&mut self, now: Instant) {
         self.shards.iter_mut().for_each(|load| load.moved_at = now);
     }
 
@@ -256,7 +247,7 @@ impl Scheduler {
         awaited
             .map(|(load, _)| load.active_at)
             .chain(flow.moved_at)
-            .chain(*flow.job.vouched_at.lock())
+            .chain(*flow.job.progress_at.lock())
             .max()
     }
 

@@ -5,45 +5,45 @@ use std::sync::Arc;
 use rustix_futex_sync::MutexGuard;
 
 use super::Served;
-use super::command::{Request, Response};
+use super::cm::{CmEndpoint, ExposedMemory};
+use super::command::{Response, RpmemRequest};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Memory, fits};
-use crate::transport::verbs::cm::{Endpoint, Exposed};
 
-struct Map<'a> {
-    exposed: Exposed,
+struct RpmemMap<'a> {
+    exposed: ExposedMemory,
     /// Last, so that the next client gets the file only once this one cannot reach its map.
     _exclusive: MutexGuard<'a, ()>,
 }
 
 pub(super) struct Client<'a> {
     served: &'a Served,
-    map: Option<Map<'a>>,
+    map: Option<RpmemMap<'a>>,
     /// A failed write is not followed by a success.
     has_failed: bool,
-    endpoint: Endpoint,
+    endpoint: CmEndpoint,
 }
 
 impl<'a> Client<'a> {
-    pub(super) fn new(served: &'a Served, endpoint: Endpoint) -> Self {
+    pub(super) fn new(served: &'a Served, endpoint: CmEndpoint) -> Self {
         Self { served, map: None, has_failed: false, endpoint }
     }
 
     /// Ends when the client has gone, or must be disconnected.
     pub(super) fn attend(&mut self) -> Result<()> {
         while let Some(bytes) = self.endpoint.receive(&self.served.stop, self.served.patience)? {
-            let request = Request::decode(&bytes)
+            let request = RpmemRequest::decode(&bytes)
                 .map_err(|opcode| Error::protocol(format_args!("unknown opcode {opcode}")))?;
             let response = match request {
-                Request::Open if self.served.mapped.is_locked() => Response::Open { size: 0 },
-                Request::Open => Response::Open { size: self.size()? },
-                Request::Close => {
+                RpmemRequest::Open if self.served.mapped.is_locked() => Response::Open { size: 0 },
+                RpmemRequest::Open => Response::Open { size: self.size()? },
+                RpmemRequest::Close => {
                     self.map = None;
                     Response::Close(true)
                 }
                 // Its response has no status.
-                Request::Map { len } => self.map(len)?,
-                Request::Unmap { len, address } => {
+                RpmemRequest::Map { len } => self.map(len)?,
+                RpmemRequest::Unmap { len, address } => {
                     let whole = self.find(address, len);
                     Response::Unmap(
                         self.map
@@ -51,7 +51,7 @@ impl<'a> Client<'a> {
                             .is_some(),
                     )
                 }
-                Request::Commit { len, address } => {
+                RpmemRequest::Commit { len, address } => {
                     let committed = self.commit(address, len);
                     Response::Commit(
                         committed
@@ -70,7 +70,7 @@ impl<'a> Client<'a> {
     }
 
     fn map(&mut self, len: i32) -> Result<Response> {
-        let (Served { backing, grants, mapped, most_mapped, .. }, size) =
+        let (Served { backing, allocator, mapped, most_mapped, .. }, size) =
             (self.served, self.size()?);
         if !(1..=size).contains(&len) || len as u64 > *most_mapped {
             let message = format!(
@@ -81,12 +81,12 @@ impl<'a> Client<'a> {
         let _exclusive = mapped
             .try_lock()
             .ok_or_else(|| Error::new(ErrorKind::AlreadyExists, "the file is mapped already"))?;
-        let memory = Arc::new(Memory::allocate(grants, len as u64)?);
+        let memory = Arc::new(Memory::allocate(allocator, len as u64)?);
         backing.load(0, &memory)?;
         let exposed = self.endpoint.expose(memory)?;
         let response =
             Response::Map { key: exposed.key(), address: exposed.memory().base() as u64 };
-        self.map = Some(Map { exposed, _exclusive });
+        self.map = Some(RpmemMap { exposed, _exclusive });
         Ok(response)
     }
 

@@ -6,7 +6,7 @@ use crate::wire::field;
 pub(crate) const BYTES: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Request {
+pub(super) enum RpmemRequest {
     Open,
     Close,
     Map { len: i32 },
@@ -24,7 +24,7 @@ pub(super) enum Response {
     Commit(bool),
 }
 
-impl Request {
+impl RpmemRequest {
     /// The error is an opcode that is no request's.
     pub(super) fn decode(bytes: &[u8; BYTES]) -> Result<Self, u32> {
         let (len, address) =
@@ -75,22 +75,25 @@ mod tests {
     #[test]
     fn requests_decode_whatever_their_reserved_bytes_hold() {
         for (hex, request) in [
-            ("00000000", Ok(Request::Open)),
-            ("00000002", Ok(Request::Close)),
-            ("00000004 00100001", Ok(Request::Map { len: (1 << 20) + 1 })),
+            ("00000000", Ok(RpmemRequest::Open)),
+            ("00000002", Ok(RpmemRequest::Close)),
+            ("00000004 00100001", Ok(RpmemRequest::Map { len: (1 << 20) + 1 })),
             (
                 "00000006 00001000 00007f123456789a",
-                Ok(Request::Unmap { len: 4096, address: ADDRESS }),
+                Ok(RpmemRequest::Unmap { len: 4096, address: ADDRESS }),
             ),
             (
                 "00000008 fffffffe 00007f123456789a",
-                Ok(Request::Commit { len: -2, address: ADDRESS }),
+                Ok(RpmemRequest::Commit { len: -2, address: ADDRESS }),
             ),
             ("00000001", Err(1)),
             ("0000000a", Err(10)),
             ("02000000", Err(2 << 24)),
         ] {
-            assert_eq!([0, 0xa5].map(|stale| Request::decode(&command(hex, stale))), [request; 2]);
+            assert_eq!(
+                [0, 0xa5].map(|stale| RpmemRequest::decode(&command(hex, stale))),
+                [request; 2]
+            );
         }
     }
 

@@ -1,6 +1,7 @@
 //! A server for the clients of Mellanox's rpmem protocol.
 
 mod client;
+mod cm;
 mod command;
 
 use std::fmt;
@@ -13,18 +14,17 @@ use std::sync::Arc;
 use std::thread::Scope;
 use std::time::Duration;
 
+pub(crate) use command::BYTES as COMMAND_BYTES;
 use rustix_futex_sync::Mutex;
 use tokio::sync::Semaphore;
 
-pub(crate) use command::BYTES as COMMAND_BYTES;
-
 use self::client::Client;
-use crate::address::{Address, unmapped};
-use crate::allow::AllowList;
-use crate::memory::Grants;
+use self::cm::{CmListener, CmRequest};
+use crate::memory::Allocator;
+use crate::net::address::{Address, unmapped};
+use crate::net::allow_list::AllowList;
 use crate::pool::Backing;
-use crate::threads::Threads;
-use crate::transport::verbs::cm::{Acceptor, Caller};
+use crate::runtime::Threads;
 use crate::{Config, EngineId, Error, ErrorKind, Result, limits};
 
 /// Serves one file to existing rpmem clients, over RDMA.
@@ -47,7 +47,7 @@ struct Served {
     mapped: Mutex<()>,
     most_mapped: u64,
     /// Only because memory must belong to an engine.
-    grants: Arc<Grants>,
+    allocator: Arc<Allocator>,
     allow_list: Arc<AllowList>,
     room: Semaphore,
     /// How long a client may be silent before it is looked for.
@@ -101,14 +101,14 @@ impl RpmemServer {
                 format!("cannot serve {}: {}", file.display(), error.message()),
             )
         })?;
-        let acceptor = Acceptor::bind(config, address.resolve_blocking(config)?)?;
+        let acceptor = CmListener::bind(config, address.resolve_blocking(config)?)?;
         let (stop, _stop) =
             std::io::pipe().map_err(|error| Error::io("cannot make a pipe", &error))?;
         let served = Served {
             backing,
             mapped: Mutex::new(()),
             most_mapped: config.pool_max_mapped,
-            grants: Grants::new(EngineId(0)),
+            allocator: Allocator::new(EngineId(0)),
             allow_list: Arc::default(),
             room: Semaphore::new(limits::RPMEM_CLIENTS),
             patience: config.peer_timeout / 2,
@@ -146,7 +146,7 @@ impl Served {
     fn admit<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
-        caller: Caller,
+        caller: CmRequest,
         from: SocketAddr,
     ) -> Result<()> {
         let pass = self.allow_list.admit(from.ip(), "")?;

@@ -4,18 +4,22 @@
 //! this crate, and no runtime.
 
 mod counter;
-mod doze;
+
 mod gate;
+mod interprocess;
 mod pipeline;
-mod shared;
+mod poll_loop;
+mod task_lock;
 
 pub(crate) use counter::Counter;
-pub(crate) use doze::{Completions, spin_then_sleep};
 pub(crate) use gate::{FirstClosed, Gate, Lease, Watch};
+pub(crate) use interprocess::{OfferSlot, RingPosition};
 pub(crate) use pipeline::{Cost, Pipeline, SendQueue};
-pub(crate) use shared::{LoanSlot, Mark};
+pub(crate) use poll_loop::{Completions, spin_then_sleep};
+pub(crate) use task_lock::TaskLock;
 
 mod shim {
-    pub(super) use rustix_futex_sync::Mutex;
     pub(super) use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+    pub(super) use rustix_futex_sync::Mutex;
 }

@@ -32,9 +32,9 @@ pub(crate) trait SendQueue {
     fn post(&mut self, serial: u64) -> Result<usize, Self::Error>;
 }
 
-pub(crate) struct Pipeline<Q: SendQueue>(Mutex<State<Q>>);
+pub(crate) struct Pipeline<Q: SendQueue>(Mutex<PipelineState<Q>>);
 
-struct State<Q: SendQueue> {
+struct PipelineState<Q: SendQueue> {
     /// First, so that it is dropped before the work.
     queue: Option<Q>,
     failed: bool,
@@ -45,12 +45,12 @@ struct State<Q: SendQueue> {
     /// Chains are numbered from 1.
     completed: u64,
     /// Urgent work, and the rest.
-    waiting: [VecDeque<Entry<Q::Work>>; 2],
+    waiting: [VecDeque<QueuedWork<Q::Work>>; 2],
     /// Work with nothing more to post, by its last chain.
-    posted: VecDeque<Entry<Q::Work>>,
+    posted: VecDeque<QueuedWork<Q::Work>>,
 }
 
-struct Entry<W> {
+struct QueuedWork<W> {
     work: W,
     last_chain: u64,
 }
@@ -60,7 +60,7 @@ impl<Q: SendQueue> Pipeline<Q> {
     pub(crate) fn new(queue: Q, threshold: Cost) -> Self {
         let (failed, in_flight, chains, completed, waiting, posted) = Default::default();
         let queue = Some(queue);
-        Self(Mutex::new(State {
+        Self(Mutex::new(PipelineState {
             queue,
             failed,
             threshold,
@@ -74,7 +74,7 @@ impl<Q: SendQueue> Pipeline<Q> {
 
     /// Only queues the work, so that several pieces can share a chain. `pump` must follow.
     pub(crate) fn submit(&self, work: Q::Work, urgent: bool) {
-        self.0.lock().waiting[usize::from(!urgent)].push_back(Entry { work, last_chain: 0 });
+        self.0.lock().waiting[usize::from(!urgent)].push_back(QueuedWork { work, last_chain: 0 });
     }
 
     pub(crate) fn pump(&self, done: &mut Vec<Q::Work>) -> Result<(), Q::Error> {
@@ -148,7 +148,7 @@ impl<Q: SendQueue> Pipeline<Q> {
     }
 }
 
-impl<Q: SendQueue> State<Q> {
+impl<Q: SendQueue> PipelineState<Q> {
     fn pump(&mut self, done: &mut Vec<Q::Work>) -> Result<(), Q::Error> {
         while !self.failed
             && self.in_flight.requests <= self.threshold.requests
@@ -181,7 +181,7 @@ impl<Q: SendQueue> State<Q> {
         bytes
     }
 
-    fn park(&mut self, entry: Entry<Q::Work>, done: &mut Vec<Q::Work>) {
+    fn park(&mut self, entry: QueuedWork<Q::Work>, done: &mut Vec<Q::Work>) {
         if entry.last_chain <= self.completed {
             return done.push(entry.work);
         }

@@ -1,22 +1,45 @@
 //! Whatever moves a connection's bytes.
 //!
-//! Ordering, credit, deadlines, notifications and messages are in `protocol`, and the same for all.
-//! It deals slices to lanes, which run over `tcp` or `local`. Verbs stands in front of the lanes, and
-//! passes on only the slices that it cannot move.
+//! Ordering, credit, timeouts, notifications and messages are in `protocol`, and are the same for all
+//! transports. A transport only moves slices. It has two parts:
+//!
+//! - a `Backend`, one for each engine, which registers memory and takes part in handshakes;
+//! - a `DataPath`, one for each link, which the link's connection actor owns.
+//!
+//! Most of that is written already. `stream` makes a data path of any byte stream, and `rdma` makes one
+//! of any RDMA provider. `TRANSPORTS` is the only place outside their folders that names them.
 
-pub(crate) mod lane;
-pub(crate) mod local;
-pub(crate) mod tcp;
-pub(crate) mod verbs;
+mod backend;
+mod path;
+mod paths;
+pub(crate) mod rdma;
+mod remote_lease;
+pub(crate) mod stream;
 
 use std::sync::Arc;
 
-use self::local::Local;
-use self::verbs::Fabric;
+pub(crate) use self::backend::{
+    Backend, Environment, LinkInfo, ListenerInfo, OpenPath, PendingPath, Poller,
+};
+pub(crate) use self::path::InlinePath;
+pub(crate) use self::paths::Paths;
+use self::rdma::verbs;
+use self::stream::{shm, tcp};
 use crate::config::{Config, Transport};
+use crate::device::Devices;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::device::Accelerators;
 use crate::memory::{Grants, Memory};
+
+/// Tries a transport without starting it. The error says why it does not work.
+type Probe = fn(&Config) -> Result<()>;
+type Open = fn(&Config, &Arc<Grants>, &Arc<Devices>) -> Result<Arc<dyn Backend>>;
+
+/// Best first.
+const TRANSPORTS: &[(Transport, Probe, Open)] = &[
+    (Transport::Local, shm::probe, shm::open),
+    (Transport::Verbs, verbs::probe, verbs::open),
+    (Transport::Tcp, tcp::probe, tcp::open),
+];
 
 impl Transport {
     /// Tries this transport on this machine, with default settings. The error says why it does not work.
@@ -27,70 +50,67 @@ impl Transport {
     /// Like [`probe`](Self::probe), on the devices that `config` allows.
     pub fn probe_with(self, config: &Config) -> Result<()> {
         config.validate()?;
-        match self {
-            Transport::Tcp => tcp::probe(),
-            Transport::Verbs => verbs::probe(config),
-            Transport::Local => local::probe(),
-        }
+        TRANSPORTS.iter().filter(|row| row.0 == self).try_for_each(|(_, probe, _)| probe(config))
     }
 }
 
-/// The transports of one engine.
-pub(crate) struct Transports {
-    /// Those that are allowed and work here, best first.
-    pub(crate) usable: Vec<Transport>,
-    pub(crate) fabric: Option<Arc<Fabric>>,
-    pub(crate) local: Option<Arc<Local>>,
-    pub(crate) accelerators: Arc<Accelerators>,
-}
+/// The transports that an engine allows and that work here, best first.
+pub(crate) struct Transports(Vec<(Transport, Arc<dyn Backend>)>);
 
 impl Transports {
-    pub(crate) fn open(config: &Config, grants: &Arc<Grants>) -> Result<Self> {
-        let (mut usable, mut fabric, mut reasons) = (Vec::new(), None, Vec::new());
-        let (mut local, accelerators) = (None, Arc::default());
-        for &transport in
-            Transport::ALL.iter().filter(|transport| config.transports.contains(transport))
+    pub(crate) fn open(
+        config: &Config,
+        grants: &Arc<Grants>,
+        devices: &Arc<Devices>,
+    ) -> Result<Self> {
+        let (mut usable, mut reasons) = (Vec::new(), Vec::new());
+        for &(transport, _, open) in
+            TRANSPORTS.iter().filter(|row| config.transports.contains(&row.0))
         {
-            let tried = match transport {
-                Transport::Verbs => {
-                    Fabric::open(config, grants).map(|opened| fabric = Some(opened))
-                }
-                Transport::Local => {
-                    Local::open(config, grants, &accelerators).map(|opened| local = Some(opened))
-                }
-                Transport::Tcp => tcp::probe(),
-            };
-            match tried {
-                Ok(()) => usable.push(transport),
+            match open(config, grants, devices) {
+                Ok(backend) => usable.push((transport, backend)),
                 Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
                 Err(reason) => {
-                    // Having no RDMA is ordinary, but not if it is there and broken, or was asked for.
-                    let asked_for = transport == Transport::Verbs
-                        && config.rdma_devices.iter().any(|item| !item.starts_with('^'));
-                    if asked_for || reason.kind() != ErrorKind::Unsupported {
-                        tracing::warn!(%transport, %reason, "transport unavailable");
-                    } else {
-                        tracing::debug!(%transport, %reason, "transport unavailable");
+                    // A machine that lacks a transport is ordinary, but one that is broken is not.
+                    match reason.kind() {
+                        ErrorKind::Unsupported => {
+                            tracing::debug!(%transport, %reason, "transport unavailable")
+                        }
+                        _ => tracing::warn!(%transport, %reason, "transport unavailable"),
                     }
                     reasons.push(format!("{transport}: {reason}"));
                 }
             }
         }
         if usable.is_empty() {
-            let message = format!("no allowed transport works here ({})", reasons.join("; "));
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            return Err(Error::unsupported(format!(
+                "no allowed transport works here ({})",
+                reasons.join("; ")
+            )));
         }
-        Ok(Self { usable, fabric, local, accelerators })
+        Ok(Self(usable))
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Transport, &Arc<dyn Backend>)> {
+        self.0.iter().map(|(transport, backend)| (*transport, backend))
+    }
+
+    /// Memory that one of the transports moves faster than private memory.
+    pub(crate) fn allocate(&self, len: u64) -> Option<Memory> {
+        self.iter().find_map(|(_, backend)| backend.allocate(len))
     }
 
     /// Readies new memory for every transport. It fails only if none could then move its bytes.
     pub(crate) fn register(&self, memory: &mut Memory) -> Result<()> {
-        match self.fabric.as_ref().map_or(Ok(()), |fabric| fabric.pin(memory)) {
-            Err(reason) if self.usable != [Transport::Verbs] => {
-                tracing::warn!(%reason, "a region will not move by RDMA");
-                Ok(())
-            }
-            pinned => pinned,
+        let mut refusals: Vec<_> = (self.iter())
+            .filter_map(|(transport, backend)| Some((transport, backend.register(memory).err()?)))
+            .collect();
+        if refusals.len() == self.0.len() {
+            return Err(refusals.remove(0).1);
         }
+        for (transport, reason) in refusals {
+            tracing::warn!(%reason, "a region will not move by {transport}");
+        }
+        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use super::frame::ALIGNMENT;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 pub(crate) const PREAMBLE: [u8; 8] = [b'T', b'O', b'W', b'L', b'I', b'N', b'E', VERSION];
 const PREFIX: usize = 4;
 /// Keeps nested unknown fields from exhausting the stack.
@@ -34,6 +34,11 @@ pub(crate) fn encode(message: &impl Serialize, out: &mut Vec<u8>) {
     out.resize(start + (out.len() - start).next_multiple_of(ALIGNMENT), 0);
     let len = (out.len() - start - PREFIX) as u32;
     out[start..start + PREFIX].copy_from_slice(&len.to_le_bytes());
+}
+
+/// A message without its length, to travel inside another. `decode_body` reads it.
+pub(crate) fn encode_body(message: &impl Serialize) -> Vec<u8> {
+    rmp_serde::to_vec_named(message).expect("writing to a Vec cannot fail")
 }
 
 pub(crate) fn body_len(prefix: [u8; PREFIX]) -> Result<usize> {

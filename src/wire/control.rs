@@ -5,9 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::descriptor::{Access, Published};
 use super::fault::Fault;
-use super::rdma::{ToInitiator, ToTarget};
-use crate::descriptor::{Access, Published};
 use crate::error::Error;
 use crate::id::GrantId;
 
@@ -54,14 +53,9 @@ impl Page {
 pub(crate) enum Control {
     Heartbeat {
         /// Asks for one in return.
-        #[serde(default)]
         echo: bool,
     },
-    /// From the listener, which cannot dial a successor itself.
-    LaneLost {
-        lane: u16,
-        generation: u32,
-    },
+
     /// The sender starts nothing more, and asks the same.
     Leaving {},
     /// All that the sender had started has ended.
@@ -111,6 +105,10 @@ pub(crate) enum Control {
     Close {
         fault: Fault,
     },
-    ToTarget(ToTarget),
-    ToInitiator(ToInitiator),
+    /// A message between the two ends of one of the link's data paths, which alone knows its form.
+    Path {
+        transport: String,
+        #[serde(with = "serde_bytes")]
+        body: Vec<u8>,
+    },
 }

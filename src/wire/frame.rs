@@ -13,10 +13,10 @@ pub(crate) const HEADER: usize = ALIGNMENT;
 const EXTENT: usize = 14;
 const KEY: usize = 16;
 const FLAGS: usize = 12;
-const LONGEST_ORIGIN: u32 = 1024;
+const LONGEST_EXPORT: u32 = 1024;
 
-/// The flag of a `Write` or `Data` whose payload is a `Loan`.
-pub(crate) const LENT: u8 = 1;
+/// The flag of a `Write` or `Data` whose payload is a `PullOffer`.
+pub(crate) const PULLED: u8 = 1;
 /// The flag of a `Done` that declines a loan, and of a `Read` that is repeated after declining one.
 pub(crate) const DECLINED: u8 = 2;
 /// The flag of a `Done` whose request was refused as soon as its table had been read.
@@ -28,7 +28,7 @@ pub(crate) fn set_flags(frame: &mut [u8], flags: u8) {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum FrameKind {
     /// A table and a payload. Answered by `Done`.
     Write = 1,
     /// A table. Answered by `Data`, or by `Done` with a refusal.
@@ -39,9 +39,9 @@ pub(crate) enum Kind {
     /// A frame is arriving slowly, but it is arriving.
     Moving = 5,
     /// On this host, in place of a payload: a table that says where its bytes are.
-    Loan = 6,
+    PullOffer = 6,
     /// A payload that describes the region which loans know by this tag.
-    Origin = 7,
+    Export = 7,
     /// That region has gone.
     Forget = 8,
     /// It is unmapped.
@@ -50,7 +50,7 @@ pub(crate) enum Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
-    pub(crate) kind: Kind,
+    pub(crate) kind: FrameKind,
     /// 0, or the code of a refusal.
     pub(crate) status: u8,
     pub(crate) flags: u8,
@@ -63,27 +63,34 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    pub(crate) const MOVING: Self =
-        Self { kind: Kind::Moving, status: 0, flags: 0, keys: 0, extents: 0, bytes: 0, tag: 0 };
+    pub(crate) const MOVING: Self = Self {
+        kind: FrameKind::Moving,
+        status: 0,
+        flags: 0,
+        keys: 0,
+        extents: 0,
+        bytes: 0,
+        tag: 0,
+    };
 
     pub(crate) fn done(tag: u64, status: u8) -> Self {
-        Self { kind: Kind::Done, status, tag, ..Self::MOVING }
+        Self { kind: FrameKind::Done, status, tag, ..Self::MOVING }
     }
 
     pub(crate) fn data(tag: u64, bytes: u32) -> Self {
-        Self { kind: Kind::Data, bytes, tag, ..Self::MOVING }
+        Self { kind: FrameKind::Data, bytes, tag, ..Self::MOVING }
     }
 
-    pub(crate) fn origin(number: u64, bytes: u32) -> Self {
-        Self { kind: Kind::Origin, bytes, tag: number, ..Self::MOVING }
+    pub(crate) fn export(number: u64, bytes: u32) -> Self {
+        Self { kind: FrameKind::Export, bytes, tag: number, ..Self::MOVING }
     }
 
     pub(crate) fn forget(number: u64) -> Self {
-        Self { kind: Kind::Forget, tag: number, ..Self::MOVING }
+        Self { kind: FrameKind::Forget, tag: number, ..Self::MOVING }
     }
 
     pub(crate) fn forgotten(number: u64) -> Self {
-        Self { kind: Kind::Forgotten, tag: number, ..Self::MOVING }
+        Self { kind: FrameKind::Forgotten, tag: number, ..Self::MOVING }
     }
 
     pub(crate) fn with_flags(self, flags: u8) -> Self {
@@ -109,15 +116,15 @@ impl Header {
     /// Checks every length against its limit, before anything is allocated for it.
     pub(crate) fn decode(bytes: &[u8; HEADER]) -> Result<Self> {
         let kind = match bytes[0] {
-            1 => Kind::Write,
-            2 => Kind::Read,
-            3 => Kind::Data,
-            4 => Kind::Done,
-            5 => Kind::Moving,
-            6 => Kind::Loan,
-            7 => Kind::Origin,
-            8 => Kind::Forget,
-            9 => Kind::Forgotten,
+            1 => FrameKind::Write,
+            2 => FrameKind::Read,
+            3 => FrameKind::Data,
+            4 => FrameKind::Done,
+            5 => FrameKind::Moving,
+            6 => FrameKind::PullOffer,
+            7 => FrameKind::Export,
+            8 => FrameKind::Forget,
+            9 => FrameKind::Forgotten,
             other => return Err(Error::protocol(format_args!("unknown frame kind {other}"))),
         };
         let header = Self {
@@ -132,16 +139,16 @@ impl Header {
         let (keys, extents) = (usize::from(header.keys), header.extents as usize);
         let sized = (1..=limits::SLICE_BYTES).contains(&(header.bytes as usize));
         let valid = match kind {
-            Kind::Write | Kind::Read | Kind::Loan => {
+            FrameKind::Write | FrameKind::Read | FrameKind::PullOffer => {
                 sized && extents <= limits::SLICE_BLOCKS && (1..=extents).contains(&keys)
             }
-            Kind::Data => sized && header.table_len() == 0,
-            Kind::Origin => header.bytes <= LONGEST_ORIGIN && header.table_len() == 0,
-            Kind::Done | Kind::Moving | Kind::Forget | Kind::Forgotten => {
+            FrameKind::Data => sized && header.table_len() == 0,
+            FrameKind::Export => header.bytes <= LONGEST_EXPORT && header.table_len() == 0,
+            FrameKind::Done | FrameKind::Moving | FrameKind::Forget | FrameKind::Forgotten => {
                 header.bytes == 0 && header.table_len() == 0
             }
         };
-        if !valid || (header.status != 0 && kind != Kind::Done) {
+        if !valid || (header.status != 0 && kind != FrameKind::Done) {
             return Err(Error::protocol(format_args!("an impossible frame: {header:?}")));
         }
         Ok(header)
@@ -159,7 +166,7 @@ pub(crate) struct Extent {
 /// Appends a request for `groups`, each a grant with offsets and lengths, merging neighbours. They
 /// must keep to the limits of one slice.
 pub(crate) fn encode_request(
-    kind: Kind,
+    kind: FrameKind,
     tag: u64,
     groups: impl Iterator<Item = (GrantId, impl ExactSizeIterator<Item = (u64, u64)>)>,
     out: &mut Vec<u8>,
@@ -202,13 +209,13 @@ pub(crate) fn encode_request(
 
 /// A request's table, known to agree with its header. Grants and bounds are not yet checked.
 #[derive(Clone, Copy)]
-pub(crate) struct Table<'a> {
+pub(crate) struct ExtentTable<'a> {
     extents: &'a [[u8; EXTENT]],
     keys: &'a [[u8; KEY]],
     bytes: u32,
 }
 
-impl<'a> Table<'a> {
+impl<'a> ExtentTable<'a> {
     /// `bytes` must hold at least `header.table_len()` bytes.
     pub(crate) fn decode(header: &Header, bytes: &'a [u8]) -> Result<Self> {
         let (extents, keys) =

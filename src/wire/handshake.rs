@@ -1,69 +1,46 @@
 //! The messages that open a control stream or a lane. They are encoded as control messages are.
 
-use std::net::{IpAddr, Ipv6Addr};
-
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::fault::{Fault, printable};
-use super::rdma::NicCard;
-use crate::config::Transport;
-use crate::error::{Error, ErrorKind, Result};
+use super::fault::Fault;
+use crate::error::{Error, Result};
 use crate::id::EngineId;
 use crate::limits;
-use crate::secret::Claim;
 
 /// What each side tells the other about itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Card {
+pub(crate) struct Capabilities {
     pub(crate) engine: EngineId,
-    /// The transports that it allows and can use.
-    pub(crate) transports: Vec<String>,
-    pub(crate) lanes: u16,
     /// How long it puts up with silence.
-    pub(crate) patience_ms: u64,
-    #[serde(default)]
-    pub(crate) nics: Vec<NicCard>,
+    pub(crate) peer_timeout_ms: u64,
+    /// Best first. The dialler lists all that it can use, and the listener those that both can.
+    pub(crate) transports: Vec<TransportOffer>,
 }
 
-impl Card {
-    pub(crate) fn shares(&self, peer: &Card, transport: Transport) -> bool {
-        [self, peer].iter().all(|card| card.transports.contains(&transport.to_string()))
-    }
-
-    /// The best transport and the number of lanes. Both sides work out the same from the two cards,
-    /// and from whether the dialler has reached the listener's hatch.
-    pub(crate) fn agree(&self, peer: &Card, same_host: bool) -> Result<(Transport, u16)> {
-        if peer.lanes == 0 || peer.nics.len() > limits::NICS {
-            return Err(Error::protocol("a card without lanes, or with too many NICs"));
-        }
-        let works = |transport| {
-            self.shares(peer, transport) && (same_host || transport != Transport::Local)
-        };
-        let transport = Transport::ALL
-            .iter()
-            .copied()
-            .find(|&transport| works(transport))
-            .ok_or_else(|| {
-                let (ours, theirs) =
-                    (self.transports.join(", "), printable(&peer.transports.join(", ")));
-                let apart = if self.shares(peer, Transport::Local) {
-                    ": the two are on different hosts, or in different network namespaces"
-                } else {
-                    ""
-                };
-                let message = format!("no transport in common between {ours} and {theirs}{apart}");
-                Error::new(ErrorKind::Unsupported, message)
-            })?;
-        let has_lanes = transport == Transport::Local || works(Transport::Tcp);
-        Ok((transport, if has_lanes { peer.lanes.min(self.lanes) } else { 0 }))
-    }
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TransportOffer {
+    pub(crate) name: String,
+    /// Only the transport knows its form.
+    #[serde(with = "serde_bytes")]
+    pub(crate) body: Vec<u8>,
 }
 
-/// The dialler's answer to a `Welcome` that has a hatch.
+/// The dialler's answer to `Welcome`.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Trial {
-    Tried { reached: bool },
+pub(crate) enum Choice {
+    /// The link's data paths, best first.
+    Chosen { transports: Vec<String> },
+}
+
+/// It begins every socket.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Challenge {
+    pub(crate) engine: EngineId,
+    /// On a control stream this is also the link's id.
+    pub(crate) nonce: u128,
+    /// The listening program decides on each request.
+    pub(crate) screened: bool,
 }
 
 /// The dialler's answer to a challenge.
@@ -76,24 +53,23 @@ pub(crate) enum Greeting {
 /// Opens a control stream.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hello {
-    pub(crate) card: Card,
+    pub(crate) capabilities: Capabilities,
     pub(crate) nonce: u128,
     pub(crate) proof: Option<ByteBuf>,
     /// It supersedes the same engine's links with this session, and the link `after`.
     pub(crate) session: u64,
     pub(crate) after: Option<u128>,
-    #[serde(default)]
+
     pub(crate) share: Share,
-    #[serde(default)]
+
     pub(crate) tag: String,
-    #[serde(default, with = "serde_bytes")]
+    #[serde(with = "serde_bytes")]
     pub(crate) data: Vec<u8>,
 }
 
 /// Whether the dialler would take a link that the listener has dialled to it, in place of a new one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Share {
-    #[default]
     Never,
     Any,
     Link(u128),
@@ -110,75 +86,17 @@ pub(crate) struct Join {
     pub(crate) proof: Option<ByteBuf>,
 }
 
-impl Hello {
-    /// The dialler's and the listener's.
-    pub(crate) fn claims(&self, listener: EngineId, challenge: u128) -> [Claim; 2] {
-        let facts = [challenge, listener.0, self.nonce, self.card.engine.0, self.session.into()];
-        ["towline hello", "towline welcome"].map(|role| Claim {
-            role,
-            facts,
-            tag: self.tag.clone(),
-        })
-    }
-}
-
-impl Join {
-    /// The dialler's and the listener's.
-    pub(crate) fn claims(&self, listener: EngineId, challenge: u128) -> [Claim; 2] {
-        let lane = u128::from(self.generation) << 16 | u128::from(self.lane);
-        ["towline join", "towline joined"].map(|role| Claim {
-            role,
-            facts: [challenge, listener.0, self.nonce, self.token, lane],
-            tag: String::new(),
-        })
-    }
-}
-
-/// Another address of the listener, at the same port.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Doorway {
-    /// As IPv6.
-    address: u128,
-    /// Equal for the addresses of one interface.
-    pub(crate) interface: u8,
-}
-
-impl Doorway {
-    pub(crate) fn new(address: IpAddr, interface: u8) -> Self {
-        let address = match address {
-            IpAddr::V4(address) => address.to_ipv6_mapped(),
-            IpAddr::V6(address) => address,
-        };
-        Self { address: address.to_bits(), interface }
-    }
-
-    pub(crate) fn address(&self) -> IpAddr {
-        Ipv6Addr::from_bits(self.address).to_canonical()
-    }
-}
-
 /// The listener's side of the handshake.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Answer {
-    /// It begins every socket. On a control stream the nonce is also the link's id.
-    Challenge {
-        engine: EngineId,
-        nonce: u128,
-        /// The listening program decides on each request.
-        #[serde(default)]
-        screened: bool,
-    },
+    Challenge(Challenge),
     Welcome {
-        card: Card,
+        capabilities: Capabilities,
+        /// What further sockets show in order to join the link.
         token: u128,
         proof: Option<ByteBuf>,
-        #[serde(default, with = "serde_bytes")]
+        #[serde(with = "serde_bytes")]
         data: Vec<u8>,
-        #[serde(default)]
-        doorways: Vec<Doorway>,
-        /// The name of a Unix socket for the lanes, if both cards name `local`.
-        #[serde(default)]
-        hatch: Option<u128>,
     },
     /// Use this link, which the listener has dialled.
     Shared {
@@ -194,4 +112,20 @@ pub(crate) enum Answer {
     },
     /// Every lane has joined, and no byte of a superseded link can land any more.
     Ready {},
+}
+
+impl Answer {
+    pub(crate) fn refusal(error: &Error) -> Self {
+        Self::Refused { fault: Fault::new(error) }
+    }
+}
+
+pub(crate) fn check_lengths(tag: &str, data: &[u8]) -> Result<()> {
+    let lengths = [
+        ("a tag", tag.len(), limits::TAG_BYTES),
+        ("private data", data.len(), limits::PRIVATE_DATA_BYTES),
+    ];
+    lengths.into_iter().find(|(_, len, limit)| len > limit).map_or(Ok(()), |(what, len, limit)| {
+        Err(Error::over_limit(format!("{what} of {len} bytes is above the limit of {limit}")))
+    })
 }

@@ -3,12 +3,10 @@
 
 pub(crate) mod codec;
 pub(crate) mod control;
+pub(crate) mod descriptor;
 pub(crate) mod fault;
 pub(crate) mod frame;
 pub(crate) mod handshake;
-pub(crate) mod keys;
-pub(crate) mod origin;
-pub(crate) mod rdma;
 pub(crate) mod slicing;
 #[cfg(test)]
 mod tests;

@@ -23,12 +23,12 @@ pub(crate) struct Run {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct List<'a> {
+pub(crate) struct BlockList<'a> {
     pub(crate) runs: &'a [Run],
     pub(crate) places: &'a [Place],
 }
 
-impl List<'_> {
+impl BlockList<'_> {
     fn end_of(&self, run: usize) -> usize {
         self.runs.get(run + 1).map_or(self.places.len(), |next| next.first)
     }
@@ -77,7 +77,12 @@ impl Cut {
     }
 
     /// Takes the longest front part that keeps to both limits.
-    pub(crate) fn split_front(&mut self, list: List<'_>, max_bytes: u64, max_blocks: usize) -> Cut {
+    pub(crate) fn split_front(
+        &mut self,
+        list: BlockList<'_>,
+        max_bytes: u64,
+        max_blocks: usize,
+    ) -> Cut {
         let mut front = *self;
         let (mut room, block_limit) = (max_bytes, self.block + max_blocks);
         while room > 0 && self.bytes > 0 && self.block < block_limit {
@@ -89,18 +94,23 @@ impl Cut {
     }
 
     /// Drops that many bytes from the front.
-    pub(crate) fn skip(&mut self, list: List<'_>, bytes: u64) {
+    pub(crate) fn skip(&mut self, list: BlockList<'_>, bytes: u64) {
         self.split_front(list, bytes, list.places.len());
     }
 
-    pub(crate) fn groups(mut self, list: List<'_>) -> impl Iterator<Item = Group<'_>> {
+    pub(crate) fn groups(mut self, list: BlockList<'_>) -> impl Iterator<Item = Group<'_>> {
         std::iter::from_fn(move || {
             (self.bytes > 0).then(|| self.take_group(list, u64::MAX, usize::MAX))
         })
     }
 
     /// Takes whole blocks of the current run if it can, and else a part of one.
-    fn take_group<'a>(&mut self, list: List<'a>, max_bytes: u64, block_limit: usize) -> Group<'a> {
+    fn take_group<'a>(
+        &mut self,
+        list: BlockList<'a>,
+        max_bytes: u64,
+        block_limit: usize,
+    ) -> Group<'a> {
         let (Run { region, grant, len: whole, .. }, run_end) =
             (list.runs[self.run], list.end_of(self.run));
         let (skip, wanted) = (self.skip, self.bytes.min(max_bytes));

@@ -2,13 +2,14 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::codec;
 use super::control::{Control, Query};
 use super::fault::{Fault, code_of, refusal};
-use super::field;
-use super::frame::{self, ALIGNMENT, HEADER, Header, Kind, Table};
+use super::frame::{
+    ALIGNMENT, ExtentTable, FrameKind, HEADER, Header, {self},
+};
 use super::handshake::{Answer, Greeting};
-use super::slicing::{Cut, List, Place, Run};
+use super::slicing::{BlockList, Cut, Place, Run};
+use super::{codec, field};
 use crate::error::{Error, ErrorKind};
 use crate::id::GrantId;
 use crate::limits;
@@ -30,8 +31,8 @@ struct Blocks {
 }
 
 impl Blocks {
-    fn list(&self) -> List<'_> {
-        List { runs: &self.runs, places: &self.places }
+    fn list(&self) -> BlockList<'_> {
+        BlockList { runs: &self.runs, places: &self.places }
     }
 
     fn pieces(&self, cut: &Cut) -> impl Iterator<Item = Piece> {
@@ -130,12 +131,12 @@ proptest! {
         let grant = |index| GrantId(u128::MAX - u128::from(index));
         let groups = pieces.chunk_by(|a, b| (a.0, a.2) == (b.0, b.2));
         let groups = groups.map(|group| (grant(group[0].0), group.iter().map(|piece| (piece.1, piece.2.into()))));
-        frame::encode_request(Kind::Write, tag, groups, &mut out);
+        frame::encode_request(FrameKind::Write, tag, groups, &mut out);
         let header = Header::decode(&field(&out, before)).unwrap();
-        prop_assert_eq!((header.kind, header.tag, out.len()), (Kind::Write, tag, before + HEADER + header.table_len()));
+        prop_assert_eq!((header.kind, header.tag, out.len()), (FrameKind::Write, tag, before + HEADER + header.table_len()));
         prop_assert_eq!(header.table_len() % ALIGNMENT, 0);
 
-        let table = Table::decode(&header, &out[before + HEADER..]).unwrap();
+        let table = ExtentTable::decode(&header, &out[before + HEADER..]).unwrap();
         let keys: Vec<GrantId> = table.keys().collect();
         let found: Vec<_> = table.extents().map(|extent| (keys[usize::from(extent.key)], extent.offset, extent.len)).collect();
         let bytes = |(grant, offset, len): (GrantId, u64, u32)| (0..len).map(move |at| (grant, offset + u64::from(at)));
@@ -147,10 +148,10 @@ proptest! {
     #[test]
     fn a_damaged_request_is_refused_or_consistent(damage in vec((0..128usize, any::<u8>()), 1..4)) {
         let mut out = Vec::new();
-        frame::encode_request(Kind::Read, 0, [0, 1].map(|id| (GrantId(id), [(9, 7)].into_iter())).into_iter(), &mut out);
+        frame::encode_request(FrameKind::Read, 0, [0, 1].map(|id| (GrantId(id), [(9, 7)].into_iter())).into_iter(), &mut out);
         damage.into_iter().for_each(|(at, byte)| out[at] = byte);
         out.resize(limits::CONTROL_BYTES, 0);
-        if let Ok(header) = Header::decode(&field(&out, 0)) && let Ok(table) = Table::decode(&header, &out[HEADER..]) {
+        if let Ok(header) = Header::decode(&field(&out, 0)) && let Ok(table) = ExtentTable::decode(&header, &out[HEADER..]) {
             prop_assert!(header.bytes as usize <= limits::SLICE_BYTES);
             prop_assert_eq!(table.extents().map(|extent| extent.len).sum::<u32>(), header.bytes);
             prop_assert!(table.extents().all(|extent| usize::from(extent.key) < table.keys().count()));

@@ -149,14 +149,15 @@ async fn a_lane_needs_the_secret_as_well_as_the_token(path: Path) {
     let (engine, nonce) = (bytes(&challenge["engine"]), [7; 16]);
     let facts: [&[u8]; 5] =
         [&bytes(&challenge["nonce"]), &engine, &nonce, &raw::MOCK_ID, &5u128.to_be_bytes()];
-    let hello = [
-        ("card", raw::card()),
-        ("session", 5.into()),
-        ("nonce", nonce[..].into()),
-        ("proof", proof("one", "towline hello", facts)),
-    ];
-    control.write_all(&[PREAMBLE, &message("Hello", hello)].concat()).unwrap();
+    let hello = raw::hello(
+        raw::capabilities("tcp", &raw::one_lane()),
+        5,
+        &nonce,
+        proof("one", "towline hello", facts),
+    );
+    control.write_all(&[PREAMBLE, &hello].concat()).unwrap();
     let welcome = expect(&mut control, "Welcome");
+    control.write_all(&raw::chosen("tcp")).unwrap();
     assert_eq!(welcome["proof"], proof("one", "towline welcome", facts));
 
     for (secret, role, answer) in [
@@ -188,7 +189,11 @@ async fn a_listener_without_the_secret_is_found_out(path: Path) {
         let (mut stream, _) = listener.accept().unwrap();
         let challenge = message(
             "Challenge",
-            [("engine", raw::MOCK_ID[..].into()), ("nonce", [1u8; 16][..].into())],
+            [
+                ("engine", raw::MOCK_ID[..].into()),
+                ("nonce", [1u8; 16][..].into()),
+                ("screened", false.into()),
+            ],
         );
         stream.write_all(&[PREAMBLE, &challenge].concat()).unwrap();
         raw::read_bytes(&mut stream, 8);
@@ -196,7 +201,12 @@ async fn a_listener_without_the_secret_is_found_out(path: Path) {
         stream
             .write_all(&message(
                 "Welcome",
-                [("card", raw::card()), ("token", [2u8; 16][..].into()), ("proof", proof)],
+                [
+                    ("capabilities", raw::capabilities("tcp", &raw::one_lane())),
+                    ("data", Vec::<u8>::new().into()),
+                    ("token", [2u8; 16][..].into()),
+                    ("proof", proof),
+                ],
             ))
             .unwrap();
     });
@@ -259,14 +269,12 @@ async fn lengths_past_a_limit_are_refused_under_a_memory_cap(path: Path) {
     // MessagePack's longest array, map, string and bytes, where each of them is expected.
     for (field, marker) in [
         ("transports", 0xdd),
-        ("nics", 0xdd),
-        ("card", 0xdf),
+        ("capabilities", 0xdf),
         ("tag", 0xdb),
         ("data", 0xc6),
         ("proof", 0xc6),
     ] {
-        let inner =
-            if matches!(field, "transports" | "nics") { b"\x81\xa4card".as_slice() } else { b"" };
+        let inner = if field == "transports" { b"\x81\xaccapabilities".as_slice() } else { b"" };
         let body = [
             b"\x81\xa5Hello",
             inner,

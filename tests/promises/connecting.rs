@@ -277,8 +277,9 @@ async fn peers_that_dial_each_other_share_one_connection(path: Path) {
         let cached = engines[far].session(listeners[near].local_addr()).await.unwrap();
         assert_eq!(cached.stats().transfers, 2);
     }
-    let hatches = usize::from(path.transport == Transport::Local);
-    let (links, each) = (count * (count + 1) / 2, hatches + if path.is_rdma() { 2 } else { 6 });
+    let local_sockets = usize::from(path.transport == Transport::Local);
+    let (links, each) =
+        (count * (count + 1) / 2, local_sockets + if path.is_rdma() { 2 } else { 6 });
     until(|| sockets() == before + links * each).await;
 }
 

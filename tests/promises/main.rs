@@ -12,6 +12,7 @@ mod fences;
 mod files;
 mod gpu;
 mod hosts;
+mod inline;
 mod keeping;
 mod local;
 mod mapped;
@@ -24,7 +25,6 @@ mod pools;
 mod quiet;
 mod rdma;
 mod sessions;
-mod shortcut;
 mod streams;
 mod support;
 
@@ -99,7 +99,7 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         rdma::rails::ALL,
         rdma::stuck::ALL,
         sessions::ALL,
-        shortcut::ALL,
+        inline::ALL,
     ];
     PATHS.into_iter().flat_map(move |path| {
         // The other paths make their links as one of these does.

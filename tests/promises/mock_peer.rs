@@ -152,10 +152,10 @@ async fn strangers_at_the_listener_are_closed(path: Path) {
     let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
     let stray_lane = join(vec![0u8; 16].into());
     let greetings: [&[u8]; 6] = [
-        b"TOWLINE\x02",
+        b"TOWLINE\x03",
         b"GET / HTTP/1.1\r\n\r\n",
         b"TOWL",
-        b"TOWLINE\x02\xff\xff\xff\xff",
+        b"TOWLINE\x03\xff\xff\xff\xff",
         b"",
         &[PREAMBLE, &stray_lane].concat(),
     ];
@@ -189,7 +189,7 @@ async fn dialling_a_stranger_says_what_it_found(path: Path) {
         ErrorKind::Protocol
     );
     let error = dial_a_server_that_says(path, b"TOWLINE\x01".into()).await;
-    let names_both = error.to_string().contains("version 1, and this engine 2");
+    let names_both = error.to_string().contains("version 1, and this engine 3");
     assert!(error.kind() == ErrorKind::WrongVersion && names_both, "{error}");
 }
 

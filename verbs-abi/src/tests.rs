@@ -1,7 +1,7 @@
 //! Compares the committed declarations with those of `ibverbs-sys`, which builds its own rdma-core.
 
 #[rustfmt::skip]
-#[path = "../../src/transport/verbs/ffi/sys.rs"]
+#[path = "../../src/transport/rdma/verbs/ffi/sys.rs"]
 mod ours;
 
 use std::mem::offset_of;

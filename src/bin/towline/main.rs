@@ -6,7 +6,7 @@ mod info;
 mod logging;
 mod ls;
 mod output_file;
-#[path = "../../permissions.rs"]
+#[path = "../../pool/permissions.rs"]
 mod permissions;
 mod pull;
 mod push;

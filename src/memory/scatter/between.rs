@@ -4,10 +4,10 @@ use std::io;
 use std::sync::Arc;
 
 use super::{PREFETCH_SPANS, Scatter};
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Memory;
+use crate::device::{CopyList, OpenDevice};
+use crate::error::{Error, Result};
+use crate::memory::backing::Memory;
 use crate::memory::copy::{Streaming, prefetch, prefetch_edges, racy_copy};
-use crate::memory::device::{Accelerator, Moves};
 use crate::memory::faults::CheckedCopy;
 
 /// The kernel takes 1,024 iovecs, and the witness needs one.
@@ -112,13 +112,13 @@ impl Scatter {
 
     /// Fills it from the addresses `source` of the process `pid`. It is leased host memory.
     ///
-    /// A number can pass to another process at any time. So every call also reads `witness`, an
+    /// A number can pass to another process at any time. So every call also reads `cookie`, an
     /// address and what only the right process has there.
     pub(crate) fn copy_from_process(
         &self,
         pid: i32,
         source: &[libc::iovec],
-        witness: (u64, u128),
+        cookie: (u64, u128),
     ) -> io::Result<()> {
         assert!(!self.read_only);
         let (mut from, mut to) = (cursor(source), cursor(self.host_spans()));
@@ -133,7 +133,7 @@ impl Scatter {
             from.list(len, &mut far);
             let mut seen = 0u128;
             near.push(libc::iovec { iov_base: (&raw mut seen).cast(), iov_len: size_of::<u128>() });
-            far.push(libc::iovec { iov_base: witness.0 as *mut _, iov_len: size_of::<u128>() });
+            far.push(libc::iovec { iov_base: cookie.0 as *mut _, iov_len: size_of::<u128>() });
             // SAFETY: it writes only `near`: leased and writable spans, and `seen`.
             let copied = unsafe {
                 libc::process_vm_readv(
@@ -150,7 +150,7 @@ impl Scatter {
                 return Err(io::Error::last_os_error());
             } else if copied as usize != len + size_of::<u128>() || (len == 0 && left > 0) {
                 return Err(io::Error::from_raw_os_error(libc::EFAULT));
-            } else if seen != witness.1 {
+            } else if seen != cookie.1 {
                 return Err(io::Error::from_raw_os_error(libc::ESRCH));
             } else if left == 0 {
                 return Ok(());
@@ -169,13 +169,13 @@ enum Reach<'a> {
     Plain,
     /// Its pages may fault.
     Kernel,
-    Device(&'a Arc<Accelerator>),
+    Device(&'a Arc<OpenDevice>),
 }
 
 impl<'a> Reach<'a> {
     fn of(memory: &'a Memory) -> Self {
         let on_host = if memory.may_fault() { Self::Kernel } else { Self::Plain };
-        memory.accelerator().map_or(on_host, Self::Device)
+        memory.device().map_or(on_host, Self::Device)
     }
 }
 
@@ -190,7 +190,7 @@ unsafe fn copy_parts<'a>(
     mut sources: impl Iterator<Item = Part<'a>>,
     destinations: impl Iterator<Item = Part<'a>>,
 ) -> Result<()> {
-    let mut batches: Vec<(&Arc<Accelerator>, Moves)> = Vec::new();
+    let mut batches: Vec<(&Arc<OpenDevice>, CopyList)> = Vec::new();
     let mut checked = [false, true].map(CheckedCopy::new);
     let (mut source, mut from) = (Reach::Plain, cursor(&[]));
     for (destination, spans) in destinations {
@@ -210,7 +210,7 @@ unsafe fn copy_parts<'a>(
                 }
                 (Reach::Kernel, Reach::Device(_)) | (Reach::Device(_), Reach::Kernel) => {
                     let message = "a GPU's driver must not touch pages that may fault";
-                    return Err(Error::new(ErrorKind::Unsupported, message));
+                    return Err(Error::unsupported(message));
                 }
                 (_, Reach::Device(copier)) | (Reach::Device(copier), _) => copier,
                 _ => {
@@ -223,7 +223,7 @@ unsafe fn copy_parts<'a>(
             };
             let known = batches.iter().position(|(its, _)| Arc::ptr_eq(its, copier));
             let at = known.unwrap_or_else(|| {
-                batches.push((copier, Moves::default()));
+                batches.push((copier, CopyList::default()));
                 batches.len() - 1
             });
             let moves = &mut batches[at].1;
@@ -232,5 +232,5 @@ unsafe fn copy_parts<'a>(
     }
     checked.iter_mut().try_for_each(CheckedCopy::finish)?;
     // SAFETY: the caller vouches for the ranges.
-    batches.iter().try_for_each(|(copier, moves)| unsafe { copier.device.copy(moves) })
+    batches.iter().try_for_each(|(copier, moves)| unsafe { copier.driver.copy(moves) })
 }

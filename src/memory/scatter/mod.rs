@@ -5,9 +5,10 @@ mod between;
 
 use std::sync::Arc;
 
+use super::backing::Memory;
 use super::copy::{CACHE_LINE, Streaming, prefetch, prefetch_edges, racy_copy};
-use super::device::Accelerator;
-use super::{Memory, fits};
+use super::fits;
+use crate::device::OpenDevice;
 use crate::interner::Interner;
 use crate::limits;
 use crate::sync::{FirstClosed, Gate, Lease};
@@ -43,20 +44,26 @@ pub(crate) struct Scatter {
     /// Each run of spans in one memory: its first span, and the memory's number.
     parts: Vec<(usize, u32)>,
     /// That of the first device memory.
-    accelerator: Option<Arc<Accelerator>>,
+    device: Option<Arc<OpenDevice>>,
     /// The gates of the grants, or of the transfer, under which the memory is used.
     permits: Vec<Arc<Gate>>,
     leases: Vec<Lease>,
+    /// Keeps a staging buffer from being reused.
+    _buffer: Option<Arc<dyn Send + Sync>>,
 }
 
 // SAFETY: the pointers are into `memories`, which belong to no thread.
 unsafe impl Send for Scatter {}
 
 impl Scatter {
-    /// The first `len` bytes of a buffer that nobody can deregister, leased.
-    pub(crate) fn of_buffer(buffer: &Arc<Memory>, len: usize) -> Self {
-        let mut scatter = Self::default();
-        scatter.extend(buffer, std::iter::once((0, len as u64)));
+    /// The first `len` bytes of `memory`, leased. Nobody can deregister it, and `buffer` owns it.
+    pub(super) fn of_buffer(
+        memory: &Arc<Memory>,
+        len: usize,
+        buffer: Arc<dyn Send + Sync>,
+    ) -> Self {
+        let mut scatter = Self { _buffer: Some(buffer), ..Self::default() };
+        scatter.extend(memory, std::iter::once((0, len as u64)));
         assert!(scatter.enter());
         scatter
     }
@@ -70,7 +77,7 @@ impl Scatter {
         self.memories.clear();
         self.parts.clear();
         self.permits.clear();
-        (self.next, self.remaining, self.accelerator) = (0, 0, None);
+        (self.next, self.remaining, self.device, self._buffer) = (0, 0, None, None);
         (self.read_only, self.streamed, self.may_fault, self.may_stall) = Default::default();
     }
 
@@ -95,7 +102,7 @@ impl Scatter {
         let continues = self.parts.last().is_some_and(|&(_, last)| last == index);
         if !continues {
             self.parts.push((spans.len(), index));
-            self.accelerator = self.accelerator.take().or_else(|| memory.accelerator().cloned());
+            self.device = self.device.take().or_else(|| memory.device().cloned());
         }
         let mut end = spans
             .last()
@@ -130,18 +137,18 @@ impl Scatter {
     }
 
     /// `None` if it is all host memory.
-    pub(crate) fn accelerator(&self) -> Option<&Arc<Accelerator>> {
-        self.accelerator.as_ref()
+    pub(crate) fn device(&self) -> Option<&Arc<OpenDevice>> {
+        self.device.as_ref()
     }
 
     /// Whether its bytes must go through a plain buffer on their way to or from a channel.
     pub(crate) fn needs_staging(&self) -> bool {
-        self.accelerator.is_some() || self.may_fault
+        self.device.is_some() || self.may_fault
     }
 
     /// Whether a copy may wait for a device or a disk.
     pub(crate) fn may_block(&self) -> bool {
-        self.accelerator.is_some() || self.may_stall
+        self.device.is_some() || self.may_stall
     }
 
     /// Its spans in order, by memory. It is leased and unused.
@@ -158,7 +165,7 @@ impl Scatter {
         })
     }
 
-    fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
+    pub(crate) fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
         self.permits.iter().chain(self.memories.values().iter().map(|memory| memory.gate()))
     }
 
@@ -203,7 +210,7 @@ impl Scatter {
     }
 
     fn host_spans(&self) -> &[libc::iovec] {
-        assert!(self.remaining == 0 || (!self.leases.is_empty() && self.accelerator.is_none()));
+        assert!(self.remaining == 0 || (!self.leases.is_empty() && self.device.is_none()));
         &self.spans[self.next..]
     }
 

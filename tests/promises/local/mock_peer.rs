@@ -1,7 +1,6 @@
 //! A peer on this host that stops at chosen moments, or writes nonsense into the shared memory.
 
 use std::fs::File;
-use std::io::Write;
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -29,10 +28,10 @@ crate::scenarios![
     noise_in_the_shared_memory_reaches_nothing_else on Local,
 ];
 
-const LOAN: u8 = 6;
-const ORIGIN: u8 = 7;
+const PULL_OFFER: u8 = 6;
+const EXPORT: u8 = 7;
 const ON_ARRIVAL: u8 = 4;
-const LENT: u8 = 1;
+const PULLED: u8 = 1;
 const DECLINED: u8 = 2;
 const ATTACH: u64 = 1;
 const TAG: u64 = 5 * 256 + 3;
@@ -57,12 +56,12 @@ fn tagged(mut frame: Vec<u8>, tag: u64) -> Vec<u8> {
     frame
 }
 
-fn lent_write(pair: &Pair, origin: u128, offset: u64) -> Vec<u8> {
-    let write = flagged(raw::request(raw::WRITE, &raw::key(&pair.descriptor), 0, LEN), LENT);
-    [write, tagged(raw::request(LOAN, &origin.to_le_bytes(), offset, LEN), TAG)].concat()
+fn lent_write(pair: &Pair, export: u128, offset: u64) -> Vec<u8> {
+    let write = flagged(raw::request(raw::WRITE, &raw::key(&pair.descriptor), 0, LEN), PULLED);
+    [write, tagged(raw::request(PULL_OFFER, &export.to_le_bytes(), offset, LEN), TAG)].concat()
 }
 
-fn origin(number: u64, file: &File, len: u64) -> Vec<u8> {
+fn export(number: u64, file: &File, len: u64) -> Vec<u8> {
     let facts = file.metadata().unwrap();
     let fields = [
         ("descriptor", file.as_raw_fd().into()),
@@ -71,22 +70,17 @@ fn origin(number: u64, file: &File, len: u64) -> Vec<u8> {
         ("len", len.into()),
     ];
     let body = raw::message("File", fields);
-    [raw::header(ORIGIN, 0, 0, body.len() as u32, number), body].concat()
+    [raw::header(EXPORT, 0, 0, body.len() as u32, number), body].concat()
 }
 
 /// Gives the control stream, the lane's socket and the answer to `Join`.
 async fn join(pair: &Pair, file: &File) -> (TcpStream, UnixStream, Value) {
-    let transports = Value::Array(vec!["local".into()]);
-    let card = [
-        ("engine", raw::MOCK_ID[..].into()),
-        ("transports", transports),
-        ("lanes", 1.into()),
-        ("patience_ms", 60_000.into()),
-    ];
-    let (mut control, welcome) = raw::greet(pair.listener.local_addr(), raw::map(card));
+    let (control, welcome) = raw::greet(pair.listener.local_addr(), "local", &raw::one_lane());
+    let reply = raw::body_of(&welcome["capabilities"]["transports"][0]);
     let mut socket =
-        UnixStream::connect(ring::hatch_path(welcome["hatch"].as_slice().unwrap())).await.unwrap();
-    control.write_all(&raw::message("Tried", [("reached", true.into())])).unwrap();
+        UnixStream::connect(ring::local_socket_path(reply["socket"].as_slice().unwrap()))
+            .await
+            .unwrap();
     ring::read_message(&mut socket, true).await.unwrap();
     socket
         .write_all(&[raw::PREAMBLE, &raw::join(welcome["token"].clone())].concat())
@@ -102,7 +96,7 @@ impl Mock {
         let file = ring::memory_file(ring::FILE_BYTES, SealFlags::SHRINK);
         let _shown = MmapRaw::map_raw(&file).unwrap();
         file.write_all_at(&_shown.as_ptr().addr().to_ne_bytes(), ring::ADDRESS).unwrap();
-        file.write_all_at(&ATTACH.to_ne_bytes(), ring::WAYS).unwrap();
+        file.write_all_at(&ATTACH.to_ne_bytes(), ring::METHODS).unwrap();
         let (mut control, socket, _) = join(pair, &file).await;
         raw::expect(&mut control, "Ready");
         let (ring, lane) = Ring::start(socket, &file, 0);
@@ -118,12 +112,12 @@ impl Mock {
     /// Gives the status and the flags of the answer.
     async fn lend(&mut self, frames: &[u8], stands: bool) -> (u8, u8) {
         self.ring
-            .ours(ring::LOANS + 8 * (TAG % 256))
+            .ours(ring::OFFERS + 8 * (TAG % 256))
             .store(if stands { TAG << 1 } else { 0 }, SeqCst);
         self.lane.write_all(frames).await.unwrap();
         let done = self.bytes(64).await;
         assert_eq!(
-            (done[0], self.ring.ours(ring::LOANS + 8 * (TAG % 256)).load(SeqCst)),
+            (done[0], self.ring.ours(ring::OFFERS + 8 * (TAG % 256)).load(SeqCst)),
             (raw::DONE, 0)
         );
         (done[1], done[12])
@@ -133,13 +127,13 @@ impl Mock {
     async fn borrow(&mut self, descriptor: &Descriptor) -> (u64, u64) {
         self.lane.write_all(&raw::request(raw::READ, &raw::key(descriptor), 0, LEN)).await.unwrap();
         let frames = self.bytes(192).await;
-        assert_eq!([frames[0], frames[12], frames[64]], [raw::DATA, LENT, LOAN]);
+        assert_eq!([frames[0], frames[12], frames[64]], [raw::DATA, PULLED, PULL_OFFER]);
         let word = |at: usize| u64::from_le_bytes(frames[at..at + 8].try_into().unwrap());
         (word(64 + 16), word(128))
     }
 
     fn slot(&self, tag: u64) -> &AtomicU64 {
-        self.ring.theirs(ring::LOANS + 8 * (tag % 256))
+        self.ring.theirs(ring::OFFERS + 8 * (tag % 256))
     }
 
     fn await_cut_off(mut self) -> String {
@@ -209,7 +203,7 @@ async fn a_loan_that_cannot_be_pulled_is_declined(path: Path) {
         (&sealed, u64::MAX),
     ];
     for (file, len) in files {
-        let frames = [origin(1, file, len), lent_write(&pair, 1, 7)].concat();
+        let frames = [export(1, file, len), lent_write(&pair, 1, 7)].concat();
         assert_eq!(Mock::connect(&pair).await.lend(&frames, true).await, declined);
     }
     let mut mock = Mock::connect(&pair).await;
@@ -218,7 +212,7 @@ async fn a_loan_that_cannot_be_pulled_is_declined(path: Path) {
     }
     assert_holds(&pair.remote, &noise(2, LEN.into()));
     assert_eq!(
-        mock.lend(&[origin(1, &sealed, MIB), lent_write(&pair, 1, 7)].concat(), true).await,
+        mock.lend(&[export(1, &sealed, MIB), lent_write(&pair, 1, 7)].concat(), true).await,
         (0, 0)
     );
     assert_holds(&pair.remote, &noise(3, LEN.into()));
@@ -245,18 +239,18 @@ async fn a_ring_that_could_shrink_is_refused(path: Path) {
 
 async fn a_broken_peer_is_cut_off_alone(path: Path) {
     let (pair, file) = (path.pair(LEN.into()).await, ring::memory_file(MIB, SealFlags::SHRINK));
-    let (known, write) = (origin(1, &file, MIB), lent_write(&pair, 1, 0));
+    let (known, write) = (export(1, &file, MIB), lent_write(&pair, 1, 0));
     let cases = [
-        (write.clone(), "unknown origin"),
-        ([known.clone(), lent_write(&pair, 1, MIB - 1)].concat(), "outside its origin"),
+        (write.clone(), "unknown export"),
+        ([known.clone(), lent_write(&pair, 1, MIB - 1)].concat(), "outside its export"),
         (known.repeat(2), "repeated"),
-        ((1..5000).flat_map(|number| origin(number, &file, MIB)).collect(), "one too many"),
+        ((1..5000).flat_map(|number| export(number, &file, MIB)).collect(), "one too many"),
         (write[128..].to_vec(), "belongs to no frame"),
         (write[..128].repeat(2), "does not match"),
     ];
     for (frames, complaint) in cases {
         let mut mock = Mock::connect(&pair).await;
-        mock.ring.ours(ring::LOANS + 8 * (TAG % 256)).store(TAG << 1, SeqCst);
+        mock.ring.ours(ring::OFFERS + 8 * (TAG % 256)).store(TAG << 1, SeqCst);
         let _ = mock.lane.write_all(&frames).await;
         assert!(mock.await_cut_off().contains(complaint), "{complaint}");
     }
@@ -287,7 +281,7 @@ async fn noise_in_the_shared_memory_reaches_nothing_else(path: Path) {
         let mock = Mock::connect(&pair).await;
         mock.file.write_all_at(&frames, 8192).unwrap();
         for position in (0..=frames.len()).step_by(64) {
-            mock.ring.ours(ring::LOANS + 8 * (TAG % 256)).store(TAG << 1, SeqCst);
+            mock.ring.ours(ring::OFFERS + 8 * (TAG % 256)).store(TAG << 1, SeqCst);
             mock.ring.ours(ring::WRITTEN).store(position as u64, SeqCst);
             mock.ring.wake_peer();
             // The two sides' fields, or the frames that the engine is reading.

@@ -18,20 +18,23 @@ crate::scenarios![
 
 fn connect(address: SocketAddr) -> TcpStream {
     let gid = map([("value", [1u8; 16][..].into()), ("kind", "RoceV2".into())]);
-    let card = map([
-        ("engine", raw::MOCK_ID[..].into()),
-        ("transports", Value::Array(vec!["verbs".into()])),
-        ("lanes", 1.into()),
-        ("patience_ms", 60_000.into()),
-        ("nics", Value::Array(vec![map([("name", "mock".into()), ("gid", gid)])])),
-    ]);
-    let (mut control, _) = raw::greet(address, card);
+    let nics = Value::Array(vec![map([("name", "mock".into()), ("gid", gid)])]);
+    let (mut control, _) = raw::greet(address, "verbs", &nics);
     expect(&mut control, "Ready");
     control
 }
 
+fn path_message(to: &str, name: &str, fields: Value) -> Vec<u8> {
+    let body = raw::encode(&map([(to, map([(name, fields)]))]));
+    message("Path", [("transport", "verbs".into()), ("body", body.into())])
+}
+
+fn next_answer(control: &mut TcpStream) -> Value {
+    raw::body_of(&expect(control, "Path"))["ToInitiator"].clone()
+}
+
 fn to_target<const N: usize>(name: &str, fields: [(&str, Value); N]) -> Vec<u8> {
-    message("ToTarget", [(name, map(fields))])
+    path_message("ToTarget", name, map(fields))
 }
 
 fn resolve(hold: u64, key: &[u8]) -> Vec<u8> {
@@ -40,17 +43,17 @@ fn resolve(hold: u64, key: &[u8]) -> Vec<u8> {
 }
 
 fn borrow(hold: u64, frame: Vec<u8>) -> Vec<u8> {
-    to_target("Borrow", [("hold", hold.into()), ("frame", frame.into())])
+    to_target("ResolveSlice", [("hold", hold.into()), ("frame", frame.into())])
 }
 
 fn ask(control: &mut TcpStream, question: Vec<u8>) -> Value {
     control.write_all(&question).unwrap();
-    expect(control, "ToInitiator")
+    next_answer(control)
 }
 
 fn only_segment(answer: &Value) -> [u64; 2] {
     let [segment] =
-        answer["Keys"]["terms"]["Direct"]["map"]["segments"].as_array().unwrap().as_slice()
+        answer["Keys"]["reply"]["Direct"]["map"]["segments"].as_array().unwrap().as_slice()
     else {
         panic!()
     };
@@ -70,7 +73,7 @@ async fn keys_are_given_only_under_a_grant_and_recalled(path: Path) {
         [200, region.as_ptr() as u64 + 100]
     );
     grant.revoke().await.unwrap();
-    assert_eq!(expect(&mut mock, "ToInitiator")["Recall"]["hold"], 2.into());
+    assert_eq!(next_answer(&mut mock)["Recall"]["hold"], 2.into());
     assert_eq!(ask(&mut mock, resolve(3, &key))["Denied"]["fault"]["code"], 1.into());
 }
 
@@ -91,16 +94,12 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
     let pair = path.pair(4 * MIB).await;
     let key = raw::key(&pair.descriptor);
     let open = |pair: u64, nic: u8| {
-        let gid = map([("value", [0u8; 16][..].into()), ("kind", "RoceV2".into())]);
-        let numbers = ["lid", "mtu", "message_bytes", "number", "first_packet", "reads"]
-            .map(|name| (name.into(), 0.into()));
-        let from = [&[("gid".into(), gid), ("global".into(), true.into())][..], &numbers].concat();
-        to_target("Open", [("pair", pair.into()), ("nic", nic.into()), ("from", Value::Map(from))])
+        to_target("Open", [("pair", pair.into()), ("nic", nic.into()), ("from", vec![0u8].into())])
     };
     let loans = |count, len| {
         (0..count).flat_map(|hold| borrow(hold, raw::request(raw::READ, &key, 0, len))).collect()
     };
-    let keys = map([("hold", 1.into()), ("terms", map([("Borrowed", map([]))]))]);
+    let keys = map([("hold", 1.into()), ("reply", map([("PerSlice", map([]))]))]);
     let cases: [Vec<u8>; 10] = [
         open(1, 99),
         open(1, 0).repeat(2),
@@ -111,7 +110,7 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
         borrow(1, raw::request(raw::WRITE, &key, 0, 8)),
         loans(65, 1),
         loans(9, 4 << 20),
-        message("ToInitiator", [("Keys", keys)]),
+        path_message("ToInitiator", "Keys", keys),
     ];
     for (index, bytes) in cases.into_iter().enumerate() {
         let mut mock = connect(pair.listener.local_addr());

@@ -153,14 +153,14 @@ fn count_socket(state: &watch::Sender<State>) -> usize {
     socket
 }
 
-/// Makes a `Welcome` name a hatch of ours.
-fn divert_hatch(state: &Arc<watch::Sender<State>>, bytes: &mut [u8]) {
-    const KEY: &[u8] = b"\xa5hatch\xc4\x10";
+/// Makes a `Welcome` name a Unix socket of ours.
+fn divert_local_socket(state: &Arc<watch::Sender<State>>, bytes: &mut [u8]) {
+    const KEY: &[u8] = b"\xa6socket\xc4\x10";
     let Some(at) = bytes.windows(KEY.len()).position(|window| window == KEY) else { return };
     let name = &mut bytes[at + KEY.len()..][..16];
-    let (real, state) = (ring::hatch_path(name), Arc::clone(state));
+    let (real, state) = (ring::local_socket_path(name), Arc::clone(state));
     name[0] ^= 1;
-    let listener = UnixListener::bind(ring::hatch_path(name)).unwrap();
+    let listener = UnixListener::bind(ring::local_socket_path(name)).unwrap();
     tokio::spawn(async move {
         // The dialler's trial comes first, and is not counted.
         for is_lane in (0..).map(|knock| knock > 0) {
@@ -215,7 +215,7 @@ async fn relay(
         let (queue, mut chunk, mut carried) = (queue, vec![0; 64 << 10], 0);
         while let Ok(len @ 1..) = from.read(&mut chunk).await {
             if carried < 1024 {
-                divert_hatch(&state, &mut chunk[..len]);
+                divert_local_socket(&state, &mut chunk[..len]);
             }
             state.send_modify(|state| {
                 *state.held.entry(flow).or_default() += len as u64;

@@ -1,4 +1,4 @@
-//! A mock peer that speaks version 2 of the protocol from `docs/protocol.md`, sharing no code with
+//! A mock peer that speaks version 3 of the protocol from `docs/protocol.md`, sharing no code with
 //! the engine. So it also fails if the format changes.
 
 use std::io::{Read, Write};
@@ -7,7 +7,7 @@ use std::net::{SocketAddr, TcpStream};
 use rmpv::Value;
 use towline::Descriptor;
 
-pub const PREAMBLE: &[u8] = b"TOWLINE\x02";
+pub const PREAMBLE: &[u8] = b"TOWLINE\x03";
 pub const WRITE: u8 = 1;
 pub const READ: u8 = 2;
 pub const DATA: u8 = 3;
@@ -18,9 +18,19 @@ pub fn map<const N: usize>(fields: [(&str, Value); N]) -> Value {
     Value::Map(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
 }
 
+pub fn encode(value: &Value) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    rmpv::encode::write_value(&mut bytes, value).unwrap();
+    bytes
+}
+
+/// Reads the opaque `body` of an offer or of a path's message.
+pub fn body_of(fields: &Value) -> Value {
+    rmpv::decode::read_value(&mut fields["body"].as_slice().unwrap()).unwrap()
+}
+
 pub fn message<const N: usize>(name: &str, fields: [(&str, Value); N]) -> Vec<u8> {
-    let mut body = Vec::new();
-    rmpv::encode::write_value(&mut body, &map([(name, map(fields))])).unwrap();
+    let body = encode(&map([(name, map(fields))]));
     [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat()
 }
 
@@ -97,21 +107,47 @@ fn open(address: SocketAddr, greeting: Vec<u8>) -> TcpStream {
     stream
 }
 
-/// Opens a control stream, and gives the fields of its `Welcome`.
-pub fn greet(address: SocketAddr, card: Value) -> (TcpStream, Value) {
-    let hello =
-        [("card", card), ("session", fastrand::u64(..).into()), ("nonce", [0u8; 16][..].into())];
-    let mut control = open(address, message("Hello", hello));
+pub fn hello(capabilities: Value, session: u64, nonce: &[u8], proof: Value) -> Vec<u8> {
+    message(
+        "Hello",
+        [
+            ("capabilities", capabilities),
+            ("session", session.into()),
+            ("nonce", nonce.into()),
+            ("proof", proof),
+            ("share", "Never".into()),
+            ("tag", "".into()),
+            ("data", Vec::<u8>::new().into()),
+        ],
+    )
+}
+
+pub fn chosen(transport: &str) -> Vec<u8> {
+    message("Chosen", [("transports", Value::Array(vec![transport.into()]))])
+}
+
+/// Opens a control stream for one transport, and gives the fields of its `Welcome`.
+pub fn greet(address: SocketAddr, transport: &str, offer: &Value) -> (TcpStream, Value) {
+    let mut control = open(
+        address,
+        hello(capabilities(transport, offer), fastrand::u64(..), &[0; 16], Value::Nil),
+    );
     let welcome = expect(&mut control, "Welcome");
+    control.write_all(&chosen(transport)).unwrap();
     (control, welcome)
 }
 
-pub fn card() -> Value {
+pub fn one_lane() -> Value {
+    map([("lanes", 1.into())])
+}
+
+pub fn capabilities(transport: &str, offer: &Value) -> Value {
+    let offers = ["carrier pigeon", transport]
+        .map(|name| map([("name", name.into()), ("body", encode(offer).into())]));
     map([
         ("engine", MOCK_ID[..].into()),
-        ("transports", Value::Array(vec!["carrier pigeon".into(), "tcp".into()])),
-        ("lanes", 1.into()),
-        ("patience_ms", 60_000.into()),
+        ("transports", Value::Array(offers.into())),
+        ("peer_timeout_ms", 60_000.into()),
         ("from_a_later_release", true.into()),
     ])
 }
@@ -130,7 +166,7 @@ pub fn join(token: Value) -> Vec<u8> {
 
 impl Mock {
     pub fn connect(address: SocketAddr) -> Self {
-        let (mut control, welcome) = greet(address, card());
+        let (mut control, welcome) = greet(address, "tcp", &one_lane());
         let mut lane = open(address, join(welcome["token"].clone()));
         expect(&mut lane, "Joined");
         expect(&mut control, "Ready");

@@ -21,10 +21,10 @@ pub const FILE_BYTES: u64 = 2 * (SIDE + CAPACITY);
 pub const WRITTEN: u64 = 0;
 pub const TAKEN: u64 = 128;
 pub const ADDRESS: u64 = 256;
-pub const WAYS: u64 = 264;
-pub const LOANS: u64 = 512;
+pub const METHODS: u64 = 264;
+pub const OFFERS: u64 = 512;
 
-pub fn hatch_path(name: &[u8]) -> String {
+pub fn local_socket_path(name: &[u8]) -> String {
     format!("\0towline-{:032x}", u128::from_be_bytes(name.try_into().unwrap()))
 }
 

@@ -1,0 +1,166 @@
+//! One listening socket: accepts, and starts a handshake for each socket that comes.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use crate::actors::context::EngineContext;
+use crate::actors::handle::ListenerHandle;
+use crate::actors::handshake::answer;
+use crate::actors::messages::AcceptRequest;
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::address::{Address, unmapped};
+use crate::net::handshake::{in_time, write_now};
+use crate::runtime::task;
+use crate::wire::handshake::Answer;
+use crate::{id, limits};
+
+const BACKLOG: u32 = 4096;
+fn listen_at(config: &Config, address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
+    let socket = crate::net::socket::configured(config, address)?;
+    // Lets a restarted engine have its port at once. It does not let two engines share one.
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    let listener = socket.listen(BACKLOG)?;
+    listener.local_addr().map(|bound| (listener, bound))
+}
+
+fn is_taken<T>(result: &io::Result<T>) -> bool {
+    result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
+}
+
+async fn bind(config: &Config, address: &Address) -> Result<(TcpListener, SocketAddr)> {
+    let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
+    for candidate in address.resolve(config).await? {
+        let range = config.port_range.clone().filter(|_| candidate.port() == 0);
+        let mut ports: Vec<u16> = range.clone().map_or(vec![candidate.port()], Vec::from_iter);
+        // Engines that start together then do not all try the same port first.
+        let first = id::random()? as usize % ports.len();
+        ports.rotate_left(first);
+        for port in ports {
+            let mut at = candidate;
+            at.set_port(port);
+            result = listen_at(config, at);
+            if !is_taken(&result) {
+                break;
+            }
+        }
+        if let Some(range) = range.filter(|_| is_taken(&result)) {
+            let message = format!(
+                "cannot listen on {address}: every port of TOWLINE_PORT_RANGE ({}-{}) is taken",
+                range.start(),
+                range.end()
+            );
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        } else if result.is_ok() || is_taken(&result) {
+            break;
+        }
+    }
+    result.map_err(|error| Error::io(format_args!("cannot listen on {address}"), &error))
+}
+
+/// Closing alone would leave the port open for as long as any forked child lives.
+struct ShutDownOnDrop(TcpListener);
+
+impl Drop for ShutDownOnDrop {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
+    }
+}
+
+pub(super) async fn run(
+    context: Arc<EngineContext>,
+    address: Address,
+    screened: bool,
+    stop: CancellationToken,
+    reply: oneshot::Sender<Result<Arc<ListenerHandle>>>,
+) {
+    let stopped = CancellationToken::new();
+    // Declared before the socket, so that it fires only once the port is free.
+    let _stopped = stopped.clone().drop_guard();
+    let (socket, address) = match bind(&context.env.config, &address).await {
+        Ok((socket, address)) => (ShutDownOnDrop(socket), address),
+        Err(error) => return drop(reply.send(Err(error))),
+    };
+    let is_open = context.env.secret.is_none()
+        && !context.allow_list.is_set()
+        && !unmapped(address).ip().is_loopback();
+    if is_open && !context.has_warned.swap(true, Ordering::Relaxed) {
+        tracing::warn!(
+            "listening on {address} with neither TOWLINE_SECRET nor TOWLINE_ALLOW: whoever can reach it may connect"
+        );
+    }
+    let listening =
+        ListenerHandle::new(address, context.env.config.clone(), screened, [stop.clone(), stopped]);
+    tracing::info!(%address, "listening");
+    if reply.send(Ok(Arc::clone(&listening))).is_ok() {
+        stop.run_until_cancelled(accept_all(context, &socket.0, listening)).await;
+    }
+}
+
+async fn accept_all(
+    context: Arc<EngineContext>,
+    socket: &TcpListener,
+    listening: Arc<ListenerHandle>,
+) {
+    let mut warned = false;
+    loop {
+        let (stream, from) = match socket.accept().await {
+            Ok((stream, from)) => (stream, unmapped(from)),
+            Err(error) => {
+                if !std::mem::replace(&mut warned, true) {
+                    tracing::warn!(%error, "cannot accept; further failures are not logged");
+                }
+                tokio::time::sleep(limits::ACCEPT_PAUSE).await;
+                continue;
+            }
+        };
+        // Anyone who can reach the port can cause a failure here, so it must not fill the log.
+        if let Err(error) = context.allow_list.check_address(from.ip()) {
+            tracing::debug!(%error, "turned away");
+            let _ = write_now(&stream, true, &Answer::refusal(&error));
+            continue;
+        }
+        // Taken only now, so that an idle listener holds none.
+        let half_open = loop {
+            match tokio::time::timeout(
+                limits::ACCEPT_PAUSE,
+                Arc::clone(&context.handshakes).acquire_owned(),
+            )
+            .await
+            {
+                Ok(Ok(permit)) => break permit,
+                _ => context.crowded.notify_waiters(),
+            }
+        };
+        let runtime = &context.env.runtime;
+        let (context, listener) = (context.clone(), listening.clone());
+        let handshake = async move {
+            match in_time(
+                &context.env.config,
+                answer(&context, &listener, (stream, from), half_open),
+            )
+            .await
+            {
+                Ok(Some(admitted)) => {
+                    let adopt =
+                        AcceptRequest::Adopt { admitted: Box::new(admitted), from, listener };
+                    let _ = context.parent.send_async(adopt).await;
+                }
+                Ok(None) => {}
+                Err(error) => tracing::debug!(%error, "handshake failed"),
+            }
+        };
+        task::spawn(
+            runtime,
+            &format!("handshake {from}"),
+            listening.stop.clone().run_until_cancelled_owned(handshake),
+        );
+    }
+}

@@ -1,0 +1,207 @@
+//! The accept actor: the parent of every listener and connection, and the session cache.
+//!
+//! An engine has one, on a thread of its own. It takes `AcceptRequest`s one at a time, and never waits for
+//! a peer: dials and handshakes are tasks of their own.
+
+mod listener;
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Weak};
+
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::sync::OwnedSemaphorePermit;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::connection::{
+    LinkOrigin, {self},
+};
+use super::context::EngineContext;
+use super::handle::{Closer, ConnectionHandle, Dial, ListenerHandle};
+use super::messages::{AcceptRequest, Admitted};
+use crate::error::{Error, Result};
+use crate::limits;
+use crate::net::address::Address;
+use crate::protocol::Protocol;
+use crate::runtime::task;
+use crate::wire::handshake::check_lengths;
+
+struct ChildConnection {
+    /// Those under which it may be in the cache.
+    addresses: Vec<Address>,
+    handle: Weak<ConnectionHandle>,
+    closer: Closer,
+    listener: Option<Arc<ListenerHandle>>,
+    _permit: OwnedSemaphorePermit,
+}
+
+pub(super) struct Accept {
+    context: Arc<EngineContext>,
+    /// By serial number, so that an old connection's end can never evict its successor.
+    children: HashMap<u64, ChildConnection>,
+    cache: HashMap<Address, u64>,
+    exits: FuturesUnordered<BoxFuture<'static, u64>>,
+    next_serial: u64,
+    listeners: TaskTracker,
+    /// Gives each address a session number that only its peer learns.
+    sessions: RandomState,
+}
+
+impl Accept {
+    pub(super) fn new(context: EngineContext) -> Self {
+        let (children, cache, exits, next_serial, listeners, sessions) = Default::default();
+        Self {
+            context: Arc::new(context),
+            children,
+            cache,
+            exits,
+            next_serial,
+            listeners,
+            sessions,
+        }
+    }
+
+    pub(super) async fn run(
+        mut self,
+        requests: flume::Receiver<AcceptRequest>,
+        stop: CancellationToken,
+    ) {
+        loop {
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => break,
+                Some(serial) = self.exits.next() => self.forget(serial),
+                Ok(request) = requests.recv_async() => self.handle(request, &stop).await,
+            }
+        }
+        self.children.values().for_each(|child| child.closer.close(Error::engine_stopped()));
+        while let Some(serial) = self.exits.next().await {
+            self.forget(serial);
+        }
+        self.context.inbox.close();
+    }
+
+    async fn handle(&mut self, request: AcceptRequest, stop: &CancellationToken) {
+        match request {
+            AcceptRequest::Session { address, reply } => {
+                drop(reply.send(self.session(address).await))
+            }
+            AcceptRequest::Connect { address, tag, data, reply } => {
+                drop(reply.send(self.dial(address, tag, data, false).await))
+            }
+            AcceptRequest::Listen { reply, .. } if self.listeners.len() >= limits::LISTENERS => {
+                let message = format!("an engine has at most {} listeners", limits::LISTENERS);
+                let _ = reply.send(Err(Error::over_limit(message)));
+            }
+            AcceptRequest::Listen { address, screened, reply } => {
+                let (name, context) = (format!("listener {address}"), Arc::clone(&self.context));
+                let listener = listener::run(context, address, screened, stop.child_token(), reply);
+                task::spawn(
+                    &self.context.env.runtime,
+                    &name,
+                    self.listeners.track_future(listener),
+                );
+            }
+            AcceptRequest::Adopt { admitted, from, listener } => {
+                let Admitted { link, permit, reply } = *admitted;
+                let handle = self
+                    .start(from.to_string(), LinkOrigin::Accepted(Box::new(link)), permit)
+                    .await;
+                match reply {
+                    Some(reply) => drop(reply.send(handle)),
+                    None => {
+                        listener.add(&handle);
+                        self.children
+                            .entry(handle.serial)
+                            .and_modify(|child| child.listener = Some(listener));
+                    }
+                }
+            }
+            AcceptRequest::Alias { address, serial } => self.remember(address, serial),
+        }
+    }
+
+    /// Callers share the actor, and so they share its dial.
+    async fn session(&mut self, address: Address) -> Result<Arc<ConnectionHandle>> {
+        let cached =
+            self.cache.get(&address).and_then(|serial| self.children[serial].handle.upgrade());
+        if let Some(handle) = cached.filter(|handle| handle.shared.end.get().is_none()) {
+            return Ok(handle);
+        }
+        let handle = self.dial(address.clone(), None, Vec::new(), true).await?;
+        self.remember(address, handle.serial);
+        Ok(handle)
+    }
+
+    fn remember(&mut self, address: Address, serial: u64) {
+        if let Some(child) = self.children.get_mut(&serial) {
+            child.addresses.push(address.clone());
+            self.cache.insert(address, serial);
+        }
+    }
+
+    async fn dial(
+        &mut self,
+        address: Address,
+        tag: Option<String>,
+        data: Vec<u8>,
+        cached: bool,
+    ) -> Result<Arc<ConnectionHandle>> {
+        let (peer, tag) =
+            (address.to_string(), tag.unwrap_or_else(|| self.context.env.config.tag.clone()));
+        let permit = check_lengths(&tag, &data).and_then(|()| self.context.admit());
+        let permit = permit.map_err(|error| error.with_peer(&peer.as_str().into()))?;
+        // The cache's connections to one address succeed each other. Any other stands alone.
+        let session = self.sessions.hash_one((&address, (!cached).then_some(self.next_serial)));
+        let dial = Arc::new(Dial { address, session, tag, data });
+        Ok(self.start(peer, LinkOrigin::Dialled { dial, shares: cached }, permit).await)
+    }
+
+    async fn start(
+        &mut self,
+        peer: String,
+        mut origin: LinkOrigin,
+        _permit: OwnedSemaphorePermit,
+    ) -> Arc<ConnectionHandle> {
+        let (serial, name) = (self.next_serial, format!("connection {peer}"));
+        self.next_serial += 1;
+        let env = &self.context.env;
+        let protocol = Protocol::new(Arc::clone(&env.grants), &env.config);
+        let (handle, end) = ConnectionHandle::new(peer, serial, &self.context.inbox, protocol);
+        match &mut origin {
+            LinkOrigin::Accepted(link) => link.introduce(&handle),
+            LinkOrigin::Dialled { dial, .. } => _ = handle.adopt_dial(dial),
+        }
+        let closer = handle.closer();
+        self.exits.push(closer.exited().map(move |()| serial).boxed());
+        let child = ChildConnection {
+            addresses: Vec::new(),
+            handle: Arc::downgrade(&handle),
+            closer,
+            listener: None,
+            _permit,
+        };
+        self.children.insert(serial, child);
+
+        let (context, own, worker) =
+            (Arc::clone(&self.context), Arc::clone(&handle), env.workers.pick());
+        let actor = move |driver| connection::run(context, driver, worker, own, end, origin);
+        env.workers.spawn(worker, name, actor).await;
+        handle
+    }
+
+    fn forget(&mut self, serial: u64) {
+        let Some(child) = self.children.remove(&serial) else { return };
+        for address in child.addresses {
+            if self.cache.get(&address) == Some(&serial) {
+                self.cache.remove(&address);
+            }
+        }
+        if let Some(listener) = child.listener {
+            listener.remove(serial);
+        }
+    }
+}

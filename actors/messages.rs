@@ -1,0 +1,81 @@
+//! What the accept actor is asked, and the links that handshakes hand over. A connection actor's commands
+//! are in `handle`.
+
+use std::mem::take;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use super::handle::{ConnectionHandle, ConnectionState, ListenerHandle, PeerData};
+use super::registry::LinkEntry;
+use crate::config::Transport;
+use crate::error::Result;
+use crate::id::EngineId;
+use crate::net::address::Address;
+use crate::net::allow_list::AllowPermit;
+use crate::net::join::JoinToken;
+use crate::transport::OpenPath;
+
+pub(crate) type ReplyTo<T> = oneshot::Sender<Result<Arc<T>>>;
+
+pub(crate) enum AcceptRequest {
+    Session {
+        address: Address,
+        reply: ReplyTo<ConnectionHandle>,
+    },
+    /// Without a tag it uses the engine's.
+    Connect {
+        address: Address,
+        tag: Option<String>,
+        data: Vec<u8>,
+        reply: ReplyTo<ConnectionHandle>,
+    },
+    Listen {
+        address: Address,
+        screened: bool,
+        reply: ReplyTo<ListenerHandle>,
+    },
+    /// A peer has passed a listener's handshake.
+    Adopt {
+        admitted: Box<Admitted>,
+        from: SocketAddr,
+        listener: Arc<ListenerHandle>,
+    },
+    /// An accepted connection has become the session for this address.
+    Alias {
+        address: Address,
+        serial: u64,
+    },
+}
+
+pub(crate) struct Admitted {
+    pub(super) link: Established,
+    pub(super) permit: OwnedSemaphorePermit,
+    /// Who waits for the connection, if the listening program accepted it.
+    pub(super) reply: Option<oneshot::Sender<Arc<ConnectionHandle>>>,
+}
+
+/// A link whose handshake has ended, and whose sockets belong to no runtime yet.
+pub(super) struct Established {
+    pub(super) peer: EngineId,
+    /// How long the peer puts up with silence.
+    pub(super) peer_timeout: Duration,
+    pub(super) peer_data: PeerData,
+    pub(super) control: std::net::TcpStream,
+    /// Best first, and at least one.
+    pub(super) paths: Vec<(Transport, OpenPath)>,
+    /// What a link that we accepted holds for as long as it lasts.
+    pub(super) admission: Option<(AllowPermit, JoinToken)>,
+    pub(super) entry: LinkEntry,
+}
+
+impl Established {
+    /// Tells the connection's callers who is at the other end.
+    pub(super) fn introduce(&mut self, handle: &ConnectionHandle) {
+        *handle.peer_data.lock() = take(&mut self.peer_data);
+        handle.shared.counters.lock().link = Some((self.peer, self.paths[0].0));
+        handle.enter(ConnectionState::Connected);
+    }
+}

@@ -1,0 +1,106 @@
+//! What a dialler says of itself, and a listener's decision on it.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use super::connection::Connection;
+use crate::actors::{Decision, PendingRequest};
+use crate::error::{Error, Result};
+use crate::id::EngineId;
+use crate::wire::handshake::check_lengths;
+
+/// What [`Engine::connect`](crate::Engine::connect) tells the listener, again at each reconnection.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct ConnectOptions {
+    pub(crate) tag: Option<String>,
+    pub(crate) data: Vec<u8>,
+}
+
+impl ConnectOptions {
+    /// The engine's own tag, and no data.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Up to 256 bytes that the listener's allow-list may ask for, in place of `TOWLINE_TAG`.
+    pub fn tag(self, tag: impl Into<String>) -> Self {
+        Self { tag: Some(tag.into()), ..self }
+    }
+
+    /// Up to 64 KiB for the listening program. It is not encrypted.
+    pub fn private_data(self, data: impl AsRef<[u8]>) -> Self {
+        Self { data: data.as_ref().to_vec(), ..self }
+    }
+}
+
+impl fmt::Debug for ConnectOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConnectOptions")
+            .field("tag", &self.tag)
+            .field("bytes", &self.data.len())
+            .finish()
+    }
+}
+
+/// A peer that has passed the allow-list and proved the secret, and waits for a decision.
+///
+/// It waits as long as both ends' `TOWLINE_CONNECT_TIMEOUT` allow. Dropping this rejects it.
+#[must_use = "dropping a request rejects it"]
+pub struct ConnectRequest(pub(crate) PendingRequest);
+
+impl ConnectRequest {
+    /// Where it comes from.
+    pub fn address(&self) -> SocketAddr {
+        self.0.from
+    }
+
+    /// Its engine.
+    pub fn peer_id(&self) -> EngineId {
+        self.0.peer
+    }
+
+    /// Exactly as the peer gave it, so escape it before printing it.
+    pub fn tag(&self) -> &str {
+        &self.0.tag
+    }
+
+    /// What the peer attached.
+    pub fn private_data(&self) -> &[u8] {
+        &self.0.data
+    }
+
+    /// Lets the peer in, and gives it up to 64 KiB of `private_data`. More than that rejects it.
+    ///
+    /// It begins at the call. The future fails if the peer has given up meanwhile.
+    pub fn accept(
+        self,
+        private_data: &[u8],
+    ) -> impl Future<Output = Result<Connection>> + Send + use<> {
+        let (data, (reply, connection)) = (private_data.to_vec(), tokio::sync::oneshot::channel());
+        let checked = check_lengths("", &data);
+        if checked.is_ok() {
+            let _ = self.0.decision.send(Decision::Accept { data, reply });
+        }
+        let gone = Error::connection_lost("the peer gave up before its connection was made");
+        let gone = gone.with_peer(&self.0.from.to_string().into());
+        async move {
+            checked?;
+            connection.await.map(Connection::new).map_err(|_| gone)
+        }
+    }
+
+    /// Turns the peer away. It gets [`Rejected`](ErrorKind::Rejected), with about 500 bytes of `reason`.
+    pub fn reject(self, reason: &str) {
+        let _ = self.0.decision.send(Decision::Reject(reason.into()));
+    }
+}
+
+impl fmt::Debug for ConnectRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConnectRequest")
+            .field("address", &self.address())
+            .field("tag", &self.tag())
+            .finish()
+    }
+}

@@ -1,0 +1,133 @@
+//! The calls that take a program's own memory and GPU events, and so rest on its promises.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use super::Engine;
+use crate::api::gpu_event::GpuEvent;
+use crate::api::region::Region;
+use crate::device::Devices;
+use crate::error::Result;
+use crate::memory::Memory;
+
+impl Engine {
+    /// Registers `len` bytes of the caller's memory, on the host or on a GPU, without copying them.
+    ///
+    /// The engine keeps `owner` until it can no longer touch the memory, and then drops it, on any
+    /// thread. Ranges may overlap other regions. For RDMA it is pinned as in [`alloc`](Self::alloc).
+    ///
+    /// A range that is not mapped is an error. So is one that is mapped read-only, with
+    /// [`AccessDenied`](ErrorKind::AccessDenied). A mapped file may be truncated later, or its file
+    /// system may fill up. A copy that meets such a page fails with [`Io`](ErrorKind::Io).
+    ///
+    /// # Safety
+    ///
+    /// - The bytes must be initialised, and stay valid until `owner` is dropped. Moving `owner`
+    ///   must not move them.
+    /// - No Rust reference to any of them may be live while a transfer, a grant or
+    ///   [`Region::copy_in`] can write them, and no `&mut` while one can read them.
+    pub unsafe fn lend(
+        &self,
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.lend_as(Some(&self.devices), start, len, true, Box::new(owner)) }
+    }
+
+    /// Like [`lend`](Self::lend), for memory that the engine must never write.
+    ///
+    /// # Safety
+    ///
+    /// As for `lend`.
+    pub unsafe fn lend_read_only(
+        &self,
+        start: *const u8,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.lend_as(Some(&self.devices), start.cast_mut(), len, false, Box::new(owner)) }
+    }
+
+    /// Like [`lend`](Self::lend), for host memory only: no GPU driver is asked about the address.
+    ///
+    /// # Safety
+    ///
+    /// As for `lend`.
+    pub unsafe fn lend_host(
+        &self,
+        start: *mut u8,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.lend_as(None, start, len, true, Box::new(owner)) }
+    }
+
+    /// Like [`lend_host`](Self::lend_host), for memory that the engine must never write.
+    ///
+    /// # Safety
+    ///
+    /// As for [`lend`](Self::lend).
+    pub unsafe fn lend_host_read_only(
+        &self,
+        start: *const u8,
+        len: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Region> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.lend_as(None, start.cast_mut(), len, false, Box::new(owner)) }
+    }
+
+    unsafe fn lend_as(
+        &self,
+        probed: Option<&Devices>,
+        start: *mut u8,
+        len: usize,
+        writable: bool,
+        owner: Box<dyn Any + Send>,
+    ) -> Result<Region> {
+        // SAFETY: the callers above promise what `lent` requires.
+        let memory = unsafe {
+            Memory::lent(&self.grants.allocator, probed, (start, len as u64), writable, owner)
+        };
+        self.register(memory?)
+    }
+
+    /// Marks the present end of `stream`, which is a `CUstream` or `cudaStream_t` of that GPU.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be null, for the default stream, or a live stream of the GPU's primary context.
+    pub unsafe fn record_gpu_event(&self, gpu: u32, stream: *mut c_void) -> Result<GpuEvent> {
+        let devices = &self.devices;
+        // SAFETY: the caller's promise is the same.
+        let marker = unsafe { Arc::clone(&devices.open(gpu)?.driver).record(stream) }?;
+        devices.events.watch(marker).map(GpuEvent)
+    }
+
+    /// Takes a `CUevent` or `cudaEvent_t` that the caller has recorded on a stream of that GPU.
+    ///
+    /// The engine keeps `owner` while it may look at the event, and then drops it, on any thread.
+    ///
+    /// # Safety
+    ///
+    /// `event` must stay valid until `owner` is dropped.
+    pub unsafe fn lend_gpu_event(
+        &self,
+        gpu: u32,
+        event: *mut c_void,
+        owner: impl Send + 'static,
+    ) -> Result<GpuEvent> {
+        let devices = &self.devices;
+        let device = Arc::clone(&devices.open(gpu)?.driver);
+        // SAFETY: the caller's promise is the same.
+        let marker = unsafe { device.adopt(event, Box::new(owner)) }?;
+        devices.events.watch(marker).map(GpuEvent)
+    }
+}

@@ -1,0 +1,79 @@
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::connect::ConnectRequest;
+use super::connection::Connection;
+use crate::actors::ListenerHandle;
+use crate::error::{Error, Result};
+use crate::net::interface::Interface;
+
+/// A handle to a listening socket. The engine goes on listening when it is dropped.
+#[derive(Clone)]
+pub struct Listener(Arc<ListenerHandle>);
+
+impl Listener {
+    pub(crate) fn new(listening: Arc<ListenerHandle>) -> Self {
+        Self(listening)
+    }
+
+    pub(crate) fn is_screened(&self) -> bool {
+        self.0.screen().is_some()
+    }
+
+    /// The address that it is bound to, with the real port.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.address
+    }
+
+    /// An address to give to peers. If it listens on every interface, that is on the best of
+    /// [`Interface::chosen`].
+    pub fn advertised_addr(&self) -> Result<SocketAddr> {
+        let bound = self.local_addr();
+        if !bound.ip().is_unspecified() {
+            return Ok(bound);
+        }
+        let mut addresses = Interface::chosen(&self.0.config)?
+            .into_iter()
+            .flat_map(|interface| interface.addresses);
+        let best = addresses.find(|(address, _)| bound.is_ipv6() || address.is_ipv4());
+        best.map(|(address, _)| SocketAddr::new(address, bound.port())).ok_or_else(|| {
+            Error::invalid(
+                "no interface that is up matches TOWLINE_INTERFACES and TOWLINE_ADDRESS_FAMILIES",
+            )
+        })
+    }
+
+    /// The next peer that waits for a decision, at a listener from
+    /// [`listen_screened`](crate::Engine::listen_screened). Several may be decided at once.
+    ///
+    /// Cancel-safe.
+    pub async fn next_request(&self) -> Result<ConnectRequest> {
+        self.0.next_request().await.map(ConnectRequest)
+    }
+
+    /// The next live connection that a peer made here, or [`Closed`](crate::ErrorKind::Closed) once
+    /// the listener has stopped.
+    ///
+    /// Peers are served whether or not this is called. Call it to start transfers towards them.
+    ///
+    /// Cancel-safe.
+    pub async fn accept(&self) -> Result<Connection> {
+        self.0.accept().await.map(Connection::new)
+    }
+
+    /// Stops listening. Live connections go on, but end if they lose a lane. It begins at the call, and the port is free when
+    /// the future ends.
+    ///
+    /// Cancel-safe: call it again to wait again.
+    pub fn stop(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.0.stop.cancel();
+        self.0.stopped.clone().cancelled_owned()
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.local_addr()).finish()
+    }
+}

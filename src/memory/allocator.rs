@@ -1,0 +1,57 @@
+//! What all of one engine's memory shares: the engine's id, recycled block lists, and the two threads
+//! that let go of memory so that no I/O thread and no caller's executor has to.
+
+use std::sync::Arc;
+
+use super::places::SpareLists;
+use crate::error::Result;
+use crate::id::EngineId;
+use crate::limits;
+use crate::runtime::{BackgroundThread, KeepAlive};
+
+pub(crate) struct Allocator {
+    pub(crate) engine: EngineId,
+    /// A batch knows its engine only through its regions, so it finds these here.
+    pub(super) spare_lists: Arc<SpareLists>,
+    /// Unpins and unmaps. It runs none of the program's code, so anyone may wait for it.
+    own: BackgroundThread,
+    /// Runs the program's destructors, which may take any lock. Only `deregister` waits for it.
+    foreign: BackgroundThread,
+}
+
+impl Allocator {
+    pub(crate) fn new(engine: EngineId) -> Arc<Self> {
+        let [own, foreign] = ["towline-release", "towline-owners"].map(BackgroundThread::new);
+        Arc::new(Self { engine, spare_lists: Arc::default(), own, foreign })
+    }
+
+    pub(crate) fn keep(&self) -> Result<[KeepAlive; 2]> {
+        Ok([self.own.keep()?, self.foreign.keep()?])
+    }
+
+    /// Runs `work` on the first thread, and then drops what it gives on the second.
+    pub(super) fn release<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Option<T> + Send + 'static,
+    ) {
+        if self.foreign.is_this_thread() {
+            // A destructor may wait for this, and would then be waiting for itself.
+            return drop(work());
+        }
+        let foreign = self.foreign.clone();
+        self.own.run(move || work().into_iter().for_each(|owner| foreign.run(move || drop(owner))));
+    }
+
+    pub(super) fn drop_foreign(&self, owner: impl Send + 'static) {
+        self.foreign.run(move || drop(owner));
+    }
+
+    pub(super) fn is_behind(&self) -> bool {
+        self.own.backlog() >= limits::RELEASE_BACKLOG
+    }
+
+    /// Blocks until all that was dropped so far has been unpinned and unmapped.
+    pub(crate) fn catch_up(&self) {
+        self.own.catch_up();
+    }
+}

@@ -1,0 +1,349 @@
+//! The memory behind a region.
+//!
+//! The bytes are valid for as long as the `Memory` lives and its gate is not quiet, so a lease on
+//! the gate is the right to touch them. Others may be writing at the same time, so no reference to
+//! them is ever made.
+#![allow(unsafe_code)]
+
+mod disk;
+mod release;
+
+use std::any::Any;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, OnceLock};
+
+use rustix_futex_sync::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::allocator::Allocator;
+use super::copy::racy_copy;
+use super::faults::CheckedCopy;
+use super::pages::{Pages, Promotion, sealed_file};
+use super::{fits, rights};
+use crate::config::Transport;
+use crate::device::{CopyList, DeviceAllocation, Devices, IpcHandle, OpenDevice};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sync::{Gate, Lease};
+
+/// A device's right to the bytes.
+pub(crate) trait Pins: Send {
+    /// Slow. False if the device has kept some of it.
+    fn unpin(self: Box<Self>) -> bool;
+}
+
+struct SharedFile {
+    file: File,
+    huge: Promotion,
+    _permit: OwnedSemaphorePermit,
+}
+
+pub(crate) struct Memory {
+    allocator: Arc<Allocator>,
+    base: *mut u8,
+    len: u64,
+    writable: bool,
+    pages: rights::Checked,
+    gate: Arc<Gate>,
+    /// What each transport has noted about it. Only that transport knows the type.
+    registrations: Vec<(Transport, Box<dyn Any + Send + Sync>)>,
+    pins: Mutex<Vec<Box<dyn Pins>>>,
+    mapping: Mutex<Option<Pages>>,
+    lender: Mutex<Option<Box<dyn Any + Send>>>,
+    file: Option<SharedFile>,
+    device: Option<Arc<OpenDevice>>,
+    export: OnceLock<Box<Result<IpcHandle>>>,
+}
+
+// SAFETY: `base` belongs to no thread, and is used only for racy copies under a lease.
+unsafe impl Send for Memory {}
+// SAFETY: as above; every other field is `Sync`.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    fn new(allocator: &Arc<Allocator>, base: *mut u8, len: u64, writable: bool) -> Self {
+        let (registrations, pins, mapping, lender, file, device, export) = Default::default();
+        Self {
+            allocator: Arc::clone(allocator),
+            base,
+            len,
+            writable,
+            pages: rights::Checked::default(),
+            gate: Gate::new(),
+            registrations,
+            pins,
+            mapping,
+            lender,
+            file,
+            device,
+            export,
+        }
+    }
+
+    fn of_pages(allocator: &Arc<Allocator>, mut pages: Pages, len: u64, writable: bool) -> Self {
+        let memory = Self::new(allocator, pages.start(), len, writable);
+        *memory.mapping.lock() = Some(pages);
+        memory
+    }
+
+    pub(crate) fn allocate(allocator: &Arc<Allocator>, len: u64) -> Result<Self> {
+        let pages = Pages::private(len as usize)
+            .map_err(|error| Error::io(format_args!("cannot allocate {len} bytes"), &error))?;
+        Ok(Self::of_pages(allocator, pages, len, true))
+    }
+
+    /// In a memory file, which a peer can map. It keeps `permit` for as long as that is open.
+    pub(crate) fn allocate_shared(
+        allocator: &Arc<Allocator>,
+        len: u64,
+        permit: OwnedSemaphorePermit,
+    ) -> io::Result<Self> {
+        let file = sealed_file("towline-region", len)?;
+        let mut memory =
+            Self::of_pages(allocator, Pages::of_file(&file, len as usize, true)?, len, true);
+        memory.file =
+            Some(SharedFile { file, huge: Promotion::new(len as usize), _permit: permit });
+        Ok(memory)
+    }
+
+    /// A peer's `SharedFile`, for reading.
+    pub(crate) fn map(allocator: &Arc<Allocator>, file: &File, len: u64) -> io::Result<Self> {
+        Ok(Self::of_pages(allocator, Pages::of_file(file, len as usize, false)?, len, false))
+    }
+
+    /// What a driver has given, on the host or on `device`.
+    pub(crate) fn held(
+        allocator: &Arc<Allocator>,
+        held: DeviceAllocation,
+        device: Option<Arc<OpenDevice>>,
+    ) -> Self {
+        let base = std::ptr::with_exposed_provenance_mut(held.range.start as usize);
+        let mut memory = Self::new(allocator, base, held.range.end - held.range.start, true);
+        (memory.device, *memory.lender.get_mut()) = (device, Some(held.owner));
+        memory
+    }
+
+    /// With `devices` it finds out whether the bytes are on one. It checks that host memory is mapped.
+    ///
+    /// # Safety
+    ///
+    /// The `len` bytes at `base` must stay as they are mapped now until `lender` is dropped.
+    pub(crate) unsafe fn lent(
+        allocator: &Arc<Allocator>,
+        devices: Option<&Devices>,
+        (base, len): (*mut u8, u64),
+        writable: bool,
+        lender: Box<dyn Any + Send>,
+    ) -> Result<Self> {
+        let start = base.expose_provenance() as u64;
+        if start == 0 || !fits(start, len, u64::MAX) || len > isize::MAX as u64 {
+            return Err(Error::invalid(format!("cannot lend {len} bytes at address {base:p}")));
+        }
+        let found = devices.map(|devices| devices.holding(start..start + len));
+        let device = found.transpose()?.flatten();
+        let mut memory = Self::new(allocator, base, len, writable);
+        if device.is_none() {
+            memory.pages = rights::check(start, len, writable)?;
+        }
+        (memory.device, *memory.lender.get_mut()) = (device, Some(lender));
+        Ok(memory)
+    }
+
+    /// Makes this process's writes to a `SharedFile` its own.
+    ///
+    /// # Safety
+    ///
+    /// No thread may be using the memory.
+    pub(crate) unsafe fn unshare(&self) -> io::Result<()> {
+        let Some(file) = self.shared_file() else { return Ok(()) };
+        let (rights, flags) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE,
+        );
+        // SAFETY: it replaces our own mapping of the file with another that shows the same bytes.
+        let mapped = unsafe {
+            libc::mmap(self.base.cast(), self.len as usize, rights, flags, file.as_raw_fd(), 0)
+        };
+        if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+
+    /// All of this process's addresses, for reading: on the host, or on `device`.
+    ///
+    /// # Safety
+    ///
+    /// Whatever range of it is read must be there, and valid for that long.
+    pub(crate) unsafe fn anywhere(
+        allocator: &Arc<Allocator>,
+        device: Option<Arc<OpenDevice>>,
+    ) -> Self {
+        let zero = std::ptr::with_exposed_provenance_mut(0);
+        let mut memory = Self::new(allocator, zero, isize::MAX as u64, false);
+        memory.device = device;
+        memory
+    }
+
+    /// `None` for host memory.
+    #[inline]
+    pub(crate) fn device(&self) -> Option<&Arc<OpenDevice>> {
+        self.device.as_ref()
+    }
+
+    /// Whether a page fault may wait for a file system, which no peer should have to do.
+    pub(crate) fn may_stall(&self) -> bool {
+        self.pages.may_stall
+    }
+
+    /// Whether only the kernel may touch the bytes, because the processor could raise SIGBUS.
+    #[inline]
+    pub(crate) fn may_fault(&self) -> bool {
+        self.pages.may_fault
+    }
+
+    /// Whether the processor can touch the bytes.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.device.is_none() && !self.may_fault()
+    }
+
+    pub(crate) fn shared_file(&self) -> Option<&File> {
+        self.file.as_ref().map(|shared| &shared.file)
+    }
+
+    /// The handle of the one GPU allocation that holds it.
+    pub(crate) fn export(&self) -> Result<IpcHandle> {
+        let on_host = || Error::invalid("only GPU memory has an IPC handle");
+        let device = &self.device.as_ref().ok_or_else(on_host)?.driver;
+        let (_lease, start) = (self.gate.enter().ok_or_else(Self::deregistered)?, self.base as u64);
+        let export = || match device.export(start)? {
+            handle if fits(start - handle.base, self.len, handle.len) => Ok(handle),
+            _ => Err(Error::unsupported("the region spans several allocations")),
+        };
+        self.export.get_or_init(|| Box::new(export())).as_ref().clone()
+    }
+
+    /// The huge pages that `spans` lie in and do not have yet.
+    pub(super) fn unpromoted(&self, spans: &[libc::iovec]) -> Vec<usize> {
+        self.file.as_ref().map(|file| file.huge.lacking(self.base, spans)).unwrap_or_default()
+    }
+
+    /// Slow. Call it under a lease.
+    pub(super) fn promote(&self, pages: &[usize]) {
+        let Some(file) = &self.file else { return };
+        pages.iter().for_each(|&page| file.huge.promote(self.base, page));
+    }
+
+    fn promote_range(&self, start: *mut u8, len: usize) {
+        self.promote(&self.unpromoted(&[libc::iovec { iov_base: start.cast(), iov_len: len }]));
+    }
+
+    /// Pinned pages cannot be promoted. Call it before the memory is shared.
+    pub(crate) fn promote_all(&self) {
+        self.promote_range(self.base, self.len as usize);
+    }
+
+    #[inline]
+    pub(crate) fn allocator(&self) -> &Arc<Allocator> {
+        &self.allocator
+    }
+
+    #[inline]
+    pub(crate) fn base(&self) -> *mut u8 {
+        self.base
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub(crate) fn gate(&self) -> &Arc<Gate> {
+        &self.gate
+    }
+
+    /// Keeps `pins` for as long as the bytes are valid, and no longer.
+    pub(crate) fn add_registration(
+        &mut self,
+        by: Transport,
+        notes: impl Any + Send + Sync,
+        pins: Option<Box<dyn Pins>>,
+    ) {
+        self.registrations.push((by, Box::new(notes)));
+        self.pins.get_mut().extend(pins);
+    }
+
+    #[inline]
+    pub(crate) fn registration<T: Any>(&self, by: Transport) -> Option<&T> {
+        self.registrations.iter().find(|(its, _)| *its == by)?.1.downcast_ref()
+    }
+
+    pub(crate) fn deregistered() -> Error {
+        Error::new(ErrorKind::Deregistered, "the local region is deregistered")
+    }
+
+    pub(crate) fn read_only() -> Error {
+        Error::new(ErrorKind::AccessDenied, "the local region was lent read-only")
+    }
+
+    pub(crate) fn copy_in(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        if !self.writable {
+            return Err(Self::read_only());
+        }
+        let (at, _lease) = self.enter(offset, bytes.len())?;
+        // SAFETY: the range is in bounds, writable and leased. `bytes` is a reference, and none
+        // may point into a region.
+        unsafe { self.copy(bytes.as_ptr(), at, bytes.len()) }
+    }
+
+    pub(crate) fn copy_out(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        let (at, _lease) = self.enter(offset, bytes.len())?;
+        // SAFETY: as in `copy_in`.
+        unsafe { self.copy(at, bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    /// # Safety
+    ///
+    /// One range must be leased in this memory, and the other valid on the host.
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
+        match &self.device {
+            _ if len == 0 => {}
+            None if self.may_fault() => {
+                let mut copy =
+                    CheckedCopy::new(to.addr().wrapping_sub(self.base.addr()) < self.len as usize);
+                // SAFETY: the caller's promise is the same.
+                unsafe { copy.push(from, to, len) }?;
+                copy.finish()?;
+            }
+            // SAFETY: as above.
+            None => unsafe { racy_copy(from, to, len) },
+            Some(device) => {
+                let mut moves = CopyList::default();
+                moves.push(from, to, len);
+                // SAFETY: as above.
+                unsafe { device.driver.copy(&moves) }?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_bounds(&self, offset: u64, len: u64) -> Result<()> {
+        fits(offset, len, self.len).then_some(()).ok_or_else(|| {
+            let message =
+                format!("{len} bytes at {offset} do not fit a region of {} bytes", self.len);
+            Error::new(ErrorKind::OutOfBounds, message)
+        })
+    }
+
+    pub(super) fn enter(&self, offset: u64, len: usize) -> Result<(*mut u8, Lease)> {
+        self.check_bounds(offset, len as u64)?;
+        let lease = self.gate.enter().ok_or_else(Self::deregistered)?;
+        let start = self.base.wrapping_add(offset as usize);
+        self.promote_range(start, len);
+        Ok((start, lease))
+    }
+}

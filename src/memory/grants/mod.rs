@@ -1,0 +1,306 @@
+//! The engine's table of grants, and the published part of it that peers may search.
+
+mod file;
+mod followed;
+mod queries;
+mod request;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, hash_map};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+
+use rustix_futex_sync::RwLock;
+
+pub(crate) use self::file::{GrantedFile, length_of};
+pub(crate) use self::followed::FollowedFile;
+pub(crate) use self::request::CheckedRequest;
+use super::allocator::Allocator;
+use super::backing::Memory;
+use super::plan::Plan;
+use crate::device::EventStatus;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::{
+    EngineId, GrantId, {self},
+};
+use crate::limits;
+use crate::sync::Gate;
+use crate::wire::control::{Page, Query};
+use crate::wire::descriptor::{Access, Descriptor, Published};
+
+/// What a row of a page takes on the wire beside its name, rounded up.
+const ROW_BYTES: usize = 96;
+
+pub(crate) enum GrantTarget {
+    Range {
+        memory: Arc<Memory>,
+        start: u64,
+        len: u64,
+    },
+    /// The blocks of a message that is being sent, laid end to end.
+    Message {
+        plan: Arc<Plan>,
+        served: Arc<AtomicU64>,
+    },
+    File(GrantedFile),
+}
+
+pub(crate) struct GrantEntry {
+    pub(crate) descriptor: Descriptor,
+    pub(crate) gate: Arc<Gate>,
+    pub(crate) target: GrantTarget,
+    /// The GPU event that must end before the grant is used.
+    event: Option<Arc<EventStatus>>,
+}
+
+impl GrantEntry {
+    /// A peer that follows the protocol asks first, and so is refused only if the stream has failed.
+    pub(crate) fn check_ready(&self) -> Result<(), ErrorKind> {
+        let is_reached = |event: &Arc<EventStatus>| matches!(event.is_reached(), Ok(true));
+        self.event.as_ref().is_none_or(is_reached).then_some(()).ok_or(ErrorKind::Io)
+    }
+    /// The memory and the start, if it grants a range of a region.
+    pub(crate) fn range(&self) -> Option<(&Arc<Memory>, u64)> {
+        let GrantTarget::Range { memory, start, .. } = &self.target else { return None };
+        Some((memory, *start))
+    }
+
+    fn region_key(&self) -> Option<(usize, GrantId)> {
+        self.range().map(|(memory, _)| (Arc::as_ptr(memory).addr(), self.descriptor.grant))
+    }
+}
+
+pub(crate) struct Grants {
+    pub(crate) allocator: Arc<Allocator>,
+    table: RwLock<GrantTable>,
+}
+
+#[derive(Default)]
+struct GrantTable {
+    /// Each grant, with its position in `rows` if it is published.
+    entries: HashMap<GrantId, (Arc<GrantEntry>, Option<u64>)>,
+    by_region: BTreeSet<(usize, GrantId)>,
+    rows: BTreeMap<u64, Published>,
+    next_row: u64,
+    withdrawn_rows: u64,
+    by_name: HashMap<String, u64>,
+    /// The names that follow a path.
+    followed: HashMap<String, Weak<FollowedFile>>,
+    /// Size class, address and position. Within a class lengths differ at most twofold, so a
+    /// search looks back only that far, however grants nest.
+    by_address: BTreeSet<(u32, u64, u64)>,
+}
+
+fn address_key(descriptor: &Descriptor, row: u64) -> (u32, u64, u64) {
+    (descriptor.len.max(1).ilog2(), descriptor.address, row)
+}
+
+impl Grants {
+    pub(crate) fn new(engine: EngineId) -> Arc<Self> {
+        Arc::new(Self { allocator: Allocator::new(engine), table: RwLock::default() })
+    }
+
+    pub(crate) fn engine(&self) -> EngineId {
+        self.allocator.engine
+    }
+
+    /// Makes a grant that can be used from the end of `event` until `gate` closes.
+    pub(crate) fn issue(
+        self: &Arc<Self>,
+        target: GrantTarget,
+        access: Access,
+        gate: Arc<Gate>,
+        event: Option<Arc<EventStatus>>,
+    ) -> Result<IssuedGrant> {
+        let (address, len) = match &target {
+            GrantTarget::Range { memory, start, len } => (memory.base() as u64 + start, *len),
+            GrantTarget::Message { plan, .. } => (0, plan.bytes()),
+            GrantTarget::File(file) => (0, file.len()),
+        };
+        let grant = GrantId(id::random()?);
+        let descriptor = Descriptor {
+            engine: self.engine(),
+            grant,
+            access,
+            address,
+            len,
+            follows_event: event.is_some(),
+        };
+        let entry = Arc::new(GrantEntry { descriptor, gate, target, event });
+
+        let mut table = self.table.write();
+        if table.entries.len() >= limits::GRANTS {
+            let message = format!("an engine holds at most {} grants at once", limits::GRANTS);
+            return Err(Error::over_limit(message));
+        }
+        // Deregistering closes the gate before it takes this lock, so no grant slips past it.
+        if entry.range().is_some_and(|(memory, _)| memory.gate().is_closed()) {
+            return Err(Memory::deregistered());
+        }
+        table.by_region.extend(entry.region_key());
+        table.entries.insert(grant, (Arc::clone(&entry), None));
+        Ok(IssuedGrant { grants: Arc::clone(self), entry })
+    }
+
+    pub(crate) fn get(
+        &self,
+        grants: impl Iterator<Item = GrantId>,
+    ) -> Option<Vec<Arc<GrantEntry>>> {
+        let table = self.table.read();
+        grants.map(|grant| table.entries.get(&grant).map(|(entry, _)| Arc::clone(entry))).collect()
+    }
+
+    pub(crate) fn has_all(&self, mut grants: impl Iterator<Item = GrantId>) -> bool {
+        let table = self.table.read();
+        grants.all(|grant| table.entries.contains_key(&grant))
+    }
+
+    /// Ends when a request under the grant would get its final answer.
+    pub(crate) fn await_event(&self, grant: GrantId) -> impl Future<Output = ()> + use<> {
+        let waits = self.table.read().entries.get(&grant).and_then(|(entry, _)| {
+            let gates =
+                entry.range().map(|(memory, _)| memory.gate()).into_iter().chain([&entry.gate]);
+            Some((entry.event.clone()?, Gate::first_closed(gates)))
+        });
+        async move {
+            let Some((event, revoked)) = waits else { return };
+            futures::future::select(std::pin::pin!(event.ended()), revoked).await;
+        }
+    }
+
+    pub(super) fn follow(&self, file: &Arc<FollowedFile>) -> Result<()> {
+        match self.table.write().followed.entry(file.name.clone()) {
+            hash_map::Entry::Occupied(_) => Err(name_taken(&file.name)),
+            hash_map::Entry::Vacant(place) => Ok(_ = place.insert(Arc::downgrade(file))),
+        }
+    }
+
+    pub(super) fn unfollow(&self, name: &str) {
+        self.table.write().followed.remove(name);
+    }
+
+    /// Closes `memory` to everyone, and forgets its grants.
+    pub(crate) fn deregister(&self, memory: &Arc<Memory>) {
+        memory.gate().close();
+        let region = Arc::as_ptr(memory).addr();
+        let mut table = self.table.write();
+        let range = (region, GrantId(0))..=(region, GrantId(u128::MAX));
+        let grants: Vec<GrantId> = table.by_region.range(range).map(|&(_, grant)| grant).collect();
+        grants.into_iter().for_each(|grant| table.remove(grant));
+    }
+}
+
+fn name_taken(name: &str) -> Error {
+    Error::new(ErrorKind::AlreadyExists, format!("a grant named {name:?} is already published"))
+}
+
+impl GrantTable {
+    fn search(&self, query: &Query, engine: EngineId) -> Page {
+        // Counting from the random id makes it differ from a predecessor's too.
+        let revision = (engine.0 as u64).wrapping_add(self.withdrawn_rows);
+        let found = match *query {
+            Query::Name { ref name } => self.by_name.get(name).map(|row| &self.rows[row]),
+            Query::Address { address, len, access } => self.find_address(address, len, access),
+            Query::Probe {} | Query::Checksum { .. } => None,
+            Query::List { from } => return Page { revision, ..self.page(from) },
+        };
+        Page { rows: found.into_iter().cloned().collect(), revision, ..Page::default() }
+    }
+
+    fn empty_file(&self, name: &str) -> Option<&Arc<GrantEntry>> {
+        let (entry, _) = &self.entries[&self.rows[self.by_name.get(name)?].descriptor.grant];
+        matches!(&entry.target, GrantTarget::File(file) if file.len() == 0).then_some(entry)
+    }
+
+    fn remove(&mut self, grant: GrantId) {
+        self.unpublish(grant);
+        let region_key = self.entries.remove(&grant).and_then(|(entry, _)| entry.region_key());
+        region_key.inspect(|key| _ = self.by_region.remove(key));
+    }
+
+    fn unpublish(&mut self, grant: GrantId) {
+        let Some((entry, place)) = self.entries.get_mut(&grant) else { return };
+        let Some(row) = place.take() else { return };
+        self.withdrawn_rows += 1;
+        self.by_address.remove(&address_key(&entry.descriptor, row));
+        if let Some(Published { name: Some(name), .. }) = self.rows.remove(&row) {
+            self.by_name.remove(&name);
+        }
+    }
+
+    /// Prefers the larger of nested grants, which serves more of the asker's later blocks.
+    fn find_address(&self, address: u64, len: u64, access: Access) -> Option<&Published> {
+        (len.max(1).ilog2()..u64::BITS - 1).rev().find_map(|class| {
+            let lowest = address.saturating_sub(2 << class);
+            let near = self.by_address.range((class, lowest, 0)..=(class, address, u64::MAX));
+            near.rev().map(|(_, _, row)| &self.rows[row]).find(
+                |Published { descriptor, .. }| {
+                    descriptor.access.allows(access) && descriptor.offset_of(address, len).is_some()
+                },
+            )
+        })
+    }
+
+    fn page(&self, from: u64) -> Page {
+        let (mut page, mut bytes) = (Page::default(), 0);
+        for (&row, published) in self.rows.range(from..) {
+            if bytes > limits::CONTROL_BYTES / 2 {
+                page.next = Some(row);
+                break;
+            }
+            bytes += ROW_BYTES + published.name.as_ref().map_or(0, String::len);
+            page.rows.push(published.clone());
+        }
+        page
+    }
+}
+
+/// A grant's place in the table, given up when this is dropped.
+pub(crate) struct IssuedGrant {
+    grants: Arc<Grants>,
+    /// Also keeps the table from dropping a lender, which is the caller's code, under its lock.
+    entry: Arc<GrantEntry>,
+}
+
+impl IssuedGrant {
+    pub(crate) fn entry(&self) -> &GrantEntry {
+        &self.entry
+    }
+
+    /// No lookup comes between the end of what it is `replacing` and its own start.
+    pub(crate) fn publish(&self, name: Option<&str>, replacing: Option<&Self>) -> Result<()> {
+        let descriptor = self.entry.descriptor;
+        let table = &mut *self.grants.table.write();
+        replacing.inspect(|older| table.unpublish(older.entry.descriptor.grant));
+        if let Some(name) = name.filter(|&name| table.by_name.contains_key(name)) {
+            return Err(name_taken(name));
+        }
+        let row = table.next_row;
+        match table.entries.get_mut(&descriptor.grant) {
+            None => return Err(Error::new(ErrorKind::Revoked, "cannot publish a revoked grant")),
+            Some((_, Some(_))) => return Err(Error::invalid("the grant is already published")),
+            Some((_, place)) => *place = Some(row),
+        }
+        table.next_row += 1;
+        table.rows.insert(row, Published { name: name.map(str::to_owned), descriptor });
+        table.by_name.extend(name.map(|name| (name.to_owned(), row)));
+        if self.entry.range().is_some() {
+            table.by_address.insert(address_key(&descriptor, row));
+        }
+        Ok(())
+    }
+
+    /// Those who have its descriptor can go on using it.
+    pub(super) fn unpublish(&self) {
+        self.grants.table.write().unpublish(self.entry.descriptor.grant);
+    }
+
+    pub(crate) fn withdraw(&self) {
+        self.grants.table.write().remove(self.entry.descriptor.grant);
+    }
+}
+
+impl Drop for IssuedGrant {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}

@@ -1,0 +1,116 @@
+//! Buffers of plain host memory, for bytes that a transport cannot reach where they are.
+//!
+//! Making such a buffer costs more than filling it, so each goes back to its pool when it is dropped.
+//! Nobody ever waits for a buffer: a stalled peer could hold them all.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rustix_futex_sync::Mutex;
+
+use super::allocator::Allocator;
+use super::backing::Memory;
+use super::scatter::Scatter;
+use crate::device::OpenDevice;
+use crate::error::{Error, Result};
+use crate::limits;
+
+/// Spare buffers, oldest first.
+pub(crate) struct BufferPool {
+    spare: Mutex<Vec<Arc<Memory>>>,
+    most_spare_bytes: u64,
+}
+
+pub(crate) struct PooledBuffer {
+    pub(crate) memory: Arc<Memory>,
+    pool: Arc<BufferPool>,
+}
+
+impl BufferPool {
+    pub(crate) fn new(most_spare_bytes: u64) -> Arc<Self> {
+        Arc::new(Self { spare: Mutex::default(), most_spare_bytes })
+    }
+
+    /// A spare buffer of `len` bytes, or else the one that `make` gives.
+    pub(crate) fn take(
+        self: &Arc<Self>,
+        len: u64,
+        make: impl FnOnce() -> Result<Memory>,
+    ) -> Result<Arc<PooledBuffer>> {
+        let mut spare = self.spare.lock();
+        let found = spare.iter().rposition(|memory| memory.len() == len).map(|at| spare.remove(at));
+        drop(spare);
+        let memory = found.map_or_else(|| make().map(Arc::new), Ok)?;
+        Ok(Arc::new(PooledBuffer { memory, pool: Arc::clone(self) }))
+    }
+}
+
+impl PooledBuffer {
+    /// Its first `len` bytes, leased.
+    pub(crate) fn scatter(self: &Arc<Self>, len: usize) -> Scatter {
+        Scatter::of_buffer(&self.memory, len, Arc::clone(self) as _)
+    }
+}
+
+impl Drop for PooledBuffer {
+    fn drop(&mut self) {
+        let mut spare = self.pool.spare.lock();
+        spare.push(Arc::clone(&self.memory));
+        while spare.iter().map(|memory| memory.len()).sum::<u64>() > self.pool.most_spare_bytes {
+            spare.remove(0);
+        }
+    }
+}
+
+const SLICE: u64 = limits::SLICE_BYTES as u64;
+
+/// One engine's buffers for whole slices, on their way to or from a GPU or a mapped file.
+pub(crate) struct Staging {
+    allocator: Arc<Allocator>,
+    plain: Arc<BufferPool>,
+    /// For each GPU: its pinned buffers, and how many have been asked for.
+    pinned: Mutex<HashMap<u32, (Arc<BufferPool>, usize)>>,
+}
+
+impl Staging {
+    pub(crate) fn new(allocator: &Arc<Allocator>) -> Arc<Self> {
+        let plain = BufferPool::new(limits::SPARE_STAGING_BYTES);
+        Arc::new(Self { allocator: Arc::clone(allocator), plain, pinned: Mutex::default() })
+    }
+
+    pub(crate) fn plain(&self) -> Result<Arc<PooledBuffer>> {
+        self.plain.take(SLICE, || Memory::allocate(&self.allocator, SLICE))
+    }
+
+    /// A buffer that `device` copies to at full speed, if one is spare.
+    pub(crate) fn spare_pinned(&self, device: &OpenDevice) -> Option<Arc<PooledBuffer>> {
+        let pinned = self.pinned.lock();
+        pinned
+            .get(&device.gpu.index)?
+            .0
+            .take(SLICE, || Err(Error::unsupported("none is spare")))
+            .ok()
+    }
+
+    /// Pins another buffer. Above the limit it gives a plain one. It may block.
+    pub(crate) fn new_pinned(&self, device: &OpenDevice) -> Result<Arc<PooledBuffer>> {
+        let mut pinned = self.pinned.lock();
+        let (pool, count) =
+            pinned.entry(device.gpu.index).or_insert_with(|| (BufferPool::new(u64::MAX), 0));
+        *count += 1;
+        let pool = (*count <= limits::PINNED_BUFFERS).then(|| Arc::clone(pool));
+        drop(pinned);
+        let Some(pool) = pool else { return self.plain() };
+        let pin = || {
+            Ok(Memory::held(
+                &self.allocator,
+                Arc::clone(&device.driver).allocate_pinned(SLICE)?,
+                None,
+            ))
+        };
+        pool.take(SLICE, pin).or_else(|error| {
+            tracing::debug!(%error, "staging in memory that is not pinned");
+            self.plain()
+        })
+    }
+}

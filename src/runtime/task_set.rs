@@ -1,0 +1,67 @@
+//! Background work whose results go to one task, which polls the set beside its other work.
+//!
+//! Results come from local futures, or from other threads through a sender. The set has no limit of its
+//! own, so each user bounds the work that it starts.
+
+use std::task::{Context, Poll};
+
+use futures::future::LocalBoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use tokio::runtime::Handle;
+
+use super::wakers;
+
+pub(crate) struct TaskSet<T: 'static> {
+    running: FuturesUnordered<LocalBoxFuture<'static, Option<T>>>,
+    sender: flume::Sender<T>,
+    sent: flume::r#async::RecvStream<'static, T>,
+    results: Vec<T>,
+}
+
+impl<T: Send> TaskSet<T> {
+    pub(crate) fn new() -> Self {
+        let (sender, receiver) = flume::unbounded();
+        Self {
+            running: FuturesUnordered::new(),
+            sender,
+            sent: receiver.into_stream(),
+            results: Vec::new(),
+        }
+    }
+
+    pub(crate) fn sender(&self) -> flume::Sender<T> {
+        self.sender.clone()
+    }
+
+    /// The future first runs in the next `poll`.
+    pub(crate) fn push(&self, future: impl Future<Output = Option<T>> + 'static) {
+        self.running.push(future.boxed_local());
+    }
+
+    /// Runs `call` on a blocking thread of `pool`, to its end even if the set is dropped.
+    pub(crate) fn spawn_blocking(&self, pool: &Handle, call: impl FnOnce() -> T + Send + 'static) {
+        let sender = self.sender();
+        pool.spawn_blocking(move || drop(sender.send(wakers::holding(call))));
+    }
+
+    /// Ready when `take` has something.
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while let Poll::Ready(Some(result)) = self.running.poll_next_unpin(cx) {
+            self.results.extend(result);
+        }
+        while let Poll::Ready(Some(result)) = self.sent.poll_next_unpin(cx) {
+            self.results.push(result);
+        }
+        if self.results.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+    }
+
+    pub(crate) fn take(&mut self) -> Vec<T> {
+        std::mem::take(&mut self.results)
+    }
+
+    /// Runs the local futures to their ends, and drops every result.
+    pub(crate) async fn finish(self) {
+        self.running.count().await;
+    }
+}

@@ -1,0 +1,124 @@
+//! The part of a transport that belongs to an engine, and its steps in a link's handshake.
+//!
+//! ```text
+//! dialler                                  listener
+//!   offer()      ── Hello ───▶               accept(offer)    for each transport that both have
+//!   dial(reply)  ◀── Welcome ──                               best first, until one never declines
+//!                ── Chosen ──▶
+//!   both ends await each chosen `PendingPath`, and their connection actors call its `OpenPath`
+//! ```
+//!
+//! Offers and replies are bytes that only the transport understands. They come from the peer, so it must
+//! check them.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+
+use super::path::{DataPath, PathContext};
+use crate::config::{Config, Secret};
+use crate::error::Result;
+use crate::id::EngineId;
+use crate::memory::{Grants, Memory, Staging};
+use crate::net::join::{Joining, Joins};
+use crate::runtime::Workers;
+
+/// Any thread may call it.
+pub(crate) trait Backend: Send + Sync {
+    /// Whether its data paths can decline slices, and so want another path behind them.
+    fn may_decline(&self) -> bool {
+        false
+    }
+
+    /// Memory that this transport moves faster than private memory, if it has any.
+    fn allocate(&self, _len: u64) -> Option<Memory> {
+        None
+    }
+
+    /// Readies a new region. It may block. After an error its paths must decline that region's slices.
+    fn register(&self, _memory: &mut Memory) -> Result<()> {
+        Ok(())
+    }
+
+    /// Each gets a CQ-poller actor.
+    fn pollers(&self) -> Vec<Box<dyn Poller>> {
+        Vec::new()
+    }
+
+    fn offer(&self) -> Vec<u8>;
+
+    /// The listener's step, which gives its reply. Unless the error is `Protocol`, the link goes on
+    /// without this transport.
+    fn accept<'a>(
+        self: Arc<Self>,
+        offer: &'a [u8],
+        link: &'a LinkInfo,
+        listener: &'a ListenerInfo,
+    ) -> BoxFuture<'a, Result<(Vec<u8>, PendingPath)>>;
+
+    /// The dialler's step, which may try whether the peer can be reached. Errors are as for `accept`.
+    fn dial<'a>(
+        self: Arc<Self>,
+        reply: &'a [u8],
+        link: &'a LinkInfo,
+    ) -> BoxFuture<'a, Result<PendingPath>>;
+}
+
+/// Makes the transport's own sockets, if it has any. It is dropped unpolled if the path is not chosen.
+pub(crate) type PendingPath = BoxFuture<'static, Result<OpenPath>>;
+
+/// Makes the path, on its connection actor's thread.
+pub(crate) type OpenPath = Box<dyn FnOnce(PathContext) -> Box<dyn DataPath> + Send>;
+
+/// What an engine's actors and its data paths share.
+pub(crate) struct Environment {
+    pub(crate) config: Config,
+    pub(crate) grants: Arc<Grants>,
+    pub(crate) secret: Option<Secret>,
+    pub(crate) joins: Arc<Joins>,
+    pub(crate) staging: Arc<Staging>,
+    pub(crate) workers: Workers,
+    /// That of the accept thread. It runs handshakes, and its blocking threads may wait for a name
+    /// server, a disk or a device.
+    pub(crate) runtime: tokio::runtime::Handle,
+}
+
+/// What the control stream's handshake has found out.
+#[derive(Clone)]
+pub(crate) struct LinkInfo {
+    pub(crate) env: Arc<Environment>,
+    pub(crate) peer: EngineId,
+    /// What further sockets show in order to join this link.
+    pub(crate) token: u128,
+    /// The two ends of the control stream.
+    pub(crate) local: SocketAddr,
+    pub(crate) remote: SocketAddr,
+}
+
+pub(crate) struct ListenerInfo {
+    pub(crate) bound: IpAddr,
+    /// The sockets that have shown the link's token. Only one chosen path may read this.
+    pub(crate) joins: flume::Receiver<Joining>,
+}
+
+/// Completion queues that one thread polls. Handling a completion ends slices, and posts waiting work.
+pub(crate) trait Poller: Send {
+    fn name(&self) -> String;
+
+    /// Handles some completions without waiting. False if there were none.
+    fn poll(&mut self) -> bool;
+
+    /// Makes the next completion end `sleep`.
+    fn arm(&mut self) -> io::Result<()>;
+
+    fn sleep(&mut self) -> BoxFuture<'_, io::Result<()>>;
+
+    /// Handles the device's own events, and ends if the device fails.
+    fn watch_device(&self) -> BoxFuture<'static, io::Result<Infallible>>;
+
+    /// Takes the device out of use.
+    fn fail(&self, error: &io::Error);
+}

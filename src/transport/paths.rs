@@ -1,0 +1,110 @@
+//! A link's data paths, best first. Every slice goes to the first, and one that a path declines goes to
+//! the next. The connection actor owns this, and calls it as it would call one `DataPath`.
+
+use std::mem::take;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use futures::future::join_all;
+
+use super::backend::OpenPath;
+use super::path::{DataPath, Hints, InlinePath, PathContext, PathOutput, PathStatus};
+use crate::config::Transport;
+use crate::error::{Error, Result};
+use crate::protocol::{Activity, ConnectionShared, Outbox, SliceLimits};
+use crate::wire::control::Control;
+
+pub(crate) struct Paths(Vec<(Transport, Box<dyn DataPath>)>);
+
+impl Paths {
+    /// `chosen` is not empty.
+    pub(crate) fn open(
+        chosen: Vec<(Transport, OpenPath)>,
+        shared: &Arc<ConnectionShared>,
+        worker: usize,
+    ) -> Self {
+        let last = chosen.len() - 1;
+        let open = |(index, (transport, open)): (usize, (Transport, OpenPath))| {
+            (
+                transport,
+                open(PathContext {
+                    shared: Arc::clone(shared),
+                    worker,
+                    has_fallback: index < last,
+                }),
+            )
+        };
+        Self(chosen.into_iter().enumerate().map(open).collect())
+    }
+
+    pub(crate) fn limits(&self) -> SliceLimits {
+        let limits = self.0.iter().rfold(None, |behind, (_, path)| Some(path.limits(behind)));
+        limits.expect("a link has a path")
+    }
+
+    /// The transport that carries the bytes now.
+    pub(crate) fn transport(&self) -> Transport {
+        let in_use = self.0.iter().find(|(_, path)| path.status() == PathStatus::InUse);
+        in_use.or(self.0.last()).expect("a link has a path").0
+    }
+
+    pub(crate) fn is_starting(&self) -> bool {
+        self.0.iter().any(|(_, path)| path.status() == PathStatus::Starting)
+    }
+
+    pub(crate) fn receive(&mut self, transport: &str, message: &[u8], now: Instant) -> Result<()> {
+        match self.0.iter_mut().find(|(its, _)| its.name() == transport) {
+            Some((_, path)) => path.receive(message, now),
+            None => Err(Error::protocol("a message of a transport that was not agreed")),
+        }
+    }
+
+    pub(crate) fn report(&mut self, mut observe: impl FnMut(Activity)) {
+        self.0.iter_mut().for_each(|(_, path)| path.report(&mut observe));
+    }
+
+    /// Starts the outbox's slices, and adds the paths' own messages to it.
+    pub(crate) fn advance(
+        &mut self,
+        outbox: &mut Outbox,
+        has_drained: bool,
+        now: Instant,
+    ) -> Result<()> {
+        let (stuck_shards, has_abandoned) =
+            (take(&mut outbox.stuck_shards), take(&mut outbox.has_abandoned));
+        let (hints, mut out) = (
+            Hints { stuck_shards: &stuck_shards, has_abandoned, has_drained },
+            PathOutput::default(),
+        );
+        for (transport, path) in &mut self.0 {
+            outbox
+                .slices
+                .drain(..)
+                .chain(out.declined.drain(..))
+                .for_each(|slice| path.post(slice));
+            path.advance(&hints, &mut out, now)?;
+            let wrap = |body| Control::Path { transport: transport.name().into(), body };
+            outbox.control.extend(out.messages.drain(..).map(wrap));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let ready = self.0.iter_mut().map(|(_, path)| path.poll(cx)).filter(Poll::is_ready);
+        ready.last().unwrap_or(Poll::Pending)
+    }
+
+    pub(crate) fn wake_at(&self) -> Option<Instant> {
+        self.0.iter().filter_map(|(_, path)| path.wake_at()).min()
+    }
+
+    /// Only the first path's counts, since a slice reaches the others only by being declined.
+    pub(crate) fn inline(&self) -> Option<Arc<dyn InlinePath>> {
+        self.0[0].1.inline()
+    }
+
+    pub(crate) async fn shutdown(self) {
+        join_all(self.0.into_iter().map(|(_, path)| path.shutdown())).await;
+    }
+}

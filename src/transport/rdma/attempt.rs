@@ -1,0 +1,248 @@
+//! A slice on its way through the RDMA path.
+//!
+//! It is a `PendingSlice` while the connection actor has it, and an `Attempt` while an endpoint has it.
+//! An attempt holds every lease that its NIC needs. It is also a cursor, so that a provider can post it
+//! in parts as its queue has room.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::keys::{KeyMap, RegionKeys, Segment, Span};
+use crate::config::Transport;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Memory;
+use crate::protocol::Slice;
+use crate::sync::{Gate, Lease};
+use crate::wire::descriptor::Access;
+use crate::wire::fault;
+use crate::wire::slicing::Cut;
+
+/// A slice under which this many rails fail may itself be the cause.
+const ATTEMPTS: u32 = 4;
+
+/// The keys to a range of the peer's memory, good until the gate is quiet.
+pub(super) struct RemoteKeys {
+    pub(super) access: Access,
+    pub(super) map: KeyMap,
+    pub(super) gate: Arc<Gate>,
+}
+
+/// A hold on one slice's payload, given back when this is dropped.
+pub(super) struct SliceKeys(pub(super) Arc<RemoteKeys>);
+
+impl Drop for SliceKeys {
+    fn drop(&mut self) {
+        self.0.gate.close();
+    }
+}
+
+/// A slice, with what it keeps from one attempt to the next.
+pub(super) struct PendingSlice {
+    pub(super) slice: Slice,
+    pub(super) slice_keys: Option<SliceKeys>,
+    /// How many rails have failed under it.
+    failures: u32,
+    /// Why it cannot go by RDMA.
+    pub(super) refusal: Option<Error>,
+    /// On the link's gate, so that stopping can wait for the last answer.
+    lease: Lease,
+}
+
+impl PendingSlice {
+    pub(super) fn new(slice: Slice, lease: Lease) -> Self {
+        Self { slice, slice_keys: None, failures: 0, refusal: None, lease }
+    }
+
+    pub(super) fn refused(self, reason: Error) -> Self {
+        Self { refusal: Some(reason), ..self }
+    }
+
+    pub(super) fn is_unwanted(&self) -> bool {
+        self.slice.job.gate().is_closed()
+    }
+
+    pub(super) fn finish(self, result: Result<()>) {
+        drop(self.slice_keys);
+        self.slice.finish(result, Instant::now());
+        drop(self.lease);
+    }
+
+    /// If it was the transfer's own gate that closed, it has its error already.
+    pub(super) fn give_up(self) {
+        self.finish(Err(Memory::deregistered()));
+    }
+}
+
+/// The holds of a slice, by the numbers that its transfer gives its grants.
+pub(super) type KeysByGrant = foldhash::HashMap<u32, Arc<RemoteKeys>>;
+
+/// One attempt, with every lease that it needs.
+pub(super) struct Attempt {
+    transport: Transport,
+    /// On the transfer and its regions.
+    local_leases: Vec<Lease>,
+    /// On the holds. Our queue pair's end is no fence for these, since packets may be on their way.
+    remote_leases: Vec<Lease>,
+    keys: KeysByGrant,
+    rest: Cut,
+    /// The NICs that are far from the memory, at our end and at the peer's.
+    pub(super) far: (u16, u16),
+    /// How many sweeps have found a lease recalled.
+    recalled_for: u32,
+    out_of_bounds: bool,
+    pub(super) pending: PendingSlice,
+}
+
+/// The next bytes of an attempt, as far as they are contiguous and under one key at both ends.
+pub(super) struct Piece {
+    pub(super) local: Span,
+    pub(super) remote: Span,
+    pub(super) len: u64,
+    /// What is left of the block that it begins, which may be more than `len`.
+    pub(super) block_rest: u64,
+    /// Whether the processor may read the local bytes.
+    pub(super) is_plain: bool,
+    /// The peer's GPU that holds the remote bytes.
+    pub(super) remote_gpu: Option<u32>,
+}
+
+impl Attempt {
+    /// Gives `post` the pieces that are not posted yet, between our NIC and the peer's. It returns how many
+    /// bytes of each it has posted, and 0 once it has no room. True if there is no more to post.
+    #[inline]
+    pub(super) fn post_pieces(
+        &mut self,
+        (local_nic, remote_nic): (usize, usize),
+        mut post: impl FnMut(Piece) -> u64,
+    ) -> bool {
+        if self.recalled_for > 0 || self.pending.is_unwanted() {
+            return true;
+        }
+        let (plan, slice_keys) = (&self.pending.slice.job.plan, self.pending.slice_keys.as_ref());
+        let (position, mut posted) = (self.bytes() - self.rest.bytes(), 0);
+        // Looking a segment up costs more than a block does, so the last ones are kept.
+        let (mut tables, mut near, mut far, mut remote_gpu) =
+            (None, Segment::default(), Segment::default(), None);
+        'pieces: for group in self.rest.groups(plan.list()) {
+            if tables.replace((group.region, group.grant)) != Some((group.region, group.grant)) {
+                (near, far) = Default::default();
+            }
+            let is_plain = plan.region(group.region).is_plain();
+            for ((mut here, mut block_rest), (there, _)) in group.local().zip(group.remote()) {
+                // A slice's own keys count from the start of its payload.
+                let mut there = if slice_keys.is_some() { position + posted } else { there };
+                while block_rest > 0 {
+                    if !near.holds(here) {
+                        let keys = RegionKeys::of(plan.region(group.region), self.transport).ok();
+                        let segment = keys.and_then(|keys| keys.local.segment(here, local_nic));
+                        near = segment.expect("the block lies in a registered region");
+                    }
+                    if !far.holds(there) {
+                        let keys =
+                            slice_keys.map_or_else(|| &self.keys[&group.grant], |keys| &keys.0);
+                        let Some(segment) = keys.map.segment(there, remote_nic) else {
+                            self.out_of_bounds = true;
+                            break 'pieces;
+                        };
+                        (far, remote_gpu) = (segment, keys.map.gpu);
+                    }
+                    let (local, remote) = (near.span_at(here), far.span_at(there));
+                    let len = block_rest.min(near.end - here).min(far.end - there);
+                    let len @ 1.. =
+                        post(Piece { local, remote, len, block_rest, is_plain, remote_gpu })
+                    else {
+                        break 'pieces;
+                    };
+                    (here, there, block_rest, posted) =
+                        (here + len, there + len, block_rest - len, posted + len);
+                }
+            }
+        }
+        self.rest.skip(plan.list(), posted);
+        self.rest.bytes() == 0 || self.out_of_bounds
+    }
+    /// `keys` is empty if the parcel has a loan. It gives the parcel back if a gate is closed.
+    pub(super) fn new(
+        pending: PendingSlice,
+        transport: Transport,
+        regions: &[Arc<Memory>],
+        keys: KeysByGrant,
+    ) -> Result<Box<Self>, Box<PendingSlice>> {
+        let far_holds =
+            || keys.values().chain(pending.slice_keys.as_ref().map(|slice_keys| &slice_keys.0));
+        let near = regions.iter().map(|memory| memory.gate()).chain([pending.slice.job.gate()]);
+        let (Some(local_leases), Some(remote_leases)) =
+            (near.map(Gate::enter).collect(), far_holds().map(|hold| hold.gate.enter()).collect())
+        else {
+            return Err(Box::new(pending));
+        };
+        let far = (
+            regions
+                .iter()
+                .flat_map(|memory| RegionKeys::of(memory, transport))
+                .fold(0, |far, keys| far | keys.local.far),
+            far_holds().fold(0, |far, hold| far | hold.map.far),
+        );
+        let (rest, mut pending) = (pending.slice.cut, pending);
+        pending.slice.was_posted = true;
+        Ok(Box::new(Self {
+            transport,
+            local_leases,
+            remote_leases,
+            keys,
+            rest,
+            far,
+            recalled_for: 0,
+            out_of_bounds: false,
+            pending,
+        }))
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.pending.slice.cut.bytes()
+    }
+
+    pub(super) fn writes(&self) -> bool {
+        self.pending.slice.job.remote_access() == Access::Write
+    }
+
+    /// Counts the calls since somebody has wanted a lease back.
+    pub(super) fn note_recall(&mut self, counts: bool) -> u32 {
+        if self.local_leases.iter().chain(&self.remote_leases).any(Lease::is_recalled) {
+            self.recalled_for = (self.recalled_for + u32::from(counts)).max(1);
+        }
+        self.recalled_for
+    }
+
+    /// For a queue pair that could not be destroyed.
+    pub(super) fn break_gates(&self) {
+        self.local_leases.iter().for_each(|lease| lease.gate().mark_broken());
+    }
+
+    /// Call it once the queue pair is destroyed.
+    pub(super) fn leave_local_memory(&mut self) {
+        self.local_leases.clear();
+    }
+
+    /// Call it once both ends of its queue pair are destroyed, because of `fault` if there was one.
+    pub(super) fn after_close(self, fault: Option<&Error>) -> PendingSlice {
+        let mut pending = self.pending;
+        pending.failures += u32::from(fault.is_some());
+        pending.refusal = fault.filter(|_| pending.failures >= ATTEMPTS).map(|fault| {
+            Error::connection_lost(format!(
+                "RDMA failed {ATTEMPTS} times, last from {}",
+                fault.message()
+            ))
+        });
+        pending
+    }
+
+    /// Call it once nothing of it can be running. No outcome means that it was stopped half-way.
+    pub(super) fn end(self) -> (PendingSlice, Option<Result<()>>) {
+        let refused = || Err(fault::refused(ErrorKind::OutOfBounds));
+        (
+            self.pending,
+            if self.rest.bytes() == 0 { Some(Ok(())) } else { self.out_of_bounds.then(refused) },
+        )
+    }
+}

@@ -1,0 +1,277 @@
+//! The initiator's keys to the peer's memory.
+//!
+//! A grant is resolved on first use and held until the peer recalls it. What is not one range of
+//! memory, such as a message or a file, is borrowed slice by slice.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::HashMap;
+
+use super::{InitiatorEvent, InitiatorWork};
+use crate::config::Transport;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::GrantId;
+use crate::interner::Interner;
+use crate::limits;
+use crate::sync::Gate;
+use crate::transport::rdma::attempt::{Attempt, KeysByGrant, PendingSlice, RemoteKeys, SliceKeys};
+use crate::transport::rdma::keys::RegionKeys;
+use crate::transport::rdma::messages::{KeyReply, ToTarget};
+use crate::wire::descriptor::Access;
+use crate::wire::fault;
+
+#[derive(Default)]
+pub(super) struct KeyCache {
+    known: HashMap<GrantId, CachedKeys>,
+    /// Grants that are being resolved, with the slices that wait for each.
+    asking: HashMap<GrantId, Vec<PendingSlice>>,
+    unasked: VecDeque<GrantId>,
+    resolves: HashMap<u64, GrantId>,
+    held: HashMap<u64, GrantId>,
+    awaiting_keys: VecDeque<PendingSlice>,
+    /// Each with its bytes.
+    slice_keys: HashMap<u64, (u64, SliceKeysStage)>,
+    slice_key_bytes: u64,
+    /// A loan has ended since the last tick.
+    has_released: bool,
+    next_hold: u64,
+}
+
+enum CachedKeys {
+    Direct(Arc<RemoteKeys>),
+    PerSlice,
+    Unregistered(Error),
+}
+
+enum SliceKeysStage {
+    /// Without a slice if that was given up meanwhile.
+    Asked(Option<PendingSlice>),
+    Granted(Arc<Gate>),
+}
+
+impl KeyCache {
+    /// Gives the slice ready to post. Otherwise it waits here, goes back to `work`, or fails.
+    pub(super) fn attach_keys(
+        &mut self,
+        mut pending: PendingSlice,
+        transport: Transport,
+        work: &mut InitiatorWork,
+    ) -> Option<Box<Attempt>> {
+        let (job, cut) = (Arc::clone(&pending.slice.job), pending.slice.cut);
+        let (mut regions, mut grants) = (Interner::default(), Interner::default());
+        for group in cut.groups(job.plan.list()) {
+            regions.index(group.region, || Arc::clone(job.plan.region(group.region)));
+            grants.index(group.grant, || group.grant);
+        }
+        pending.refusal =
+            regions.values().iter().find_map(|memory| RegionKeys::of(memory, transport).err());
+        pending.slice_keys.take_if(|slice_keys| slice_keys.0.gate.is_closed());
+        let (mut keys, mut missing, mut needs_slice_keys) =
+            (KeysByGrant::default(), None, pending.slice.message.is_some());
+        for &index in if needs_slice_keys { &[] } else { grants.values() } {
+            let grant = job.plan.grant(index);
+            match self.known.get(&grant) {
+                Some(CachedKeys::Direct(hold)) if hold.access.allows(job.remote_access()) => {
+                    _ = keys.insert(index, Arc::clone(hold))
+                }
+                Some(CachedKeys::PerSlice) if job.remote_access() == Access::Read => {
+                    needs_slice_keys = true
+                }
+                Some(CachedKeys::Direct(_) | CachedKeys::PerSlice) => {
+                    pending.finish(Err(fault::refused(ErrorKind::AccessDenied)));
+                    return None;
+                }
+                Some(CachedKeys::Unregistered(reason)) => pending.refusal = Some(reason.clone()),
+                None => {
+                    if let Entry::Vacant(place) = self.asking.entry(grant) {
+                        place.insert(Vec::new());
+                        self.unasked.push_back(grant);
+                    }
+                    missing = Some(grant);
+                }
+            }
+        }
+        if pending.refusal.is_some() {
+            work.unrouted.push_back(pending);
+        } else if let Some(grant) = missing {
+            // Answers come in order, so the others are usually known by then.
+            self.asking.entry(grant).or_default().push(pending);
+        } else if needs_slice_keys && pending.slice_keys.is_none() {
+            self.awaiting_keys.push_back(pending);
+        } else {
+            if needs_slice_keys {
+                keys.clear();
+            }
+            // Only this thread closes a hold's gate, so it was one of ours.
+            return Attempt::new(pending, transport, regions.values(), keys)
+                .map_err(|pending| pending.give_up())
+                .ok();
+        }
+        None
+    }
+
+    /// Sends the requests that there is room for.
+    pub(super) fn ask(&mut self, work: &mut InitiatorWork) {
+        while self.resolves.len() < limits::OPEN_RESOLVES
+            && let Some(grant) = self.unasked.pop_front()
+        {
+            self.next_hold += 1;
+            self.resolves.insert(self.next_hold, grant);
+            work.send(ToTarget::Resolve { hold: self.next_hold, grant });
+        }
+        while self.slice_keys.len() < limits::SLICE_KEYS
+            && let Some(pending) = self.awaiting_keys.pop_front_if(|pending| {
+                self.slice_key_bytes + pending.slice.cut.bytes() <= limits::SLICE_KEY_BYTES
+            })
+        {
+            let (bytes, mut frame) = (pending.slice.cut.bytes(), Vec::new());
+            pending.slice.encode_request(0, &mut frame);
+            (self.next_hold, self.slice_key_bytes) =
+                (self.next_hold + 1, self.slice_key_bytes + bytes);
+            self.slice_keys.insert(self.next_hold, (bytes, SliceKeysStage::Asked(Some(pending))));
+            work.send(ToTarget::ResolveSlice { hold: self.next_hold, frame });
+        }
+    }
+
+    /// The peer, which has `nics` NICs, has answered. An error ends the link.
+    pub(super) fn answered(
+        &mut self,
+        hold: u64,
+        reply: Result<KeyReply>,
+        nics: usize,
+        work: &mut InitiatorWork,
+    ) -> Result<()> {
+        let known = match reply {
+            Ok(KeyReply::Direct { map, .. }) if !map.is_sound(nics) => {
+                return Err(Error::protocol("a malformed map of keys"));
+            }
+            Ok(KeyReply::Direct { access, map }) => {
+                Ok(CachedKeys::Direct(Arc::new(RemoteKeys { access, map, gate: Gate::new() })))
+            }
+            Ok(KeyReply::PerSlice {}) => Ok(CachedKeys::PerSlice),
+            Ok(KeyReply::Unregistered { fault }) => Ok(CachedKeys::Unregistered(
+                fault.into_error("the peer's memory is not registered for RDMA"),
+            )),
+            Err(error) => Err(error),
+        };
+        let Some(grant) = self.resolves.remove(&hold) else {
+            return self.slice_resolved(hold, known, work);
+        };
+        let waiting = self.asking.remove(&grant).unwrap_or_default();
+        match known {
+            Ok(known) => {
+                self.known.insert(grant, known);
+                self.held.insert(hold, grant);
+                work.unrouted.extend(waiting);
+            }
+            Err(error) if error.kind() == ErrorKind::LimitExceeded => {
+                work.unrouted
+                    .extend(waiting.into_iter().map(|pending| pending.refused(error.clone())));
+            }
+            Err(error) => {
+                for pending in waiting {
+                    let refusal = pending.slice.refused_on_arrival(error.clone());
+                    pending.finish(Err(refusal));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn slice_resolved(
+        &mut self,
+        id: u64,
+        known: Result<CachedKeys>,
+        work: &mut InitiatorWork,
+    ) -> Result<()> {
+        let Some((bytes, SliceKeysStage::Asked(pending))) = self.slice_keys.remove(&id) else {
+            return Err(Error::protocol("keys that nobody asked for"));
+        };
+        match known {
+            Ok(CachedKeys::Direct(hold)) => {
+                self.slice_keys
+                    .insert(id, (bytes, SliceKeysStage::Granted(Arc::clone(&hold.gate))));
+                release_when_quiet(id, &hold.gate, work);
+                let slice_keys = Some(SliceKeys(hold));
+                work.unrouted.extend(pending.map(|mut pending| {
+                    pending.slice_keys = slice_keys;
+                    pending
+                }));
+            }
+            Ok(_) => return Err(Error::protocol("a slice was resolved without keys")),
+            Err(error) => {
+                self.slice_key_bytes -= bytes;
+                match pending {
+                    Some(pending) if error.kind() == ErrorKind::Unsupported => {
+                        work.unrouted.push_back(pending.refused(error));
+                    }
+                    Some(pending) => pending.finish(Err(error)),
+                    None => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// True if slices are using the hold. One that is unknown has been released already.
+    pub(super) fn recall(&mut self, id: u64, work: &mut InitiatorWork) -> bool {
+        let gate = match (
+            self.slice_keys.get(&id),
+            self.held.remove(&id).and_then(|grant| self.known.remove(&grant)),
+        ) {
+            (Some((_, SliceKeysStage::Granted(gate))), _) => Arc::clone(gate),
+            (_, Some(CachedKeys::Direct(hold))) => {
+                release_when_quiet(id, &hold.gate, work);
+                Arc::clone(&hold.gate)
+            }
+            (_, Some(_)) => {
+                work.send(ToTarget::Release { hold: id });
+                return false;
+            }
+            (_, None) => return false,
+        };
+        gate.close();
+        !gate.is_quiet()
+    }
+
+    pub(super) fn release(&mut self, hold: u64, work: &mut InitiatorWork) {
+        if let Some((bytes, _)) = self.slice_keys.remove(&hold) {
+            (self.slice_key_bytes, self.has_released) = (self.slice_key_bytes - bytes, true);
+        }
+        work.send(ToTarget::Release { hold });
+    }
+
+    /// Answers the waiting slices of transfers that have ended, since the peer may never do so.
+    pub(super) fn tick(&mut self, now: Instant) {
+        if std::mem::take(&mut self.has_released) {
+            self.awaiting_keys.iter().for_each(|pending| pending.slice.job.note_progress(now));
+        }
+        for waiting in self.asking.values_mut() {
+            waiting.extract_if(.., |pending| pending.is_unwanted()).for_each(PendingSlice::give_up);
+        }
+        for _ in 0..self.awaiting_keys.len() {
+            match self.awaiting_keys.pop_front() {
+                Some(pending) if pending.is_unwanted() => pending.give_up(),
+                pending => self.awaiting_keys.extend(pending),
+            }
+        }
+        for (_, stage) in self.slice_keys.values_mut() {
+            if let SliceKeysStage::Asked(pending) = stage {
+                pending
+                    .take_if(|pending| pending.is_unwanted())
+                    .into_iter()
+                    .for_each(PendingSlice::give_up);
+            }
+        }
+    }
+}
+
+fn release_when_quiet(id: u64, gate: &Arc<Gate>, work: &InitiatorWork) {
+    let mut watch = gate.watch();
+    work.tasks.push(std::future::poll_fn(move |cx| {
+        watch.poll_quiet(cx).map(|()| Some(InitiatorEvent::Drained(id)))
+    }));
+}

@@ -1,0 +1,326 @@
+//! Moves our slices. It gives each to an endpoint once it has the peer's keys for it, and declines one
+//! that no rail or no registration can carry. Only the connection actor touches it.
+
+mod endpoints;
+mod key_cache;
+mod rails;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use self::endpoints::Endpoints;
+use self::key_cache::KeyCache;
+use self::rails::LONGEST_REST;
+use super::attempt::{Attempt, PendingSlice};
+use super::messages::{NicInfo, ToInitiator, ToTarget};
+use super::provider::{Endpoint, EndpointEvent, InitiatorShared, Reporter, UnconnectedEndpoint};
+use super::{Rdma, not_closed};
+use crate::error::{Error, ErrorKind, Result};
+use crate::limits;
+use crate::protocol::{ConnectionShared, Slice};
+use crate::runtime::TaskSet;
+use crate::sync::Gate;
+
+/// How often a busy link looks at its queue pairs. No slice has a timer or a watch of its own.
+pub(super) const TICK: Duration = Duration::from_millis(20);
+/// While slices have no way at all, a rail rests no longer than this.
+const RAILLESS_REST: Duration = Duration::from_secs(1);
+
+pub(super) enum InitiatorEvent {
+    Created(u64, Result<Box<dyn UnconnectedEndpoint>>),
+    Connected(u64, Result<Arc<dyn Endpoint>>, Arc<Reporter>),
+    Endpoint(u64, EndpointEvent),
+    /// Our end is closed. It comes with the attempts that it had not finished.
+    Closed(u64, Vec<Attempt>),
+    /// The device has refused to close an endpoint that had attempts.
+    NotClosed,
+    /// Nothing uses that hold's keys any more.
+    Drained(u64),
+}
+
+/// Where the initiator's parts leave work for each other and for the actor.
+pub(super) struct InitiatorWork {
+    pub(super) tasks: TaskSet<InitiatorEvent>,
+    pub(super) unrouted: VecDeque<PendingSlice>,
+    pub(super) messages: Vec<ToTarget>,
+    pub(super) declined: Vec<Slice>,
+}
+
+impl InitiatorWork {
+    pub(super) fn send(&mut self, message: ToTarget) {
+        self.messages.push(message);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum StartState {
+    /// An accepted connection opens queue pairs only once it has a slice.
+    NotYet,
+    /// Slices wait for the first rail, until then.
+    Trying(Instant),
+    Settled,
+}
+
+pub(super) struct RdmaInitiator {
+    endpoints: Endpoints,
+    keys: KeyCache,
+    pub(super) work: InitiatorWork,
+    /// Slices with no rail to take, and no lanes or not yet.
+    railless: Vec<PendingSlice>,
+    ticks_railless: u32,
+    start: StartState,
+    has_fallback: bool,
+    /// Every parcel holds a lease on it.
+    gate: Arc<Gate>,
+    next_tick: Option<Instant>,
+    /// When the queue pairs that still carry a failed transfer are destroyed.
+    next_cut: Option<Instant>,
+    posted_since_tick: bool,
+    common: Arc<InitiatorShared>,
+    rdma: Arc<Rdma>,
+}
+
+impl RdmaInitiator {
+    pub(super) fn new(
+        rdma: Arc<Rdma>,
+        shared: Arc<ConnectionShared>,
+        nics: Vec<NicInfo>,
+        has_fallback: bool,
+    ) -> Self {
+        let (tasks, (moved, unreported, unrouted, messages, declined)) =
+            (TaskSet::new(), Default::default());
+        let common = Arc::new(InitiatorShared { connection: shared, moved, unreported });
+        Self {
+            endpoints: Endpoints::new(Arc::clone(&rdma), Arc::clone(&common), nics),
+            keys: KeyCache::default(),
+            work: InitiatorWork { tasks, unrouted, messages, declined },
+            railless: Vec::new(),
+            ticks_railless: 0,
+            start: StartState::NotYet,
+            has_fallback,
+            gate: Gate::new(),
+            next_tick: None,
+            next_cut: None,
+            posted_since_tick: false,
+            common,
+            rdma,
+        }
+    }
+
+    pub(super) fn begin(&mut self, now: Instant) {
+        let config = &self.rdma.config;
+        let patience = if self.has_fallback {
+            self.rdma.rail_timeout().min(config.timeout / 2)
+        } else {
+            config.connect_timeout
+        };
+        self.start = StartState::Trying(now + patience);
+    }
+
+    pub(super) fn is_trying(&self) -> bool {
+        matches!(self.start, StartState::Trying(_))
+    }
+
+    pub(super) fn has_rail(&self) -> bool {
+        self.endpoints.any_up()
+    }
+
+    pub(super) fn queue_pairs(&self) -> usize {
+        self.endpoints.count
+    }
+
+    /// Since the last call.
+    pub(super) fn has_moved(&self) -> bool {
+        self.common.moved.swap(false, Ordering::Relaxed)
+    }
+
+    pub(super) fn post(&mut self, slice: Slice) {
+        let lease = self.gate.enter().expect("only stopping closes the gate");
+        self.work.unrouted.push_back(PendingSlice::new(slice, lease));
+        self.posted_since_tick = true;
+    }
+
+    /// An error ends the link.
+    pub(super) fn receive(&mut self, message: ToInitiator, now: Instant) -> Result<()> {
+        let (work, nics) = (&mut self.work, self.endpoints.theirs.len());
+        match message {
+            ToInitiator::Opened { pair, at } => self.endpoints.opened(pair, at, work),
+            ToInitiator::Closed { pair, fault } => {
+                self.endpoints.closed(
+                    pair,
+                    fault.map(|fault| fault.into_error("at the peer")),
+                    work,
+                    now,
+                );
+            }
+            ToInitiator::Keys { hold, reply } => self.keys.answered(hold, Ok(reply), nics, work)?,
+            ToInitiator::Denied { hold, fault } => {
+                self.keys.answered(hold, Err(fault.into_error("the peer refused")), nics, work)?;
+            }
+            ToInitiator::Recall { hold } => {
+                if self.keys.recall(hold, work) {
+                    self.endpoints.stop_recalled();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn wake_at(&self) -> Option<Instant> {
+        self.next_tick.into_iter().chain(self.next_cut).min()
+    }
+
+    pub(super) fn abandon_ended(&mut self, now: Instant) {
+        self.next_cut.get_or_insert(now + limits::URGENT_DRAIN);
+    }
+
+    /// Does all that has become possible or due. An error ends the link.
+    pub(super) fn advance(&mut self, now: Instant) -> Result<()> {
+        match self.start {
+            StartState::NotYet if self.work.unrouted.is_empty() => {
+                self.next_cut = None;
+                return Ok(());
+            }
+            StartState::NotYet => self.begin(now),
+            _ => {}
+        }
+        self.work.tasks.take().into_iter().try_for_each(|event| self.handle_event(event, now))?;
+        if self.next_cut.take_if(|due| *due <= now).is_some() {
+            self.endpoints.cut_unwanted(&mut self.work);
+        }
+        if self.next_tick.take_if(|due| *due <= now).is_some() {
+            self.tick(now);
+        }
+        self.endpoints.reconcile(&mut self.work);
+        self.settle(now)?;
+        if self.endpoints.any_up() || self.falls_back() {
+            self.work.unrouted.extend(self.railless.drain(..));
+        }
+        while let Some(pending) = self.work.unrouted.pop_front() {
+            self.route(pending);
+        }
+        self.keys.ask(&mut self.work);
+        self.endpoints.pump();
+        let unreported =
+            || self.common.unreported.iter().any(|bytes| bytes.load(Ordering::Relaxed) > 0);
+        if self.next_tick.is_none()
+            && (self.is_busy() || unreported() || self.is_trying() || self.endpoints.needs_ticks())
+        {
+            self.next_tick = Some(now + TICK);
+        }
+        Ok(())
+    }
+
+    fn is_busy(&self) -> bool {
+        self.posted_since_tick || self.gate.is_leased()
+    }
+
+    fn falls_back(&self) -> bool {
+        self.has_fallback && self.start == StartState::Settled
+    }
+
+    fn handle_event(&mut self, event: InitiatorEvent, now: Instant) -> Result<()> {
+        let work = &mut self.work;
+        match event {
+            InitiatorEvent::Created(id, made) => self.endpoints.created(id, made, work, now),
+            InitiatorEvent::Connected(id, endpoint, reporter) => {
+                self.endpoints.connected(id, endpoint, reporter, work, now)
+            }
+            InitiatorEvent::Endpoint(id, EndpointEvent::Works) => self.endpoints.probed(id, now),
+            InitiatorEvent::Endpoint(id, EndpointEvent::Failed(why)) => {
+                self.endpoints.failed(id, Error::connection_lost(why), work, now)
+            }
+            InitiatorEvent::Endpoint(_, EndpointEvent::Stopped(pending)) => {
+                work.unrouted.push_back(*pending)
+            }
+            InitiatorEvent::Closed(id, attempts) => self.endpoints.destroyed(id, attempts, work),
+            InitiatorEvent::Drained(hold) => self.keys.release(hold, work),
+            InitiatorEvent::NotClosed => return Err(not_closed()),
+        }
+        Ok(())
+    }
+
+    fn no_rail(&self) -> Error {
+        let reason = self
+            .endpoints
+            .last_fault
+            .as_ref()
+            .map_or("no queue pair was opened in time", Error::message);
+        Error::new(ErrorKind::Unreachable, format!("no RDMA path works: {reason}"))
+    }
+
+    fn settle(&mut self, now: Instant) -> Result<()> {
+        let StartState::Trying(until) = self.start else { return Ok(()) };
+        if !self.endpoints.any_up() {
+            if now < until && !self.endpoints.is_exhausted() {
+                return Ok(());
+            } else if !self.has_fallback {
+                return Err(self.no_rail());
+            }
+            tracing::warn!(reason = %self.no_rail(), "using TCP");
+        }
+        self.start = StartState::Settled;
+        // The actor must see the new status.
+        self.common.connection.wake();
+        Ok(())
+    }
+
+    fn tick(&mut self, now: Instant) {
+        // An idle link tries nothing, so that it costs nothing.
+        if self.start == StartState::Settled && self.is_busy() {
+            self.endpoints.wake_rails(
+                if self.railless.is_empty() { LONGEST_REST } else { RAILLESS_REST },
+                now,
+            );
+        }
+        self.posted_since_tick = false;
+        let moved = self.endpoints.tick(&mut self.work, now);
+        // A cancel tells the actor before it closes the gate, so the first cut may have come too soon.
+        if self.endpoints.carries_unwanted() {
+            self.abandon_ended(now);
+        }
+        self.keys.tick(now);
+        self.railless
+            .extract_if(.., |pending| pending.is_unwanted())
+            .for_each(PendingSlice::give_up);
+        self.ticks_railless =
+            if self.railless.is_empty() || self.is_trying() { 0 } else { self.ticks_railless + 1 };
+        if TICK * self.ticks_railless > 2 * self.rdma.rail_timeout() {
+            let error = self.no_rail();
+            self.railless.drain(..).for_each(|pending| pending.finish(Err(error.clone())));
+            self.ticks_railless = 0;
+        }
+        let [written, read] =
+            self.common.unreported.each_ref().map(|bytes| bytes.swap(0, Ordering::Relaxed));
+        if moved || (written, read) != (0, 0) {
+            self.work.send(ToTarget::Moved { written, read });
+        }
+    }
+
+    fn route(&mut self, mut pending: PendingSlice) {
+        let has_rail = self.endpoints.any_up();
+        if pending.is_unwanted() {
+            pending.give_up();
+        } else if (pending.refusal.is_some() && self.has_fallback)
+            || (!has_rail && self.falls_back())
+        {
+            self.work.declined.push(pending.slice);
+        } else if let Some(reason) = pending.refusal.take() {
+            pending.finish(Err(reason));
+        } else if !has_rail {
+            self.railless.push(pending);
+        } else if let Some(attempt) =
+            self.keys.attach_keys(pending, self.rdma.transport, &mut self.work)
+        {
+            self.endpoints.submit(attempt);
+        }
+    }
+
+    /// When the future ends, no queue pair touches our memory and no slice is answered any more.
+    pub(super) fn stop(mut self) -> impl Future<Output = ()> + use<> {
+        self.endpoints.stop(&mut self.work);
+        self.gate.fence()
+    }
+}

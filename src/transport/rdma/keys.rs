@@ -1,0 +1,133 @@
+//! Where a range of bytes lies for RDMA: its segments, and each one's key on every NIC.
+//!
+//! A region is one segment unless a device limits the size of registrations. A message has one for
+//! each block.
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Transport;
+use crate::error::{Error, Result};
+use crate::limits;
+use crate::memory::Memory;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct KeyMap {
+    nics: usize,
+    /// Each one's end within the range, and its address.
+    segments: Vec<(u64, u64)>,
+    /// Segment by segment.
+    keys: Vec<u64>,
+    /// A bit for each NIC that is far from the memory.
+    pub(crate) far: u16,
+    /// The GPU that the memory is on. It matters only for writes, which are to one region.
+    pub(crate) gpu: Option<u32>,
+}
+
+/// How our NICs, and the peer's, name a region's bytes.
+pub(crate) struct RegionKeys {
+    pub(crate) local: KeyMap,
+    pub(crate) remote: KeyMap,
+}
+
+impl RegionKeys {
+    /// The error says why that transport cannot reach the memory.
+    #[inline]
+    pub(crate) fn of(memory: &Memory, transport: Transport) -> Result<&Self> {
+        match memory.registration::<Result<Self>>(transport) {
+            Some(keys) => keys.as_ref().map_err(Error::clone),
+            None => Err(Error::unsupported("the memory is not registered for RDMA")),
+        }
+    }
+}
+
+/// A place in registered memory, and the key that opens it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Span {
+    pub(crate) address: u64,
+    pub(crate) key: u64,
+}
+
+/// The offsets from `start` to `end`, on one NIC.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Segment {
+    pub(crate) start: u64,
+    pub(crate) end: u64,
+    pub(crate) address: u64,
+    pub(crate) key: u64,
+}
+
+impl KeyMap {
+    pub(crate) fn new(nics: usize) -> Self {
+        Self { nics, segments: Vec::new(), keys: Vec::new(), far: 0, gpu: None }
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.segments.last().map_or(0, |&(end, _)| end)
+    }
+
+    fn start_of(&self, segment: usize) -> u64 {
+        segment.checked_sub(1).map_or(0, |before| self.segments[before].0)
+    }
+
+    /// Whether a map from a peer with that many NICs can be searched.
+    pub(crate) fn is_sound(&self, nics: usize) -> bool {
+        self.nics == nics
+            && self.keys.len() == self.segments.len() * nics
+            && (0..self.segments.len()).all(|at| self.start_of(at) < self.segments[at].0)
+    }
+
+    /// Appends `len` bytes, more than none.
+    pub(crate) fn push(&mut self, address: u64, len: u64, keys: &[u64]) {
+        let (count, total) = (self.segments.len(), self.len());
+        let last_len = total - self.start_of(count.saturating_sub(1));
+        match self.segments.last_mut() {
+            Some((end, last)) if *last + last_len == address && self.keys.ends_with(keys) => {
+                *end += len
+            }
+            _ => {
+                self.segments.push((total + len, address));
+                self.keys.extend_from_slice(keys);
+            }
+        }
+    }
+
+    /// Appends a part of `other`, which must hold it. False once a control message would not.
+    pub(crate) fn extend(&mut self, other: &Self, mut offset: u64, len: u64) -> bool {
+        let (stop, mut at) =
+            (offset + len, other.segments.partition_point(|&(end, _)| end <= offset));
+        while offset < stop {
+            let (end, address) = other.segments[at];
+            let keys = &other.keys[at * other.nics..][..other.nics];
+            self.push(address + (offset - other.start_of(at)), end.min(stop) - offset, keys);
+            (offset, at) = (end, at + 1);
+        }
+        (self.far, self.gpu) = (self.far | other.far, other.gpu);
+        // MessagePack takes at most this much for each.
+        self.segments.len() * 19 + self.keys.len() * 9 <= limits::CONTROL_BYTES - 1024
+    }
+
+    #[inline]
+    pub(crate) fn segment(&self, offset: u64, nic: usize) -> Option<Segment> {
+        let at = self.segments.partition_point(|&(end, _)| end <= offset);
+        let &(end, address) = self.segments.get(at)?;
+        Some(Segment {
+            start: self.start_of(at),
+            end,
+            address,
+            key: self.keys[at * self.nics + nic],
+        })
+    }
+}
+
+impl Segment {
+    #[inline]
+    pub(crate) fn holds(&self, offset: u64) -> bool {
+        (self.start..self.end).contains(&offset)
+    }
+
+    /// The segment must hold `offset`. A peer's addresses may be anything.
+    #[inline]
+    pub(crate) fn span_at(&self, offset: u64) -> Span {
+        Span { address: self.address.wrapping_add(offset - self.start), key: self.key }
+    }
+}

@@ -1,0 +1,89 @@
+//! libibverbs, loaded at run time, as owned handles.
+//!
+//! Each handle keeps its parents alive, so they are destroyed in the order that verbs demands.
+//! libibverbs is thread-safe, which is why all of them are `Send` and `Sync`. Calls that make or
+//! destroy a handle go through the kernel and the firmware, and take milliseconds.
+#![allow(unsafe_code)]
+
+mod chain;
+mod context;
+mod cq;
+#[rustfmt::skip]
+mod functions;
+mod library;
+mod qp;
+#[rustfmt::skip]
+pub(crate) mod sys;
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+
+pub(crate) use chain::Chain;
+pub(crate) use context::{AsyncEvent, DeviceContext, MemoryRegion, PortState};
+pub(crate) use cq::{Completion, CompletionChannel, CompletionQueue};
+pub(crate) use library::ListedDevice;
+pub(crate) use qp::{DestroyStatus, QpRoute, QueuePair};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+pub(crate) use self::chain::Depths;
+pub(crate) use self::functions::VerbsLibrary;
+use crate::error::{Error, ErrorKind};
+
+/// A pointer to an object of libibverbs.
+pub(crate) struct RawObject<T>(NonNull<T>);
+
+// SAFETY: libibverbs allows calls on an object from any thread, and from several at once.
+unsafe impl<T> Send for RawObject<T> {}
+// SAFETY: as above. We only read fields that are set once, when the object is made.
+unsafe impl<T> Sync for RawObject<T> {}
+
+impl<T> RawObject<T> {
+    /// Call it straight after the call that gave `pointer`, while `errno` is still its.
+    pub(crate) fn new(pointer: *mut T) -> io::Result<Self> {
+        NonNull::new(pointer).map(Self).ok_or_else(io::Error::last_os_error)
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+/// Most calls return the error number. Some return -1 and set `errno`, or its negative.
+pub(crate) fn check(code: libc::c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        code => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    }
+}
+
+/// For a handle that gives no access to memory, so that a failure only leaks it.
+pub(crate) fn destroyed(what: &str, code: libc::c_int) {
+    if let Err(error) = check(code) {
+        tracing::warn!(%error, "cannot destroy an RDMA {what}");
+    }
+}
+
+pub(crate) type WatchedFd = AsyncFd<OwnedFd>;
+
+/// Makes `fd` non-blocking, and has this thread's runtime watch it.
+pub(crate) fn watch(fd: BorrowedFd<'_>) -> io::Result<WatchedFd> {
+    rustix::io::ioctl_fionbio(fd, true)?;
+    // SAFETY: it owns a copy of the descriptor, and nothing replaces that.
+    Ok(unsafe { AsyncFd::register_with_interest(fd.try_clone_to_owned()?, Interest::READABLE) }?)
+}
+
+/// The error of a verbs call. Queues and registrations both count as locked memory.
+pub(crate) fn failed(doing: impl std::fmt::Display, error: &io::Error) -> Error {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+    match (error.raw_os_error(), limit) {
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => {
+            let message =
+                format!("{doing}: {error}; the memlock limit (ulimit -l) is {limit} bytes");
+            Error::over_limit(message)
+        }
+        _ => Error::new(ErrorKind::Io, format!("{doing}: {error}")),
+    }
+}

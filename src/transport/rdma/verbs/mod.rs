@@ -1,0 +1,262 @@
+//! The RDMA provider for libibverbs, on InfiniBand and RoCE. An endpoint is a reliable-connected queue
+//! pair.
+//!
+//! | The path needs | Verbs gives it by |
+//! |---|---|
+//! | to know that written bytes are in place | a one-byte READ at the end of each chain |
+//! | to know what has completed | the order of a send queue, in which only a chain's last request is signalled |
+//! | a fence | destroying the queue pair |
+//!
+//! Any thread may use `Verbs`, which does not change once it is open.
+
+mod completions;
+mod device;
+pub(crate) mod ffi;
+mod gid;
+mod initiator_qp;
+mod nearness;
+mod pinning;
+pub(crate) mod survey;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use serde::{Deserialize, Serialize};
+
+use self::device::VerbsDevice;
+use self::ffi::{Completion, CompletionQueue, Depths, QpRoute, QueuePair, failed};
+use self::initiator_qp::UnconnectedQp;
+use self::survey::UsablePort;
+use super::keys::{KeyMap, RegionKeys, Span};
+use super::messages::{Gid, NicInfo};
+use super::provider::{Provider, TargetEndpoint, UnconnectedEndpoint};
+use crate::config::{Config, Transport};
+use crate::device::Devices;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id;
+use crate::memory::{Allocator, Grants, Memory, Pins};
+use crate::transport::backend::{Backend, Poller};
+use crate::wire::codec;
+
+/// A probe fills a packet of the largest MTU, since a path may lose only those.
+pub(super) const PROBE_BYTES: u32 = 4096;
+
+struct Verbs {
+    config: Config,
+    devices: Vec<Arc<VerbsDevice>>,
+    nics: Vec<NicInfo>,
+    /// For each NIC: its device, and its place in that device's `ports`.
+    ports: Vec<(Arc<VerbsDevice>, usize)>,
+    /// What peers write and read to try a rail.
+    probe: OwnPage,
+    /// Where our own probes and flushes land. No peer gets its key.
+    sink: OwnPage,
+}
+
+struct OwnPage {
+    keys: RegionKeys,
+    _memory: Memory,
+}
+
+/// The other end of one of the peer's queue pairs.
+struct TargetQp {
+    pair: QueuePair,
+    _drain: DrainOnDrop,
+}
+
+/// One end of a queue pair.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct QpAddress {
+    pub(super) gid: Gid,
+    pub(super) lid: u16,
+    /// Whether its packets need a global route even within a subnet.
+    pub(super) global: bool,
+    pub(super) mtu: u32,
+    pub(super) message_bytes: u64,
+    pub(super) number: u32,
+    pub(super) first_packet: u32,
+    /// How many READs it can have under way.
+    pub(super) reads: u8,
+    /// A page that the other end may write and read, to try the rail.
+    pub(super) probe: Span,
+}
+
+/// Our end of a queue pair, before it is connected.
+pub(super) struct LocalEnd {
+    pub(super) endpoint: QpAddress,
+    port: u8,
+    gid_index: u8,
+}
+
+pub(crate) fn probe(config: &Config) -> Result<()> {
+    survey::usable(survey::survey(config)?).map(drop)
+}
+
+pub(crate) fn open(
+    config: &Config,
+    grants: &Arc<Grants>,
+    _: &Arc<Devices>,
+) -> Result<Arc<dyn Backend>> {
+    let is_asked_for = config.rdma_devices.iter().any(|item| !item.starts_with('^'));
+    let verbs = Verbs::new(config, &grants.allocator).map_err(|error| match error.kind() {
+        // Having no RDMA is ordinary, but not for one who has named a device.
+        ErrorKind::Unsupported if is_asked_for => Error::new(ErrorKind::Io, error.message()),
+        _ => error,
+    })?;
+    super::backend(Transport::Verbs, Arc::new(verbs), config, grants)
+}
+
+impl Verbs {
+    fn new(config: &Config, allocator: &Arc<Allocator>) -> Result<Self> {
+        let usable = survey::usable(survey::survey(config)?)?;
+        let (mut devices, mut nics, mut nic_ports) = (Vec::new(), Vec::new(), Vec::new());
+        for ports in usable.chunk_by(|a, b| Arc::ptr_eq(&a.context, &b.context)) {
+            let device = Arc::new(VerbsDevice::new(ports, config)?);
+            for (place, UsablePort { context, port, gid, .. }) in ports.iter().enumerate() {
+                let name = match context.limits.ports {
+                    1 => context.name.clone(),
+                    _ => format!("{}:{port}", context.name),
+                };
+                tracing::debug!(name, gid = gid.index, address = %gid.gid.address(), "using an RDMA port");
+                nics.push(NicInfo { name, gid: gid.gid });
+                nic_ports.push((Arc::clone(&device), place));
+            }
+            devices.push(device);
+        }
+        if let Err(error) = devices[0].context.protect_from_forks() {
+            tracing::warn!(
+                %error,
+                "this kernel does not keep RDMA memory safe across fork, and another library has registered memory first: set RDMAV_FORK_SAFE=1 if the process forks"
+            );
+        }
+        let page = || {
+            let mut memory = Memory::allocate(allocator, PROBE_BYTES.into())?;
+            let (keys, pins) = pinning::register(&devices, config, &memory)?;
+            memory.add_registration(Transport::Verbs, (), Some(pins));
+            Ok(OwnPage { keys, _memory: memory })
+        };
+        let (probe, sink) = (page()?, page()?);
+        Ok(Self { config: config.clone(), devices, nics, ports: nic_ports, probe, sink })
+    }
+
+    /// Looks at the port afresh, since addresses and MTUs change while an engine runs.
+    pub(super) fn end(
+        &self,
+        nic: usize,
+        pair: &QueuePair,
+        reads: u8,
+        peer: Gid,
+    ) -> Result<LocalEnd> {
+        let (device, place) = &self.ports[nic];
+        if device.has_failed() {
+            return Err(Error::new(ErrorKind::Io, "the device has failed"));
+        }
+        let port = device.ports[*place].0;
+        let (state, gids) = survey::look_at(&device.context, port)?;
+        let entry = survey::address_for(&state, &gids, &self.config, Some(peer))?;
+        let endpoint = QpAddress {
+            gid: entry.gid,
+            lid: state.lid,
+            global: state.ethernet || state.needs_global_route,
+            mtu: state.mtu.min(self.config.rdma_mtu as u32),
+            message_bytes: state.message_bytes,
+            number: pair.number(),
+            // Keeps the packets of an earlier queue pair with this number out.
+            first_packet: id::random()? as u32 & 0xff_ffff,
+            reads,
+            probe: first_span(&self.probe.keys.remote, nic),
+        };
+        Ok(LocalEnd { endpoint, port, gid_index: entry.index })
+    }
+
+    pub(super) fn connect(
+        &self,
+        pair: &QueuePair,
+        ours: &LocalEnd,
+        theirs: &QpAddress,
+        serves: bool,
+    ) -> Result<()> {
+        let (config, near) = (&self.config, &ours.endpoint);
+        let global = near.global || theirs.global || near.gid.shared_prefix(theirs.gid) < 64;
+        let route = QpRoute {
+            port: ours.port,
+            mtu: near.mtu.min(theirs.mtu),
+            peer_number: theirs.number,
+            peer_lid: theirs.lid,
+            global: global.then_some((ours.gid_index, theirs.gid.value.to_be_bytes())),
+            partition: config.rdma_pkey_index,
+            service_level: config.rdma_service_level,
+            traffic_class: config.rdma_traffic_class,
+            first_packet: near.first_packet,
+            peer_first_packet: theirs.first_packet,
+            ack_timeout: config.rdma_ack_timeout,
+            retries: config.rdma_retry_count,
+            reads: near.reads.min(theirs.reads).max(1),
+            serves,
+        };
+        pair.connect(&route).map_err(|error| {
+            failed(
+                format_args!("cannot connect {} to {}", near.gid.address(), theirs.gid.address()),
+                &error,
+            )
+        })
+    }
+}
+
+fn first_span(map: &KeyMap, nic: usize) -> Span {
+    map.segment(0, nic).expect("a page is not empty").span_at(0)
+}
+
+impl Provider for Verbs {
+    fn nics(&self) -> &[NicInfo] {
+        &self.nics
+    }
+
+    fn is_up(&self, nic: usize) -> bool {
+        let (device, place) = &self.ports[nic];
+        device.ports[*place].1.load(Ordering::Relaxed) && !device.has_failed()
+    }
+
+    fn register(&self, memory: &Memory) -> Result<(RegionKeys, Box<dyn Pins>)> {
+        pinning::register(&self.devices, &self.config, memory)
+    }
+
+    fn open(self: Arc<Self>, nic: usize, peer: Gid) -> Result<Box<dyn UnconnectedEndpoint>> {
+        Ok(Box::new(UnconnectedQp::new(self, nic, peer)?))
+    }
+
+    fn serve(&self, nic: usize, peer: &[u8]) -> Result<(Box<dyn TargetEndpoint>, Vec<u8>)> {
+        let (peer, device): (QpAddress, _) = (codec::decode_body(peer)?, &self.ports[nic].0);
+        let pair = QueuePair::new(
+            &device.target_queue,
+            Depths { requests: 1, entries: 1, inline_bytes: 0 },
+        );
+        let pair = pair.map_err(|error| failed("cannot make a queue pair", &error))?;
+        let target = TargetQp { pair, _drain: DrainOnDrop(Arc::clone(&device.target_queue)) };
+        let end = self.end(nic, &target.pair, device.context.limits.reads_served, peer.gid)?;
+        self.connect(&target.pair, &end, &peer, true)?;
+        Ok((Box::new(target), codec::encode_body(&end.endpoint)))
+    }
+
+    fn pollers(&self) -> Vec<Box<dyn Poller>> {
+        self.devices.iter().flat_map(|device| device.pollers(self.config.rdma_poll_batch)).collect()
+    }
+}
+
+impl TargetEndpoint for TargetQp {
+    fn close(self: Box<Self>) -> bool {
+        let status = self.pair.destroy_status();
+        drop(self);
+        !status.has_failed()
+    }
+}
+
+/// Some devices leave an entry in the completion queue for a queue pair that ends.
+struct DrainOnDrop(Arc<CompletionQueue>);
+
+impl Drop for DrainOnDrop {
+    fn drop(&mut self) {
+        let mut room = [Completion::default(); 8];
+        while self.0.poll(&mut room).is_ok_and(|polled| !polled.is_empty()) {}
+    }
+}

@@ -1,0 +1,323 @@
+//! The data path of a stream transport: a link's lanes, and the replacement of those that are lost.
+//!
+//! ```text
+//! up ──▶ stopping ──▶ down ──▶ up, as the next generation
+//! ```
+//!
+//! The dialler dials a replacement only once its own end of the old lane has stopped. The listener
+//! confirms one only once its end has. So a slice that goes again is never overtaken by its first attempt.
+
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures::future::{BoxFuture, LocalBoxFuture};
+use futures::{FutureExt, StreamExt};
+use serde::{Deserialize, Serialize};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::byte_stream::ByteStream;
+use super::lane;
+use super::lane::LaneHandle;
+use crate::error::{Error, ErrorKind, Result};
+use crate::net::handshake;
+use crate::net::join::Joining;
+use crate::protocol::{Activity, Slice, SliceLimits};
+use crate::runtime::{TaskSet, task};
+use crate::transport::backend::{Environment, OpenPath};
+use crate::transport::path::{DataPath, Hints, InlinePath, PathContext, PathOutput};
+use crate::wire::codec;
+use crate::wire::handshake::Answer;
+
+/// A slice under which this many lanes are lost will never get through.
+const ATTEMPTS: u8 = 16;
+/// A lane that is lost this soon makes its replacement wait, longer each time.
+const SHORT_LIFE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+pub(super) trait LaneDialler: Send + Sync {
+    /// When it ends, the peer has stopped that lane's earlier generations.
+    fn dial(&self, lane: u16, generation: u32) -> BoxFuture<'_, Result<Arc<dyn ByteStream>>>;
+}
+
+type Adopt = dyn Fn(&Joining) -> Result<Arc<dyn ByteStream>> + Send;
+
+pub(super) struct LaneAcceptor {
+    pub(super) joins: flume::r#async::RecvStream<'static, Joining>,
+    pub(super) adopt: Box<Adopt>,
+}
+
+impl LaneAcceptor {
+    /// Answers the dialler. Call it only once the lane's earlier generations have stopped.
+    pub(super) fn confirm(&self, joining: Joining) -> Result<Arc<dyn ByteStream>> {
+        let stream = (self.adopt)(&joining);
+        let answer = stream.as_ref().map_or_else(Answer::refusal, |_| joining.answer);
+        handshake::write_now(&joining.socket, false, &answer).and(stream)
+    }
+}
+
+/// Where a link's lanes come from.
+pub(super) enum LaneSource {
+    Dialled(Arc<dyn LaneDialler>),
+    Accepted(LaneAcceptor),
+}
+
+#[derive(Serialize, Deserialize)]
+enum LaneMessage {
+    /// From the listener, which cannot dial a replacement itself.
+    LaneLost { lane: u16, generation: u32 },
+}
+
+enum LaneEvent {
+    Lost {
+        generation: u32,
+        error: Error,
+    },
+    /// With the slices that it had not finished.
+    Stopped(Vec<Slice>),
+    Dialled(Result<Arc<dyn ByteStream>>),
+    Joined(Box<Joining>),
+}
+
+pub(super) struct Lanes {
+    env: Arc<Environment>,
+    context: PathContext,
+    limits: SliceLimits,
+    source: LaneSource,
+    slots: Vec<LaneSlot>,
+    /// Each event has its lane's number. The futures are of lanes that are starting or stopping.
+    tasks: TaskSet<(usize, LaneEvent)>,
+}
+
+struct LaneSlot {
+    state: LaneState,
+    generation: u32,
+    since: Instant,
+    pause: Duration,
+    /// The slices that wait for the replacement.
+    waiting: Vec<Slice>,
+    /// The replacement: on its way from the dialler's side, or unconfirmed on the listener's.
+    dialling: Option<AbortOnDropHandle<()>>,
+    joining: Option<Joining>,
+}
+
+enum LaneState {
+    Up(LaneHandle),
+    Stopping,
+    Down,
+}
+
+fn lost(why: impl fmt::Display) -> Error {
+    Error::connection_lost(format!("a lane was lost, and {why}"))
+}
+
+impl Lanes {
+    pub(super) fn opener(
+        env: Arc<Environment>,
+        source: LaneSource,
+        streams: Vec<Arc<dyn ByteStream>>,
+    ) -> OpenPath {
+        Box::new(move |context| {
+            let limits = SliceLimits {
+                shards: streams.len(),
+                width: streams.len() - 1,
+                slice_bytes: env.config.tcp_slice_size,
+                window: env.config.tcp_window,
+                within_process: streams.iter().any(|stream| stream.is_within_process()),
+            };
+            let mut lanes =
+                Self { env, context, limits, source, slots: Vec::new(), tasks: TaskSet::new() };
+            for (lane, stream) in streams.into_iter().enumerate() {
+                let (state, since) = (LaneState::Down, Instant::now());
+                let (generation, pause, waiting, dialling, joining) = Default::default();
+                lanes.slots.push(LaneSlot {
+                    state,
+                    generation,
+                    since,
+                    pause,
+                    waiting,
+                    dialling,
+                    joining,
+                });
+                lanes.start(lane, 0, stream, since);
+            }
+            Box::new(lanes)
+        })
+    }
+
+    fn start(&mut self, lane: usize, generation: u32, stream: Arc<dyn ByteStream>, now: Instant) {
+        let (env, events) = (Arc::clone(&self.env), self.tasks.sender());
+        let on_loss = move |error| _ = events.send((lane, LaneEvent::Lost { generation, error }));
+        let (handle, task) = lane::open(stream, &self.env, &self.context.shared, lane == 0);
+        let (worker, name) =
+            (self.context.worker + lane, format!("lane {lane} {}", self.context.shared.peer));
+        self.tasks.push(async move {
+            env.workers.spawn(worker, name, |driver| task.run(driver, on_loss)).await;
+            None
+        });
+        let slot = &mut self.slots[lane];
+        slot.waiting.drain(..).for_each(|slice| handle.post(slice));
+        (slot.state, slot.generation, slot.since) = (LaneState::Up(handle), generation, now);
+    }
+
+    /// Begins to replace a lane, if it is still that generation or none is given.
+    fn stop(&mut self, lane: usize, generation: Option<u32>, now: Instant) {
+        let is_meant = |slot: &&mut LaneSlot| generation.is_none_or(|lost| lost == slot.generation);
+        let Some(slot) = self.slots.get_mut(lane).filter(is_meant) else { return };
+        match std::mem::replace(&mut slot.state, LaneState::Stopping) {
+            LaneState::Up(handle) => {
+                let longer = (2 * slot.pause).clamp(Duration::from_millis(1), LONGEST_PAUSE);
+                slot.pause = if now - slot.since < SHORT_LIFE { longer } else { Duration::ZERO };
+                slot.since = now;
+                self.tasks.push(
+                    handle.stop().map(move |slices| Some((lane, LaneEvent::Stopped(slices)))),
+                );
+            }
+            other => slot.state = other,
+        }
+    }
+
+    /// Takes the next step towards a replacement, if the lane is down.
+    fn replace(&mut self, lane: usize, out: &mut PathOutput, now: Instant) {
+        let slot @ LaneSlot { state: LaneState::Down, .. } = &mut self.slots[lane] else { return };
+        let (generation, pause) = (slot.generation, slot.pause);
+        match (&self.source, slot.joining.take()) {
+            (LaneSource::Dialled(dialler), _) => {
+                tracing::debug!(lane, "replacing a lane");
+                let (dialler, env, events) =
+                    (Arc::clone(dialler), Arc::clone(&self.env), self.tasks.sender());
+                let dial = async move {
+                    tokio::time::sleep(pause).await;
+                    let dial = dialler.dial(lane as u16, generation.saturating_add(1));
+                    let _ = events.send((
+                        lane,
+                        LaneEvent::Dialled(handshake::in_time(&env.config, dial).await),
+                    ));
+                };
+                let name = format!("dial lane {lane} {}", self.context.shared.peer);
+                slot.dialling =
+                    Some(AbortOnDropHandle::new(task::spawn(&self.env.runtime, &name, dial)));
+            }
+            (LaneSource::Accepted(acceptor), Some(joining)) => {
+                if let (generation, Ok(stream)) = (joining.generation, acceptor.confirm(joining)) {
+                    self.start(lane, generation, stream, now);
+                }
+            }
+            (LaneSource::Accepted(_), None) => {
+                out.messages.push(codec::encode_body(&LaneMessage::LaneLost {
+                    lane: lane as u16,
+                    generation,
+                }));
+            }
+        }
+    }
+}
+
+impl DataPath for Lanes {
+    fn limits(&self, _behind: Option<SliceLimits>) -> SliceLimits {
+        self.limits
+    }
+
+    fn receive(&mut self, message: &[u8], now: Instant) -> Result<()> {
+        let LaneMessage::LaneLost { lane, generation } = codec::decode_body(message)?;
+        self.stop(lane.into(), Some(generation), now);
+        Ok(())
+    }
+
+    fn report(&mut self, observe: &mut dyn FnMut(Activity)) {
+        for (shard, slot) in self.slots.iter().enumerate() {
+            if let LaneState::Up(handle) = &slot.state
+                && let Some(at) = handle.heard_at()
+            {
+                observe(Activity::Heard { shard, at });
+            }
+        }
+    }
+
+    fn post(&mut self, slice: Slice) {
+        match &mut self.slots[slice.shard] {
+            LaneSlot { state: LaneState::Up(handle), .. } => handle.post(slice),
+            slot => slot.waiting.push(slice),
+        }
+    }
+
+    fn advance(&mut self, hints: &Hints<'_>, out: &mut PathOutput, now: Instant) -> Result<()> {
+        hints.stuck_shards.iter().for_each(|&lane| self.stop(lane, None, now));
+        for (lane, event) in self.tasks.take() {
+            match event {
+                // Only a peer that breaks the protocol loses its link with its lane.
+                LaneEvent::Lost { error, .. } if error.kind() == ErrorKind::Protocol => {
+                    return Err(error);
+                }
+                LaneEvent::Lost { generation, error } => {
+                    tracing::debug!(lane, %error, "lane lost");
+                    self.stop(lane, Some(generation), now);
+                }
+                LaneEvent::Stopped(mut slices) => {
+                    slices.iter_mut().for_each(|slice| slice.attempts += 1);
+                    if slices.iter().any(|slice| slice.attempts == ATTEMPTS) {
+                        return Err(lost("so was every one that took its place"));
+                    }
+                    self.slots[lane].waiting.extend(slices);
+                    self.slots[lane].state = LaneState::Down;
+                    self.replace(lane, out, now);
+                }
+                LaneEvent::Dialled(Ok(stream)) => {
+                    self.start(lane, self.slots[lane].generation.saturating_add(1), stream, now);
+                }
+                // The peer's lanes can close before its last control messages arrive, and those decide.
+                LaneEvent::Dialled(Err(error)) if hints.has_drained => {
+                    tracing::debug!(lane, %error, "no new lane, but the link is ending");
+                }
+                LaneEvent::Dialled(Err(error)) => {
+                    return Err(lost(format_args!("no new one can be made: {}", error.message())));
+                }
+                LaneEvent::Joined(joining) => {
+                    let newest = |slot: &LaneSlot| {
+                        slot.joining.as_ref().map_or(slot.generation, |it| it.generation)
+                    };
+                    if self.slots.get(lane).is_some_and(|slot| joining.generation > newest(slot)) {
+                        self.slots[lane].joining = Some(*joining);
+                        self.stop(lane, None, now);
+                        self.replace(lane, out, now);
+                    }
+                }
+            }
+        }
+        match self.wake_at() {
+            Some(due) if due <= now => Err(lost("the peer made no new one")),
+            _ => Ok(()),
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        while let LaneSource::Accepted(acceptor) = &mut self.source
+            && let Poll::Ready(Some(joining)) = acceptor.joins.poll_next_unpin(cx)
+        {
+            let _ = self.tasks.sender().send((joining.lane, LaneEvent::Joined(Box::new(joining))));
+        }
+        self.tasks.poll(cx)
+    }
+
+    /// When the listener stops waiting for a replacement.
+    fn wake_at(&self) -> Option<Instant> {
+        let LaneSource::Accepted(_) = self.source else { return None };
+        let down = self.slots.iter().filter(|slot| matches!(slot.state, LaneState::Down));
+        down.map(|slot| slot.since + self.env.config.peer_timeout).min()
+    }
+
+    fn inline(&self) -> Option<Arc<dyn InlinePath>> {
+        let LaneState::Up(handle) = &self.slots[0].state else { return None };
+        Some(handle.inline())
+    }
+
+    fn shutdown(self: Box<Self>) -> LocalBoxFuture<'static, ()> {
+        for slot in self.slots {
+            if let LaneState::Up(handle) = slot.state {
+                self.tasks.push(handle.stop().map(|_| None));
+            }
+        }
+        Box::pin(self.tasks.finish())
+    }
+}

@@ -1,0 +1,286 @@
+//! A lane's shared memory: a byte ring in each direction, and the state of each end's loans.
+//!
+//! The peer can write any of it at any time. So positions are checked on every use, and bytes are
+//! copied out before anything looks at them.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::method;
+use crate::limits;
+use crate::memory::{Pages, Scatter, racy_copy, sealed_file};
+use crate::sync::{OfferSlot, RingPosition};
+
+pub(super) const CAPACITY: usize = 1 << 20;
+const FILE_BYTES: usize = 2 * (size_of::<SideHeader>() + CAPACITY);
+
+/// What one end says. The dialler's comes first, then the listener's, and then their rings.
+#[repr(C, align(4096))]
+struct SideHeader {
+    /// How much it has put in its own ring.
+    written: RingPosition,
+    /// How much it has taken from the other's.
+    taken: RingPosition,
+    /// Where it has mapped this file.
+    address: AtomicU64,
+    /// How it can pull.
+    methods: AtomicU64,
+    /// Not 0 once its lane has stopped.
+    closed: AtomicU64,
+    cookie: [AtomicU64; 2],
+    _unused: [AtomicU64; 27],
+    offers: [OfferSlot; limits::OPEN_PULL_OFFERS],
+}
+
+const _: () = assert!(size_of::<SideHeader>() == 4096 && offset_of!(SideHeader, offers) == 512);
+
+pub(crate) struct Ring {
+    _pages: Pages,
+    base: *mut u8,
+    ours: usize,
+    /// Our own positions, of which the shared ones are only copies.
+    written: AtomicU64,
+    taken: AtomicU64,
+    cookie: u128,
+    /// The peer's process, as this one numbers it, or 0.
+    pid: i32,
+    /// The ways that we allow this peer, and ourselves.
+    allowed: u64,
+    same_process: bool,
+}
+
+// SAFETY: `base` points into `_pages`, which belong to no thread.
+unsafe impl Send for Ring {}
+// SAFETY: it treats those pages as changed by others at any time.
+unsafe impl Sync for Ring {}
+
+/// One call's worth of a ring. It may wrap round, and so has two pieces.
+pub(super) struct RingWindow<'a> {
+    pieces: [(*mut u8, usize); 2],
+    used: usize,
+    _ring: &'a Ring,
+}
+
+impl Ring {
+    /// The dialler's end, and the file for the listener.
+    pub(super) fn create() -> io::Result<(Self, File)> {
+        let file = sealed_file("towline-ring", FILE_BYTES as u64)?;
+        Ok((Self::map(&file, 0)?, file))
+    }
+
+    /// The listener's end.
+    pub(crate) fn accept(file: &File) -> io::Result<Self> {
+        Self::map(file, 1)
+    }
+
+    fn map(file: &File, ours: usize) -> io::Result<Self> {
+        let mut pages = Pages::of_file(file, FILE_BYTES, true)?.without_huge_pages();
+        let (base, cookie) = (pages.start(), crate::id::random().map_err(io::Error::other)?);
+        let (written, taken, pid, allowed, same_process) = Default::default();
+        let ring =
+            Self { _pages: pages, base, ours, written, taken, cookie, pid, allowed, same_process };
+        ring.ours().address.store(base.expose_provenance() as u64, Ordering::Relaxed);
+        for (slot, half) in ring.ours().cookie.iter().zip(cookie.to_ne_bytes().as_chunks().0) {
+            slot.store(u64::from_ne_bytes(*half), Ordering::Relaxed);
+        }
+        Ok(ring)
+    }
+
+    /// Finds out by trial how we can pull from the peer, and tells it. The kernel has said who it is.
+    pub(super) fn meet(&mut self, pid: i32, is_our_user: bool, pulls: bool) {
+        (self.pid, self.same_process) = (pid, pid == std::process::id() as i32);
+        // With another user's addresses, our rights could be turned against a third process.
+        self.allowed = match (pulls && is_our_user, self.same_process) {
+            (false, _) => 0,
+            (true, true) => method::DIRECT,
+            (true, false) => method::ATTACH | method::MAP | method::IPC,
+        };
+        let mut methods = self.allowed & if pid == 0 { method::IPC } else { u64::MAX };
+        if methods & method::ATTACH != 0
+            && let Err(error) = self.attach(&Scatter::default(), &[])
+        {
+            tracing::debug!(pid, %error, "no cross-memory attach");
+            methods &= !method::ATTACH;
+        }
+        self.ours().methods.store(methods, Ordering::Relaxed);
+    }
+
+    fn side(&self, index: usize) -> &SideHeader {
+        // SAFETY: the pages begin with two sides, which are aligned and hold only atomics.
+        unsafe { &*self.base.cast::<SideHeader>().add(index) }
+    }
+
+    fn ours(&self) -> &SideHeader {
+        self.side(self.ours)
+    }
+
+    fn theirs(&self) -> &SideHeader {
+        self.side(1 - self.ours)
+    }
+
+    pub(crate) fn is_within_process(&self) -> bool {
+        self.same_process
+    }
+
+    pub(super) fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// The ways that are left to us.
+    pub(super) fn can_pull(&self, method: u64) -> bool {
+        self.allowed & self.ours().methods.load(Ordering::Relaxed) & method != 0
+    }
+
+    pub(super) fn give_up(&self, method: u64) {
+        self.ours().methods.fetch_and(!method, Ordering::Relaxed);
+    }
+
+    pub(super) fn can_offer(&self, method: u64) -> bool {
+        self.allowed & self.theirs().methods.load(Ordering::Relaxed) & method != 0
+    }
+
+    /// Copies from the peer's addresses. Only a process that maps this very file has our witness.
+    pub(super) fn attach(&self, to: &Scatter, from: &[libc::iovec]) -> io::Result<()> {
+        let offset = self.ours * size_of::<SideHeader>() + offset_of!(SideHeader, cookie);
+        let there = self.theirs().address.load(Ordering::Relaxed).wrapping_add(offset as u64);
+        to.copy_from_process(self.pid, from, (there, self.cookie))
+    }
+
+    /// True only if the kernel says that its process has no memory any more.
+    pub(super) fn is_peer_dead(&self) -> bool {
+        let has_gone = |error: io::Error| error.raw_os_error() == Some(libc::ESRCH);
+        self.can_pull(method::ATTACH) && self.attach(&Scatter::default(), &[]).is_err_and(has_gone)
+    }
+
+    /// True only if /proc shows that a signal or a debugger has stopped its process.
+    pub(super) fn is_peer_stopped(&self) -> bool {
+        let line = std::fs::read(format!("/proc/{}/stat", self.pid)).unwrap_or_default();
+        // The state follows the program's name, which is in brackets and may hold anything.
+        let after_name = line.rsplit(|&byte| byte == b')').next().unwrap_or_default();
+        matches!(after_name, [b' ', b'T' | b't', ..])
+    }
+
+    /// A tag's low byte is its slot.
+    pub(super) fn our_offer(&self, tag: u64) -> &OfferSlot {
+        &self.ours().offers[tag as usize % limits::OPEN_PULL_OFFERS]
+    }
+
+    pub(super) fn their_offer(&self, tag: u64) -> &OfferSlot {
+        &self.theirs().offers[tag as usize % limits::OPEN_PULL_OFFERS]
+    }
+
+    /// Call it before withdrawing loans because the lane stops.
+    pub(super) fn close(&self) {
+        self.ours().closed.store(1, Ordering::Relaxed);
+        std::sync::atomic::fence(Ordering::SeqCst);
+    }
+
+    pub(super) fn has_peer_closed(&self) -> bool {
+        std::sync::atomic::fence(Ordering::SeqCst);
+        self.theirs().closed.load(Ordering::Relaxed) != 0
+    }
+
+    /// `None` if the peer's position is impossible.
+    pub(super) fn readable(&self) -> Option<usize> {
+        checked(self.theirs().written.read().wrapping_sub(self.taken.load(Ordering::Relaxed)))
+    }
+
+    /// `None` if the peer's position is impossible.
+    pub(super) fn writable(&self) -> Option<usize> {
+        checked(self.written.load(Ordering::Relaxed).wrapping_sub(self.theirs().taken.read()))
+            .map(|used| CAPACITY - used)
+    }
+
+    /// How much the peer has written for us.
+    pub(super) fn incoming(&self) -> &RingPosition {
+        &self.theirs().written
+    }
+
+    pub(super) fn ask_for_room(&self) {
+        self.theirs().taken.ask();
+    }
+
+    /// Lets `fill` put up to `len` bytes in our ring. Gives how many it did, and whether to wake the peer.
+    pub(super) fn write(&self, len: usize, fill: impl FnOnce(&mut RingWindow)) -> (usize, bool) {
+        self.through(self.ours, (&self.written, &self.ours().written), len, fill)
+    }
+
+    /// The same, for taking from the peer's ring.
+    pub(super) fn read(&self, len: usize, empty: impl FnOnce(&mut RingWindow)) -> (usize, bool) {
+        self.through(1 - self.ours, (&self.taken, &self.ours().taken), len, empty)
+    }
+
+    fn through(
+        &self,
+        ring: usize,
+        (position, mark): (&AtomicU64, &RingPosition),
+        len: usize,
+        copy: impl FnOnce(&mut RingWindow),
+    ) -> (usize, bool) {
+        let start = position.load(Ordering::Relaxed);
+        assert!(len <= CAPACITY);
+        let (bytes, at) = (
+            self.base.wrapping_add(2 * size_of::<SideHeader>() + ring * CAPACITY),
+            start as usize % CAPACITY,
+        );
+        let first = len.min(CAPACITY - at);
+        let pieces = [(bytes.wrapping_add(at), first), (bytes, len - first)];
+        let mut window = RingWindow { pieces, used: 0, _ring: self };
+        copy(&mut window);
+        let end = start + window.used as u64;
+        position.store(end, Ordering::Relaxed);
+        (window.used, window.used > 0 && mark.advance(end))
+    }
+}
+
+fn checked(used: u64) -> Option<usize> {
+    (used <= CAPACITY as u64).then_some(used as usize)
+}
+
+impl RingWindow<'_> {
+    /// Uses up at most `most` bytes, calling `visit` with each part's address, position and length.
+    fn walk(&mut self, most: usize, mut visit: impl FnMut(*mut u8, usize, usize)) -> usize {
+        let mut done = 0;
+        for (start, left) in &mut self.pieces {
+            let len = (most - done).min(*left);
+            if len > 0 {
+                visit(*start, done, len);
+            }
+            (*start, *left, done) = (start.wrapping_add(len), *left - len, done + len);
+        }
+        self.used += done;
+        done
+    }
+
+    /// Gives how many of `bytes` fit.
+    pub(super) fn put(&mut self, bytes: &[u8]) -> usize {
+        // SAFETY: the part lies in the ring, and `done + len` within `bytes`.
+        self.walk(bytes.len(), |to, done, len| unsafe {
+            racy_copy(bytes.as_ptr().add(done), to, len)
+        })
+    }
+
+    pub(super) fn put_scatter(&mut self, scatter: &mut Scatter) {
+        // SAFETY: the part lies in the ring.
+        self.walk(scatter.remaining(), |to, _, len| unsafe { scatter.gather(to, len) });
+    }
+
+    /// Appends at most `most` bytes to `out`.
+    pub(super) fn take(&mut self, out: &mut Vec<u8>, most: usize) {
+        let to = out.spare_capacity_mut()[..most].as_mut_ptr().cast::<u8>();
+        // SAFETY: the part lies in the ring, and `done + len` within the spare capacity, of which
+        // the walk initialises as much as it says.
+        unsafe {
+            let len = self.walk(most, |from, done, len| racy_copy(from, to.add(done), len));
+            out.set_len(out.len() + len);
+        }
+    }
+
+    pub(super) fn take_scatter(&mut self, scatter: &mut Scatter) {
+        // SAFETY: the part lies in the ring.
+        self.walk(scatter.remaining(), |from, _, len| unsafe { scatter.spread(from, len) });
+    }
+}

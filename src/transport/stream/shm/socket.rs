@@ -1,0 +1,131 @@
+//! The Unix socket at which a link's lanes join, and pass their rings.
+//!
+//! Its name is random, new for each link, and in no file system. So whoever reaches it is on this host,
+//! and a process that is killed leaves nothing behind.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{
+    IoSlice, IoSliceMut, {self},
+};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::sync::Arc;
+
+use futures::StreamExt;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::error::{Error, Result};
+use crate::net::handshake;
+use crate::net::handshake::cut_short;
+use crate::runtime::task;
+use crate::transport::backend::{Environment, LinkInfo};
+use crate::transport::stream::establish;
+use crate::wire::handshake::{Answer, Challenge, Greeting};
+use crate::{id, limits};
+
+fn spelt(name: u128) -> String {
+    format!("towline-{name:032x}")
+}
+
+pub(crate) fn bind() -> io::Result<(u128, UnixListener)> {
+    let name = crate::id::random().map_err(io::Error::other)?;
+    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(spelt(name))?)?;
+    listener.set_nonblocking(true).map(|()| (name, listener))
+}
+
+/// Gives the socket's name. It listens until the handle is dropped.
+pub(super) fn listen(link: &LinkInfo) -> io::Result<(u128, AbortOnDropHandle<()>)> {
+    let ((name, listener), env) = (bind()?, Arc::clone(&link.env));
+    let listener = tokio::net::UnixListener::from_std(listener)?;
+    let accept_all = async move {
+        let answer_one = |accepted: io::Result<(UnixStream, _)>| async {
+            match accepted {
+                // The dialler's trial ends as an error too.
+                Ok((socket, _)) => {
+                    drop(handshake::in_time(&env.config, answer(&env, socket)).await)
+                }
+                Err(_) => tokio::time::sleep(limits::ACCEPT_PAUSE).await,
+            }
+        };
+        let sockets = futures::stream::poll_fn(|cx| listener.poll_accept(cx).map(Some));
+        sockets.for_each_concurrent(2 * limits::LANES, answer_one).await
+    };
+    let task = task::spawn(&link.env.runtime, &format!("local socket {}", link.remote), accept_all);
+    Ok((name, AbortOnDropHandle::new(task)))
+}
+
+async fn answer(env: &Environment, mut socket: UnixStream) -> Result<()> {
+    let (engine, nonce) = (env.grants.engine(), id::random()?);
+    handshake::write(
+        &mut socket,
+        true,
+        &Answer::Challenge(Challenge { engine, nonce, screened: false }),
+    )
+    .await?;
+    let Greeting::Join(join) = handshake::read(&mut socket, true).await? else {
+        return handshake::refuse(&mut socket, Error::protocol("only lanes join here")).await;
+    };
+    // The dialler sends its ring without waiting, and must not find the socket closed.
+    let file = receive_file(&socket).await.map_err(cut_short)?;
+    env.joins.admit(socket.into_std().map_err(cut_short)?.into(), file, nonce, join)
+}
+
+/// Gives a socket to the link's peer, and its challenge.
+pub(super) async fn connect(name: u128, link: &LinkInfo) -> Result<(UnixStream, u128)> {
+    let connected = UnixStream::connect(format!("\0{}", spelt(name))).await;
+    let mut socket = connected.map_err(|error| Error::io("cannot connect", &error))?;
+    establish::expect_peer(&mut socket, link).await.map(|challenge| (socket, challenge))
+}
+
+pub(super) async fn send_file(stream: &UnixStream, file: File) -> io::Result<()> {
+    let send = || {
+        let (mut space, files) =
+            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file.as_fd()]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        Ok(rustix::net::sendmsg(stream, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?)
+    };
+    stream.async_io(Interest::WRITABLE, send).await.map(drop)
+}
+
+async fn receive_file(stream: &UnixStream) -> io::Result<Option<File>> {
+    let receive = || {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        rustix::net::recvmsg(
+            stream,
+            &mut [IoSliceMut::new(&mut [0])],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )?;
+        Ok(control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        }))
+    };
+    Ok(stream.async_io(Interest::READABLE, receive).await?.map(File::from))
+}
+
+/// The peer's process, which is 0 in another PID namespace, and whether it runs as our user.
+pub(super) fn peer_of(socket: &OwnedFd) -> io::Result<(i32, bool)> {
+    // rustix has no way to give a process number of 0.
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (to, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, of the struct that it expects.
+    match unsafe {
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, to, &raw mut len)
+    } {
+        0 => Ok((peer.pid, peer.uid == rustix::process::geteuid().as_raw())),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
