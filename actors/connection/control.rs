@@ -76,8 +76,12 @@ impl ControlStream {
             match self.socket.try_write(self.outgoing.as_slices().0) {
                 Ok(len) => drop(self.outgoing.drain(..len)),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                // The peer's last messages may still be there to read, so it is reading that ends the link.
-                Err(_) => self.outgoing.clear(),
+                // No later message may leave after one that was lost. But the peer's last messages may still be
+                // there to read, so it is reading that ends the link.
+                Err(_) => {
+                    let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
+                    self.outgoing.clear();
+                }
             }
         }
         match self.outgoing.len() {

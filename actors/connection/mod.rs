@@ -222,7 +222,7 @@ impl ConnectionActor {
         handle: &Arc<ConnectionHandle>,
         link: &mut Link,
     ) -> Result<Infallible> {
-        let mut transport = None;
+        let mut reported = None;
         loop {
             self.check_open()?;
             self.empty_mailbox().await;
@@ -238,8 +238,9 @@ impl ConnectionActor {
             }
             protocol.advance(now)?;
             link.dispatch(protocol, now)?;
-            if transport.replace(link.paths.transport()) != transport {
-                self.shared.counters.lock().link = Some((link.peer, link.paths.transport()));
+            let current = Some((link.peer, link.paths.transport()));
+            if reported != current {
+                (reported, self.shared.counters.lock().link) = (current, current);
             }
             self.carry_out(handle, link)?;
             self.end.mailbox.inline = link.paths.inline();

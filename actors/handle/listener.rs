@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::Mutex;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::ConnectionHandle;
@@ -36,10 +36,10 @@ pub(crate) struct ListenerHandle {
     pub(crate) stopped: CancellationToken,
     /// Live connections that `accept` has not yet given out, oldest first.
     unclaimed: Mutex<BTreeMap<u64, Weak<ConnectionHandle>>>,
-    arrived: Notify,
     /// If the listening program decides who comes in.
-    requests:
-        Option<(mpsc::Sender<PendingRequest>, tokio::sync::Mutex<mpsc::Receiver<PendingRequest>>)>,
+    requests: Option<(flume::Sender<PendingRequest>, flume::Receiver<PendingRequest>)>,
+    /// A connection or a request has come. It wakes every waiter, since some may never be polled again.
+    arrived: Notify,
 }
 
 fn stopped() -> Error {
@@ -53,8 +53,7 @@ impl ListenerHandle {
         screened: bool,
         [stop, stopped]: [CancellationToken; 2],
     ) -> Arc<Self> {
-        let requests = screened.then(|| mpsc::channel(limits::PENDING_REQUESTS));
-        let requests = requests.map(|(sender, receiver)| (sender, receiver.into()));
+        let requests = screened.then(|| flume::bounded(limits::PENDING_REQUESTS));
         Arc::new(Self {
             address,
             config,
@@ -81,34 +80,39 @@ impl ListenerHandle {
         self.unclaimed.lock().remove(&serial);
     }
 
-    pub(crate) fn screen(&self) -> Option<&mpsc::Sender<PendingRequest>> {
-        self.requests.as_ref().map(|(sender, _)| sender)
+    pub(crate) fn is_screened(&self) -> bool {
+        self.requests.is_some()
+    }
+
+    pub(crate) async fn ask(&self, request: PendingRequest) {
+        if let Some((requests, _)) = &self.requests
+            && requests.send_async(request).await.is_ok()
+        {
+            self.arrived.notify_waiters();
+        }
     }
 
     pub(crate) async fn next_request(&self) -> Result<PendingRequest> {
         let unscreened = || Error::invalid("only a listener from `listen_screened` has requests");
         let (_, requests) = self.requests.as_ref().ok_or_else(unscreened)?;
-        let next = async || requests.lock().await.recv().await;
-        while let Some(Some(request)) = self.stop.run_until_cancelled(next()).await {
-            if !request.decision.is_closed() {
-                return Ok(request);
-            }
-        }
-        Err(stopped())
+        self.wait_for(|| requests.try_iter().find(|request| !request.decision.is_closed())).await
     }
 
     pub(crate) async fn accept(&self) -> Result<Arc<ConnectionHandle>> {
-        if self.requests.is_some() {
+        if self.is_screened() {
             return Err(Error::invalid(
                 "a screened listener gives its connections through `next_request`",
             ));
         }
+        let oldest_first = || std::iter::from_fn(|| self.unclaimed.lock().pop_first());
+        self.wait_for(|| oldest_first().find_map(|(_, connection)| connection.upgrade())).await
+    }
+
+    async fn wait_for<T>(&self, mut take: impl FnMut() -> Option<T>) -> Result<T> {
         loop {
             let arrived = self.arrived.notified();
-            let mut oldest_first = std::iter::from_fn(|| self.unclaimed.lock().pop_first());
-            if let Some(connection) = oldest_first.find_map(|(_, connection)| connection.upgrade())
-            {
-                return Ok(connection);
+            if let Some(found) = take() {
+                return Ok(found);
             }
             self.stop.run_until_cancelled(arrived).await.ok_or_else(stopped)?;
         }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::ConnectionHandle;
-use crate::protocol::{CompletionGuard, Event, Job, JobId, Protocol};
+use crate::protocol::{CompletionGuard, ConnectionShared, Event, Job, JobId, Protocol};
 use crate::transport::InlinePath;
 
 pub(crate) enum Command {
@@ -80,24 +80,25 @@ impl Mailbox {
         }
     }
 
-    /// A caller's turn. True if the actor need not wake.
-    pub(super) fn caller_turn(&mut self, command: Option<Command>) -> bool {
+    /// Takes a turn on a caller's thread, and wakes the actor if that leaves anything to do.
+    pub(super) fn caller_turn(&mut self, command: Option<Command>, shared: &ConnectionShared) {
         let (now, timer) = (Instant::now(), self.protocol.wake_at());
         match command {
             Some(command) => self.obey(command, now),
             None => self.take_events(now),
         }
-        let goes_on = self.protocol.advance_jobs(now).is_ok();
+        let must_end_link = self.protocol.advance_jobs(now).is_err();
         let out = &mut self.protocol.out;
+        // The newest slice is usually the caller's own. The path refuses one that does not suit it.
         if let Some(inline) = &self.inline
             && let Some(slice) = out.slices.pop()
         {
             out.slices.extend(inline.try_post(slice));
         }
-        let is_done = goes_on && !out.has_work();
-        if is_done {
-            out.ended.clear();
+        // Ending any other job would run its waker here, perhaps under a lock of the caller's.
+        out.ended.retain(|job| !job.gate().is_closed());
+        if must_end_link || !out.is_empty() || self.protocol.wake_at() != timer {
+            shared.wake();
         }
-        is_done && self.protocol.wake_at() == timer
     }
 }

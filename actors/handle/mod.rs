@@ -28,7 +28,7 @@ use crate::memory::Plan;
 use crate::net::address::Address;
 use crate::protocol::{CompletionGuard, ConnectionShared, Event, Job, JobId, Protocol, Work};
 use crate::runtime::wakers;
-use crate::sync::TaskLock;
+use crate::sync::{TaskLock, TaskLockGuard};
 use crate::transport::InlinePath;
 
 /// What a connection needs in order to dial, again and again.
@@ -138,7 +138,7 @@ impl ConnectionHandle {
         (Arc::new(handle), end)
     }
 
-    /// Also gives the path on which the caller may poll for the answer, if it has started the job itself.
+    /// Also gives the path on which the caller may poll for the answer, if the job suits that.
     pub(crate) fn start(
         &self,
         work: Work,
@@ -158,23 +158,29 @@ impl ConnectionHandle {
             let shared = Arc::clone(&self.shared);
             event.on_end(move || shared.tell(Event::GpuEventEnded(id)));
         }
-        let (guard, mut inline) = (CompletionGuard(Arc::clone(&job)), None);
-        match self.shared.end.get() {
+        let guard = CompletionGuard(Arc::clone(&job));
+        let inline = wakers::postponed(|| {
             // Only what was under way at the close is cancelled.
-            Some(end) if end.kind() == ErrorKind::Cancelled => {
-                guard.refuse(Error::new(ErrorKind::Closed, end.message()))
+            if let Some(end) =
+                self.shared.end.get().filter(|end| end.kind() == ErrorKind::Cancelled)
+            {
+                guard.refuse(Error::new(ErrorKind::Closed, end.message()));
+                return None;
             }
-            Some(_) => self.send(Command::Start(guard)),
-            None => self.take_turn(Some(Command::Start(guard)), |path| {
-                inline = path.suits(&job).then(|| Arc::downgrade(path));
-                inline.is_some()
-            }),
-        }
+            let suits = |mailbox: &TaskLockGuard<HeldMailbox>| {
+                mailbox.inline.iter().all(|path| path.suits(&job))
+            };
+            let mailbox = self.borrow_mailbox().filter(suits);
+            let inline =
+                mailbox.as_ref().and_then(|mailbox| mailbox.inline.as_ref().map(Arc::downgrade));
+            self.obey(mailbox, Command::Start(guard));
+            inline
+        });
         (job, inline)
     }
 
     pub(crate) fn retime(&self, job: JobId) {
-        self.take_turn(Some(Command::Retime(job)), |_| true);
+        wakers::postponed(|| self.obey(self.borrow_mailbox(), Command::Retime(job)));
     }
 
     /// Polls for the answer to a job that `start` has posted on `path`, for as long as `again` says.
@@ -184,28 +190,26 @@ impl ConnectionHandle {
         job: JobId,
         again: &mut dyn FnMut() -> bool,
     ) {
-        if wakers::postponed(|| path.poll_answer(job, again)) {
-            self.take_turn(None, |_| true);
-        }
+        wakers::postponed(|| match path.poll_answer(job, again).then(|| self.borrow_mailbox()) {
+            Some(Some(mut mailbox)) => mailbox.caller_turn(None, &self.shared),
+            Some(None) => self.shared.wake(),
+            None => {}
+        });
     }
 
-    /// Takes a turn in the actor's place, if that is asleep with no command waiting and the turn
-    /// `is_worth_it`. Otherwise the actor gets the command.
-    fn take_turn(
-        &self,
-        mut command: Option<Command>,
-        is_worth_it: impl FnOnce(&Arc<dyn InlinePath>) -> bool,
-    ) {
-        let is_done = wakers::postponed(|| {
-            let Some(mut mailbox) = self.mailbox.try_lock() else { return false };
-            mailbox.commands.is_empty()
-                && mailbox.inline.as_ref().is_some_and(is_worth_it)
-                && mailbox.caller_turn(command.take())
-        });
-        match command {
-            Some(command) => self.send(command),
-            None if is_done => {}
-            None => self.shared.wake(),
+    /// Gives the mailbox if the actor is asleep on a link with an inline path, and no command is waiting.
+    fn borrow_mailbox(&self) -> Option<TaskLockGuard<'_, HeldMailbox>> {
+        let is_idle = |mailbox: &TaskLockGuard<HeldMailbox>| {
+            mailbox.inline.is_some() && mailbox.commands.is_empty()
+        };
+        self.mailbox.try_lock().filter(is_idle).filter(|_| self.shared.end.get().is_none())
+    }
+
+    /// Carries the command out in the borrowed mailbox, or else leaves it to the actor.
+    fn obey(&self, mailbox: Option<TaskLockGuard<'_, HeldMailbox>>, command: Command) {
+        match mailbox {
+            Some(mut mailbox) => mailbox.caller_turn(Some(command), &self.shared),
+            None => self.send(command),
         }
     }
 

@@ -37,7 +37,7 @@ pub(crate) async fn answer(
     half_open: OwnedSemaphorePermit,
 ) -> Result<Option<Admitted>> {
     let (engine, nonce, screened) =
-        (context.env.grants.engine(), id::random()?, listener.screen().is_some());
+        (context.env.grants.engine(), id::random()?, listener.is_screened());
     let _undecided = context.registry.announce(nonce);
     write(&mut stream, true, &Answer::Challenge(Challenge { engine, nonce, screened })).await?;
     let crowded_out = async {
@@ -88,7 +88,7 @@ impl Incoming<'_> {
         if in_common(context, &hello.capabilities).next().is_none() {
             return Err(none_in_common(context, &hello.capabilities, ""));
         }
-        let share = if self.listener.screen().is_some() { Share::Never } else { hello.share };
+        let share = if self.listener.is_screened() { Share::Never } else { hello.share };
         let (entry, existing) = context.registry.register(LinkRecord::accepted(
             self.challenge,
             peer,
@@ -193,7 +193,10 @@ impl Incoming<'_> {
         &mut self,
         hello: &Hello,
     ) -> Result<(Vec<u8>, Option<oneshot::Sender<Arc<ConnectionHandle>>>)> {
-        let Some(requests) = self.listener.screen() else { return Ok(Default::default()) };
+        let listener = self.listener;
+        if !listener.is_screened() {
+            return Ok(Default::default());
+        }
         let ((decision, decided), tag, data) =
             (oneshot::channel(), hello.tag.clone(), hello.data.clone());
         let request = PendingRequest {
@@ -204,7 +207,7 @@ impl Incoming<'_> {
             decision,
         };
         let asked = async {
-            let _ = requests.send(request).await;
+            listener.ask(request).await;
             decided.await
         };
         let reason = match self.unless_gone(asked).await? {

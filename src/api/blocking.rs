@@ -73,7 +73,10 @@ pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F:
             break None;
         }
         let (polled_at, is_woken) = (now, || unpark.woken.load(Ordering::Relaxed));
-        if spin.goes_on(polled_at, now) {
+        let spins = spin.goes_on(polled_at, now);
+        // It must not keep its path's socket open while this thread sleeps.
+        let offered = offered.filter(|_| spins);
+        if spins {
             let mut again = || {
                 !is_woken() && {
                     now = spin.turn();

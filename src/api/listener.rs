@@ -18,7 +18,7 @@ impl Listener {
     }
 
     pub(crate) fn is_screened(&self) -> bool {
-        self.0.screen().is_some()
+        self.0.is_screened()
     }
 
     /// The address that it is bound to, with the real port.

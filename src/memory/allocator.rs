@@ -30,7 +30,7 @@ impl Allocator {
     }
 
     /// Runs `work` on the first thread, and then drops what it gives on the second.
-    pub(super) fn release<T: Send + 'static>(
+    pub(crate) fn release<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Option<T> + Send + 'static,
     ) {

@@ -17,7 +17,7 @@ use crate::net::proof::Statement;
 use crate::protocol::Work;
 use crate::transport::rdma::keys::KeyMap;
 use crate::transport::rdma::messages::{KeyReply, RdmaMessage, ToInitiator, ToTarget};
-use crate::transport::stream::tcp::routes::{AltAddress, TcpRoute};
+use crate::transport::stream::tcp::routes::{AltAddress, TcpRoute, routes};
 use crate::wire::codec;
 use crate::wire::control::{Control, Page, Query};
 use crate::wire::descriptor::{Access, Descriptor, Published};
@@ -42,8 +42,6 @@ pub const TARGETS: [Target; 4] = [
 
 const LEN: u64 = 3000;
 const PEER: EngineId = EngineId(2);
-
-use crate::transport::stream::tcp::routes::routes;
 
 fn descriptor() -> Descriptor {
     Descriptor {

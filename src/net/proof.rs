@@ -1,6 +1,15 @@
 //! Proofs that an engine knows the shared secret. Each is an HMAC over the facts of one handshake, so
 //! it is useless on any other socket.
 
+use hmac::{Hmac, KeyInit, Mac};
+use serde_bytes::ByteBuf;
+use sha2::Sha256;
+
+use crate::config::Secret;
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::EngineId;
+use crate::wire::handshake::{Hello, Join};
+
 /// What a proof vouches for. The role keeps one side's proof from serving as the other's.
 pub(crate) struct Statement {
     role: &'static str,
@@ -54,12 +63,3 @@ impl Statement {
         Err(Error::new(ErrorKind::Unauthorized, format!("not authorised: {why} (TOWLINE_SECRET)")))
     }
 }
-
-use hmac::{Hmac, KeyInit, Mac};
-use serde_bytes::ByteBuf;
-use sha2::Sha256;
-
-use crate::config::Secret;
-use crate::error::{Error, ErrorKind, Result};
-use crate::id::EngineId;
-use crate::wire::handshake::{Hello, Join};

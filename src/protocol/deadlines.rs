@@ -13,19 +13,20 @@ use crate::error::{Error, Result};
 use crate::limits;
 use crate::wire::control::Control;
 
-/// How often in each timeout we look, and how often in the peer's we send a heartbeat.
+/// How many sweeps there are in each timeout, and how many heartbeats in each of the peer's.
 const LOOKS_PER_TIMEOUT: u32 = 4;
 /// A timer this late means that this process was stopped, which says nothing about the peer.
 const SUSPENDED: Duration = Duration::from_secs(2);
 /// The pause between sweeps grows by this for each job, which keeps them to a small share of a core.
 const PAUSE_PER_JOB: Duration = Duration::from_micros(2);
 
-/// Waking costs more than a heartbeat does, so an engine with many idle peers should do it seldom.
+/// Who chooses when heartbeats are sent. Waking a thread costs more than a heartbeat does, so a listener
+/// with many idle peers sends all of theirs at once.
 #[derive(Clone, Copy)]
 pub(crate) enum HeartbeatRole {
     /// The listener beats on ticks that count from this instant, together with its other links.
     Leads(Instant),
-    /// The dialler answers each beat, and is a little late by itself.
+    /// The dialler answers each beat. Its own timer is a little later, in case no beat comes.
     Follows,
 }
 
@@ -55,14 +56,15 @@ pub(super) struct Liveness {
     heartbeat: Duration,
     next_heartbeat: Instant,
     next_check: Instant,
-    /// For each shard, the silence that it is suspected of, and for how many looks.
+    /// For each shard that may be stuck: since when it is silent, and at how many looks the peer was not.
     suspicions: [Option<(Instant, u32)>; limits::LANES],
     next_shard_look: Instant,
 }
 
 impl Liveness {
-    pub(super) fn new(timeouts: Duration, role: HeartbeatRole, now: Instant) -> Self {
-        let heartbeat = timeouts.clamp(*DURATIONS.start(), *DURATIONS.end()) / LOOKS_PER_TIMEOUT;
+    pub(super) fn new(peer_timeout: Duration, role: HeartbeatRole, now: Instant) -> Self {
+        let heartbeat =
+            peer_timeout.clamp(*DURATIONS.start(), *DURATIONS.end()) / LOOKS_PER_TIMEOUT;
         Self {
             heard_at: now,
             served_at: now,
@@ -114,7 +116,7 @@ impl Protocol {
         }
     }
 
-    /// Makes sure that a sweep comes in time for the job as it is now.
+    /// Plans a sweep in time for the job's timeout and deadline. Call it whenever either may have changed.
     pub(crate) fn watch(&mut self, id: JobId, now: Instant) {
         let Some(record) = self.records.get(&id) else { return };
         record.guard.timeouts.lock().is_known = true;
@@ -155,7 +157,7 @@ impl Protocol {
             } else if link.scheduler.stuck_since().is_some_and(&mut too_long) {
                 return Err(lost("a lane has been stuck"));
             }
-            // The peer's own transfers time out first, unless it has given them longer.
+            // A disconnect fails if nothing moves. Stalled transfers usually time out before that.
             let answered_at = [
                 link.notifications.queue.moved_at,
                 link.queries.moved_at,
@@ -178,7 +180,8 @@ impl Protocol {
         Ok(())
     }
 
-    /// A lane that is silent while the peer answers is replaced, in time for its transfers.
+    /// Reports a shard that is silent while the peer answers heartbeats, early enough for its data path to
+    /// replace it before its transfers time out.
     fn look_at_shards(&mut self, now: Instant) {
         let period = self.timeout.min(self.peer_timeout) / (2 * LOOKS_PER_TIMEOUT);
         let Some(link) = self.link.as_mut().filter(|link| link.scheduler.stuck_since().is_some())
@@ -244,7 +247,7 @@ impl Protocol {
                 (None, "the peer's GPU did not reach its event")
             }
             _ if !job.plan.is_ready() => (None, "the GPU did not reach its event"),
-            // The news of its event is on its way.
+            // Its event has ended, and we are about to hear so.
             (JobStage::Waiting { grant: None }, _) => return Ok(()),
             (JobStage::Posted, _) => (None, "no message arrived"),
             (JobStage::Moving { .. } | JobStage::Flushing, Some(link)) => {
@@ -261,7 +264,7 @@ impl Protocol {
             ),
             (JobStage::Offering { .. }, Some(link)) => {
                 let sends = &mut link.messages.sends;
-                // Sweeps go in order, so a message that is being read vouches for those behind it.
+                // Sweeps go in order, so progress on this message also counts for those behind it.
                 if job.moved.load(Ordering::Relaxed) > 0 {
                     let read_at =
                         link.scheduler.moved_at(id).into_iter().chain([link.liveness.served_at]);

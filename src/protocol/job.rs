@@ -37,7 +37,7 @@ pub(crate) enum Work {
 pub(crate) struct Timeouts {
     pub(crate) stall: Option<Duration>,
     pub(crate) deadline: Option<Instant>,
-    /// The actor has read the two, and must be told if they change.
+    /// The protocol has read both, and must be told if they change.
     pub(crate) is_known: bool,
 }
 
@@ -50,7 +50,7 @@ pub(crate) struct Job {
     /// The plan's length, until a receive learns its message's.
     pub(crate) total: AtomicU64,
     pub(crate) timeouts: Mutex<Timeouts>,
-    /// When a transport last saw the queue move that one of its slices is in.
+    /// The time of the last `note_progress`.
     pub(crate) progress_at: Mutex<Option<Instant>>,
     pub(crate) shared: Arc<ConnectionShared>,
     counter: Counter<Error>,
@@ -66,7 +66,7 @@ impl Job {
         shared: Arc<ConnectionShared>,
         now: Instant,
     ) -> Self {
-        // Where the actor has the last word, one unit is left that no slice counts down.
+        // Any other job needs more than its bytes to end. So its counter has one unit that no slice takes.
         let ends_with_data = matches!(work, Work::Write | Work::Read) && notification.is_none();
         Self {
             id,
@@ -83,7 +83,7 @@ impl Job {
         }
     }
 
-    /// What can be checked without the peer.
+    /// Checks all that can be checked without the peer.
     pub(crate) fn check(&self, engine: EngineId) -> Result<()> {
         let (len, limit) =
             (self.notification.as_ref().map_or(0, Vec::len), limits::NOTIFICATION_BYTES);
@@ -103,7 +103,7 @@ impl Job {
         self.counter.gate()
     }
 
-    /// Says that the job is making progress, in a queue that its shard knows nothing of.
+    /// Says that the job waits in a data path's own queue, and that this queue is moving.
     pub(crate) fn note_progress(&self, now: Instant) {
         *self.progress_at.lock() = Some(now);
     }
@@ -162,7 +162,7 @@ impl Job {
     }
 }
 
-/// The duty to end a job. Wherever it is dropped, the job ends and its caller wakes.
+/// Makes sure that a job ends. Wherever it is dropped, even in a panic, the job's caller wakes.
 pub(crate) struct CompletionGuard(pub(crate) Arc<Job>);
 
 impl CompletionGuard {

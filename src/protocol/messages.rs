@@ -124,7 +124,7 @@ impl Protocol {
         }
     }
 
-    /// The caller of a receive knows of no grant, so a stale one must be put in its terms.
+    /// The caller of a receive knows of no grant. So to it, a revoked one means that the sender gave up.
     pub(super) fn explain(&self, id: JobId, error: Error) -> Error {
         let receives =
             self.records.get(&id).is_some_and(|record| matches!(record.guard.work, Work::Receive));

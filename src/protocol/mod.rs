@@ -61,8 +61,8 @@ pub(crate) enum Question {
     Await { grant: GrantId },
 }
 
-/// What the actor must do, in this order: a caller that wakes and exits at once must not keep the
-/// peer from hearing of it.
+/// What the actor must do. It drops `ended` last, because a caller that wakes may exit at once, and the peer
+/// must have its messages by then.
 #[derive(Default)]
 pub(crate) struct Outbox {
     pub(crate) slices: Vec<Slice>,
@@ -73,22 +73,23 @@ pub(crate) struct Outbox {
     pub(crate) stuck_shards: Vec<usize>,
     /// A transfer has failed, perhaps with slices in flight.
     pub(crate) has_abandoned: bool,
-    /// Decided jobs. Dropping a ticket wakes its caller.
+    /// Decided jobs. Dropping a guard wakes its caller.
     pub(crate) ended: Vec<CompletionGuard>,
 }
 
 impl Outbox {
-    /// Whether it needs more than the dropping of `ended`.
-    pub(crate) fn has_work(&self) -> bool {
-        let Self { slices, control, deliveries, questions, stuck_shards, has_abandoned, ended: _ } =
+    pub(crate) fn is_empty(&self) -> bool {
+        let Self { slices, control, deliveries, questions, stuck_shards, has_abandoned, ended } =
             self;
-        *has_abandoned
-            || slices.len()
-                + control.len()
-                + deliveries.len()
-                + questions.len()
-                + stuck_shards.len()
-                > 0
+        let lengths = [
+            slices.len(),
+            control.len(),
+            deliveries.len(),
+            questions.len(),
+            stuck_shards.len(),
+            ended.len(),
+        ];
+        !has_abandoned && lengths == [0; _]
     }
 }
 
@@ -113,11 +114,11 @@ pub(crate) struct Protocol {
 
 struct LinkState {
     peer: EngineId,
-    /// Its transport is settled, so that a caller who waits to connect may go on.
+    /// Its data paths have started, so a caller who waits to connect may go on.
     ready: bool,
     scheduler: Scheduler,
     queries: RequestQueue,
-    /// The peer's queries since the last `advance`, whose replies have not left.
+    /// How many queries the peer has sent since the last `advance`. Their replies have not left yet.
     queries_heard: usize,
     gpu_waits: GpuWaits,
     notifications: NotificationFlow,
@@ -132,6 +133,7 @@ struct JobRecord {
     /// When the stage began.
     since: Instant,
     detached: Option<OwnedSemaphorePermit>,
+    /// It is a query that has outlived one link, and gets one more try.
     asked_again: bool,
 }
 
@@ -141,7 +143,9 @@ impl JobRecord {
     }
 }
 
+/// What a job is waiting for.
 enum JobStage {
+    /// It needs a link.
     Linking,
     /// A READ or WRITE that waits for a GPU event: that of a grant of the peer's, or else its own.
     Waiting {
@@ -152,6 +156,7 @@ enum JobStage {
         offer: Option<u64>,
         next_phase: Option<OverlapPhase>,
     },
+    /// Its data is in place, and its notification is queued or unconfirmed.
     Notifying,
     /// A send, with the grant of its blocks once it is offered.
     Offering {
@@ -159,6 +164,7 @@ enum JobStage {
     },
     /// A receive that has no message yet.
     Posted,
+    /// A query, queued or unanswered.
     Asking,
     Flushing,
 }
@@ -190,7 +196,7 @@ impl Protocol {
         &mut self,
         peer: EngineId,
         limits: SliceLimits,
-        timeouts: Duration,
+        peer_timeout: Duration,
         role: HeartbeatRole,
         now: Instant,
     ) {
@@ -203,7 +209,7 @@ impl Protocol {
             gpu_waits: GpuWaits::default(),
             notifications: NotificationFlow::new(now),
             messages: Messages::new(now),
-            liveness: Liveness::new(timeouts, role, now),
+            liveness: Liveness::new(peer_timeout, role, now),
             drain: Drain::default(),
         });
         self.start_unlinked(now);
@@ -228,9 +234,10 @@ impl Protocol {
         }
     }
 
-    /// Fails every job, after a lost link or a failed dial. If `will_redial`, each query gets one
-    /// more try within its own timeout: it is harmless to repeat, and may be how we found out that the
-    /// peer restarted.
+    /// Fails every job, after a lost link or a failed dial.
+    ///
+    /// If `will_redial`, each query gets one more try within its own timeout. A query is harmless to repeat,
+    /// and it is often what finds out that the peer has restarted.
     pub(crate) fn link_down(&mut self, error: &Error, will_redial: bool, now: Instant) {
         self.link = None;
         for id in self.records.keys().copied().collect::<Vec<_>>() {
@@ -345,7 +352,7 @@ impl Protocol {
         }
     }
 
-    /// The one way in which a job leaves: as `proposed`, unless it was decided earlier.
+    /// Every job ends here. Its outcome is `proposed`, unless another thread has decided it already.
     fn settle(&mut self, id: JobId, proposed: Result<()>, now: Instant) {
         let Some(JobRecord { guard, stage, detached, .. }) = self.records.remove(&id) else {
             return;

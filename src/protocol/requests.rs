@@ -11,7 +11,7 @@ pub(super) struct RequestQueue {
     /// Keeps jobs that have ended too: the peer still holds what they sent.
     unanswered: foldhash::HashSet<JobId>,
     window: usize,
-    /// Waiting behind others that move is not a stall.
+    /// When the peer last answered. A job that waits behind others has not stalled while they are answered.
     pub(super) moved_at: Instant,
 }
 

@@ -2,6 +2,9 @@
 //!
 //! Of several shards, shard 0 takes only short transfers, so that those never queue behind the
 //! megabytes that a long one keeps in flight.
+//!
+//! A *flow* is what is left to do of one transfer. A *straggler* is an unanswered slice of a write that has
+//! failed. It may still land, so nothing newer is dealt until it is answered.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,7 +22,7 @@ use crate::wire::slicing::Cut;
 #[derive(Clone, Copy)]
 pub(crate) struct SliceLimits {
     pub(crate) shards: usize,
-    /// Over how many paths a long transfer spreads.
+    /// Over how many sockets or queue pairs a long transfer spreads.
     pub(crate) width: usize,
     pub(crate) slice_bytes: u64,
     /// A shard with this many bytes unanswered gets no more.
@@ -50,7 +53,7 @@ pub(super) struct Scheduler {
     /// The two kinds alternate, so that neither starves the other.
     long_is_next: bool,
     next_turn: u64,
-    /// Unanswered slices of failed writes. They may still land, so nothing newer may pass them.
+
     stragglers: usize,
     straggler_answered_at: Option<Instant>,
 }
@@ -58,9 +61,9 @@ pub(super) struct Scheduler {
 struct Load {
     bytes: u64,
     slices: usize,
-    /// When the shard itself last moved bytes.
+    /// When the peer's bytes last reached this very shard.
     active_at: Instant,
-    /// When anything dealt to it last moved, by RDMA too.
+    /// When anything that was dealt to it last moved, on any data path.
     moved_at: Instant,
 }
 
@@ -229,7 +232,7 @@ impl Scheduler {
         (load.active_at, load.moved_at) = (load.active_at.max(at), load.moved_at.max(at));
     }
 
-    /// Takes note that slices, of any shard, are moving by RDMA.
+    /// Takes note of progress by a data path that does not keep shards apart.
     pub(super) fn all_moved(&mut self, now: Instant) {
         self.shards.iter_mut().for_each(|load| load.moved_at = now);
     }
@@ -238,7 +241,8 @@ impl Scheduler {
         self.shards.iter().map(|load| load.moved_at).max().expect("a link has a shard")
     }
 
-    /// When what the job waits on last moved: the queues that hold its slices or, failing those, any.
+    /// When the job last made progress. While it has no slice in flight it waits for its turn, and then
+    /// progress on any shard counts.
     pub(super) fn moved_at(&self, id: JobId) -> Option<Instant> {
         let Some(flow) = self.flows.get(&id).filter(|flow| flow.in_flight() > 0) else {
             return Some(self.last_moved_at());

@@ -48,7 +48,7 @@ pub struct RailStats {
     pub failures: u64,
 }
 
-/// The bytes are counted apart, by the pollers.
+/// The pollers count the bytes in the atomic, without the lock.
 pub(crate) type RailCounters = (RailStats, Arc<AtomicU64>);
 
 /// A summary of durations, each right to about 6%. All are zero until there is one.

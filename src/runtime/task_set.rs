@@ -19,6 +19,17 @@ pub(crate) struct TaskSet<T: 'static> {
     results: Vec<T>,
 }
 
+/// It is weak, so that dropping the set drops the queued results. One of them may hold leases, or a sender.
+pub(crate) struct ResultSender<T>(flume::WeakSender<T>);
+
+impl<T> ResultSender<T> {
+    pub(crate) fn send(&self, result: T) {
+        if let Some(sender) = self.0.upgrade() {
+            let _ = sender.send(result);
+        }
+    }
+}
+
 impl<T: Send> TaskSet<T> {
     pub(crate) fn new() -> Self {
         let (sender, receiver) = flume::unbounded();
@@ -30,8 +41,8 @@ impl<T: Send> TaskSet<T> {
         }
     }
 
-    pub(crate) fn sender(&self) -> flume::Sender<T> {
-        self.sender.clone()
+    pub(crate) fn sender(&self) -> ResultSender<T> {
+        ResultSender(self.sender.downgrade())
     }
 
     /// The future first runs in the next `poll`.
@@ -42,7 +53,7 @@ impl<T: Send> TaskSet<T> {
     /// Runs `call` on a blocking thread of `pool`, to its end even if the set is dropped.
     pub(crate) fn spawn_blocking(&self, pool: &Handle, call: impl FnOnce() -> T + Send + 'static) {
         let sender = self.sender();
-        pool.spawn_blocking(move || drop(sender.send(wakers::holding(call))));
+        pool.spawn_blocking(move || sender.send(wakers::holding(call)));
     }
 
     /// Ready when `take` has something.
@@ -64,4 +75,16 @@ impl<T: Send> TaskSet<T> {
     pub(crate) async fn finish(self) {
         self.running.count().await;
     }
+}
+
+#[test]
+fn dropping_the_set_drops_a_queued_result_that_has_a_sender() {
+    struct Report {
+        _sender: ResultSender<Report>,
+        _lease: std::sync::Arc<()>,
+    }
+    let (set, lease) = (TaskSet::new(), std::sync::Arc::new(()));
+    set.sender().send(Report { _sender: set.sender(), _lease: lease.clone() });
+    drop(set);
+    assert_eq!(std::sync::Arc::strong_count(&lease), 1);
 }

@@ -18,6 +18,8 @@ pub(crate) use pipeline::{Cost, Pipeline, SendQueue};
 pub(crate) use poll_loop::{Completions, spin_then_sleep};
 pub(crate) use task_lock::TaskLock;
 
+pub(crate) use self::task_lock::TaskLockGuard;
+
 mod shim {
     pub(super) use std::sync::atomic::{AtomicU64, AtomicUsize};
 

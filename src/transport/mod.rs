@@ -7,7 +7,7 @@
 //! - a `DataPath`, one for each link, which the link's connection actor owns.
 //!
 //! Most of that is written already. `stream` makes a data path of any byte stream, and `rdma` makes one
-//! of any RDMA provider. `TRANSPORTS` is the only place outside their folders that names them.
+//! of any RDMA provider. The actors reach them only through `TRANSPORTS`.
 
 mod backend;
 mod path;

@@ -25,8 +25,14 @@ pub(crate) trait DataPath {
     /// How slices should be cut now, given how the paths behind this one want them.
     fn limits(&self, behind: Option<SliceLimits>) -> SliceLimits;
 
-    fn status(&self) -> PathStatus {
-        PathStatus::InUse
+    /// Whether it has yet to find out if it works. A caller who is connecting waits for that.
+    fn is_starting(&self) -> bool {
+        false
+    }
+
+    /// Whether either end can move bytes by it now.
+    fn is_in_use(&self) -> bool {
+        true
     }
 
     /// Takes a message from this path's other end.
@@ -52,15 +58,6 @@ pub(crate) trait DataPath {
 
     /// A fence: when the future ends, the path touches no memory and finishes no slice.
     fn shutdown(self: Box<Self>) -> LocalBoxFuture<'static, ()>;
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum PathStatus {
-    /// It does not know yet whether it works, so a caller who is connecting waits.
-    Starting,
-    InUse,
-    /// Neither end moves bytes by it.
-    Unused,
 }
 
 /// What the protocol knows that a path may act on.

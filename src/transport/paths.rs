@@ -9,7 +9,7 @@ use std::time::Instant;
 use futures::future::join_all;
 
 use super::backend::OpenPath;
-use super::path::{DataPath, Hints, InlinePath, PathContext, PathOutput, PathStatus};
+use super::path::{DataPath, Hints, InlinePath, PathContext, PathOutput};
 use crate::config::Transport;
 use crate::error::{Error, Result};
 use crate::protocol::{Activity, ConnectionShared, Outbox, SliceLimits};
@@ -45,12 +45,12 @@ impl Paths {
 
     /// The transport that carries the bytes now.
     pub(crate) fn transport(&self) -> Transport {
-        let in_use = self.0.iter().find(|(_, path)| path.status() == PathStatus::InUse);
+        let in_use = self.0.iter().find(|(_, path)| path.is_in_use());
         in_use.or(self.0.last()).expect("a link has a path").0
     }
 
     pub(crate) fn is_starting(&self) -> bool {
-        self.0.iter().any(|(_, path)| path.status() == PathStatus::Starting)
+        self.0.iter().any(|(_, path)| path.is_starting())
     }
 
     pub(crate) fn receive(&mut self, transport: &str, message: &[u8], now: Instant) -> Result<()> {

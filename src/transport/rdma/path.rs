@@ -17,7 +17,7 @@ use crate::limits;
 use crate::protocol::{Activity, Slice, SliceLimits};
 use crate::runtime::wakers::HoldsLeases;
 use crate::transport::backend::Environment;
-use crate::transport::path::{DataPath, Hints, PathContext, PathOutput, PathStatus};
+use crate::transport::path::{DataPath, Hints, PathContext, PathOutput};
 use crate::wire::codec;
 
 /// What one endpoint should have in flight. It covers 80 µs at 400 Gb/s, and bounds what a short transfer
@@ -68,12 +68,12 @@ impl DataPath for RdmaPath {
         }
     }
 
-    fn status(&self) -> PathStatus {
-        match self.initiator.has_rail() || self.responder.is_in_use() {
-            _ if self.initiator.is_trying() => PathStatus::Starting,
-            true => PathStatus::InUse,
-            false => PathStatus::Unused,
-        }
+    fn is_starting(&self) -> bool {
+        self.initiator.is_trying()
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.initiator.has_rail() || self.responder.is_in_use()
     }
 
     fn receive(&mut self, message: &[u8], now: Instant) -> Result<()> {

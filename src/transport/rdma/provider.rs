@@ -110,7 +110,8 @@ impl Reporter {
         self.link.moved.store(true, Ordering::Relaxed);
     }
 
-    /// Call it inside `wakers::postponed`, with no lock held.
+    /// Call it only once every byte that was posted for the attempt is in place. If that is all of them, the
+    /// slice succeeds. Call it inside `wakers::postponed`, with no lock held.
     pub(super) fn finish(&self, attempt: Attempt) {
         let (bytes, writes, connection) =
             (attempt.bytes(), attempt.writes(), &self.link.connection);

@@ -31,7 +31,7 @@ pub(super) struct Moved {
     pub(super) drained: bool,
 }
 
-/// Any thread may call it, one at a time in each direction. No call waits.
+/// Any thread may call it, and no call waits. One thread at a time sends, and one at a time receives.
 pub(super) trait ByteStream: Send + Sync {
     /// Sends as much as it can of the buffer's bytes, and then of the scatter's.
     fn try_send(&self, buffer: &mut Buffer, scatter: &mut Scatter) -> io::Result<Moved>;

@@ -7,6 +7,23 @@
 //!         ◀─── Joined ────     or Refused
 //! ```
 
+use std::sync::Arc;
+
+use futures::StreamExt;
+use serde::{Deserialize, Serialize};
+
+use super::byte_stream::ByteStream;
+use super::path::{LaneAcceptor, LaneDialler, LaneSource, Lanes};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::id;
+use crate::net::handshake;
+use crate::net::handshake::AsyncSocket;
+use crate::net::join::Joining;
+use crate::net::proof::Statement;
+use crate::transport::backend::{LinkInfo, ListenerInfo, PendingPath};
+use crate::wire::handshake::{Answer, Challenge, Greeting, Join};
+
 /// The part of an offer or a reply that every kind of stream has.
 #[derive(Serialize, Deserialize)]
 pub(super) struct LaneOffer {
@@ -65,28 +82,15 @@ pub(super) fn accept(
     })
 }
 
-use std::sync::Arc;
-
-use futures::StreamExt;
-use serde::{Deserialize, Serialize};
-
-use super::byte_stream::ByteStream;
-use super::path::{LaneAcceptor, LaneDialler, LaneSource, Lanes};
-use crate::config::Config;
-use crate::error::{Error, Result};
-use crate::id;
-use crate::net::handshake;
-use crate::net::handshake::AsyncSocket;
-use crate::net::join::Joining;
-use crate::net::proof::Statement;
-use crate::transport::backend::{LinkInfo, ListenerInfo, PendingPath};
-use crate::wire::handshake::{Answer, Challenge, Greeting, Join};
-
 /// Reads the listener's challenge, and gives its nonce if the link's peer has sent it.
-pub(super) async fn expect_peer(socket: &mut impl AsyncSocket, link: &LinkInfo) -> Result<u128> {
+pub(super) async fn expect_peer(
+    socket: &mut impl AsyncSocket,
+    link: &LinkInfo,
+    at: impl std::fmt::Display,
+) -> Result<u128> {
     match handshake::read_challenge(socket).await? {
         Challenge { engine, nonce, .. } if engine == link.peer => Ok(nonce),
-        _ => Err(Error::connection_lost("another engine answers there")),
+        _ => Err(Error::connection_lost(format!("another engine answers at {at}"))),
     }
 }
 

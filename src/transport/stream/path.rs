@@ -148,7 +148,7 @@ impl Lanes {
 
     fn start(&mut self, lane: usize, generation: u32, stream: Arc<dyn ByteStream>, now: Instant) {
         let (env, events) = (Arc::clone(&self.env), self.tasks.sender());
-        let on_loss = move |error| _ = events.send((lane, LaneEvent::Lost { generation, error }));
+        let on_loss = move |error| events.send((lane, LaneEvent::Lost { generation, error }));
         let (handle, task) = lane::open(stream, &self.env, &self.context.shared, lane == 0);
         let (worker, name) =
             (self.context.worker + lane, format!("lane {lane} {}", self.context.shared.peer));
@@ -190,7 +190,7 @@ impl Lanes {
                 let dial = async move {
                     tokio::time::sleep(pause).await;
                     let dial = dialler.dial(lane as u16, generation.saturating_add(1));
-                    let _ = events.send((
+                    events.send((
                         lane,
                         LaneEvent::Dialled(handshake::in_time(&env.config, dial).await),
                     ));
@@ -295,7 +295,7 @@ impl DataPath for Lanes {
         while let LaneSource::Accepted(acceptor) = &mut self.source
             && let Poll::Ready(Some(joining)) = acceptor.joins.poll_next_unpin(cx)
         {
-            let _ = self.tasks.sender().send((joining.lane, LaneEvent::Joined(Box::new(joining))));
+            self.tasks.sender().send((joining.lane, LaneEvent::Joined(Box::new(joining))));
         }
         self.tasks.poll(cx)
     }

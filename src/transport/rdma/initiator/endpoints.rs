@@ -349,7 +349,7 @@ impl Endpoints {
         let reporter = Arc::new(Reporter {
             link: Arc::clone(&self.common),
             // A link that has stopped has ended every transfer.
-            tell: Box::new(move |event| _ = events.send(InitiatorEvent::Endpoint(id, event))),
+            tell: Box::new(move |event| events.send(InitiatorEvent::Endpoint(id, event))),
             backlog: AtomicU64::new(0),
             rail_bytes: Arc::clone(&self.rail_counters[pair.rail].1),
         });

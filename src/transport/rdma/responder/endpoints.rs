@@ -27,7 +27,8 @@ enum TargetStage {
         wanted: bool,
     },
     Open(Box<dyn TargetEndpoint>),
-    /// It gives whether the device has closed it.
+    /// It gives whether the device has closed it. An event says so too, but nobody takes events once the
+    /// link is ending.
     Closing(Shared<oneshot::Receiver<bool>>),
 }
 

@@ -1,4 +1,5 @@
-//! Hands the peer the keys to our memory, and gets them back. Only the connection actor touches it.
+//! Our side as the target of the peer's transfers, which RDMA calls the responder. It hands the peer the keys
+//! to our memory, and gets them back. Only the connection actor touches it.
 //!
 //! Each hold on keys has a `RemoteLease`. When that is recalled, the peer is asked to release the hold. If
 //! it is overdue, all of the peer's endpoints are closed. The peer learns of new endpoints only after the
@@ -171,8 +172,12 @@ impl RdmaResponder {
             Some((Err(reason), _)) => KeyReply::Unregistered { fault: Fault::new(&reason) },
             Some((Ok(keys), start)) => {
                 let mut map = KeyMap::new(self.rdma.provider.nics().len());
-                map.extend(&keys.remote, start, entry.descriptor.len);
-                KeyReply::Direct { access: entry.descriptor.access, map }
+                match map.extend(&keys.remote, start, entry.descriptor.len) {
+                    true => KeyReply::Direct { access: entry.descriptor.access, map },
+                    false => KeyReply::Unregistered {
+                        fault: Fault::new(&Error::over_limit("it has too many keys")),
+                    },
+                }
             }
         };
         self.hold_in_place(hold, entry, gates, reply)
@@ -197,10 +202,12 @@ impl RdmaResponder {
         let (events, released) = (self.tasks.sender(), CancellationToken::new());
         let watch = async move {
             recalled.await;
-            let _ = events.send(TargetEvent::Recalled(hold));
-            overdue?.await;
-            // Not as this future's result, which could overtake the recall.
-            events.send(TargetEvent::Overdue(hold)).ok()
+            events.send(TargetEvent::Recalled(hold));
+            if let Some(overdue) = overdue {
+                overdue.await;
+                // As this future's result it could overtake the recall.
+                events.send(TargetEvent::Overdue(hold));
+            }
         };
         self.tasks.push(released.clone().run_until_cancelled_owned(watch).map(|_| None));
         self.holds.insert(hold, Hold::InPlace { lease, _watch: released.drop_guard() });

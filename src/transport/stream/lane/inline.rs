@@ -73,7 +73,7 @@ impl InlinePath for LaneShared {
         self.stream.set_wakeups(true);
         let is_left = half.buffer.len() > 0;
         drop(half);
-        // The reader ignores the stream while its half is borrowed, so look only now.
+        // Bytes that came while wake-ups were off have woken nobody.
         if is_left || self.stream.is_readable() {
             self.wake_reader.notify_one();
         }

@@ -206,3 +206,16 @@ impl Puller {
         Ok(memory)
     }
 }
+
+impl Drop for Puller {
+    /// Unmapping a peer's regions can take long, and this is an I/O thread.
+    fn drop(&mut self) {
+        let exports = self.exports.take();
+        if exports.len() > 1 {
+            self.imports.allocator.release(move || {
+                drop(exports);
+                None::<()>
+            });
+        }
+    }
+}

@@ -84,7 +84,9 @@ async fn answer(env: &Environment, mut socket: UnixStream) -> Result<()> {
 pub(super) async fn connect(name: u128, link: &LinkInfo) -> Result<(UnixStream, u128)> {
     let connected = UnixStream::connect(format!("\0{}", spelt(name))).await;
     let mut socket = connected.map_err(|error| Error::io("cannot connect", &error))?;
-    establish::expect_peer(&mut socket, link).await.map(|challenge| (socket, challenge))
+    establish::expect_peer(&mut socket, link, "the Unix socket")
+        .await
+        .map(|challenge| (socket, challenge))
 }
 
 pub(super) async fn send_file(stream: &UnixStream, file: File) -> io::Result<()> {

@@ -6,27 +6,6 @@
 pub(crate) mod routes;
 mod stream;
 
-/// Another route is on our own subnet, so it answers at once or is filtered.
-const ROUTE_TIMEOUT: Duration = Duration::from_millis(300);
-
-struct Tcp(Vec<u8>);
-
-#[derive(Serialize, Deserialize)]
-struct TcpReply {
-    #[serde(flatten)]
-    lanes: LaneOffer,
-    addresses: Vec<AltAddress>,
-}
-
-pub(crate) fn probe(_: &Config) -> Result<()> {
-    socket::any().map(drop)
-}
-
-pub(crate) fn open(config: &Config, _: &Arc<Grants>, _: &Arc<Devices>) -> Result<Arc<dyn Backend>> {
-    probe(config)?;
-    Ok(Arc::new(Tcp(codec::encode_body(&LaneOffer::new(config)))))
-}
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,6 +30,29 @@ use crate::net::socket;
 use crate::transport::backend::{Backend, LinkInfo, ListenerInfo, PendingPath};
 use crate::wire::codec;
 
+/// Another route is on our own subnet, so it answers at once or is filtered.
+const ROUTE_TIMEOUT: Duration = Duration::from_millis(300);
+
+struct Tcp {
+    offer: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct TcpReply {
+    #[serde(flatten)]
+    lanes: LaneOffer,
+    addresses: Vec<AltAddress>,
+}
+
+pub(crate) fn probe(_: &Config) -> Result<()> {
+    socket::any().map(drop)
+}
+
+pub(crate) fn open(config: &Config, _: &Arc<Grants>, _: &Arc<Devices>) -> Result<Arc<dyn Backend>> {
+    probe(config)?;
+    Ok(Arc::new(Tcp { offer: codec::encode_body(&LaneOffer::new(config)) }))
+}
+
 /// Without the list a link still works, on the control stream's addresses.
 async fn interfaces() -> Vec<Interface> {
     tokio::task::spawn_blocking(Interface::list).await.ok().and_then(Result::ok).unwrap_or_default()
@@ -58,7 +60,7 @@ async fn interfaces() -> Vec<Interface> {
 
 impl Backend for Tcp {
     fn offer(&self) -> Vec<u8> {
-        self.0.clone()
+        self.offer.clone()
     }
 
     fn accept<'a>(
@@ -112,7 +114,9 @@ impl TcpDialler {
     /// Gives a socket to the link's peer, and its challenge.
     async fn connect(&self, TcpRoute { to, from }: &TcpRoute) -> Result<(TcpStream, u128)> {
         let mut socket = socket::connect(&self.link.env.config, *to, from.as_ref()).await?;
-        establish::expect_peer(&mut socket, &self.link).await.map(|challenge| (socket, challenge))
+        establish::expect_peer(&mut socket, &self.link, to)
+            .await
+            .map(|challenge| (socket, challenge))
     }
 
     /// Takes the lane's own route if that works. Otherwise it dials the address that the control stream used.

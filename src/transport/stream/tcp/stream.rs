@@ -18,6 +18,7 @@ use tokio::io::unix::AsyncFd;
 use crate::error::Result;
 use crate::memory::Scatter;
 use crate::net::handshake::cut_short;
+use crate::net::socket;
 use crate::runtime::Driver;
 use crate::transport::stream::buffer::Buffer;
 use crate::transport::stream::byte_stream::{AttachedStream, ByteStream, Direction, Moved};
@@ -132,8 +133,6 @@ impl TcpByteStream {
         moved(result, iovecs.iter().map(|iovec| iovec.iov_len).sum())
     }
 }
-
-use crate::net::socket;
 
 struct AttachedSocket {
     stream: Arc<TcpByteStream>,

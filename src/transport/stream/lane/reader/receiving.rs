@@ -32,11 +32,8 @@ pub(super) enum Call {
 impl Reader<'_> {
     /// On the lane of short transfers, waits until a frame begins. A caller may borrow the half meanwhile.
     pub(super) async fn await_frame(&mut self) {
-        let (Self { lane, half, spin: Some(spin), idle_wait, drained, .. }, mut is_open) =
-            (self, true)
-        else {
-            return;
-        };
+        let Self { lane, half, spin: Some(spin), idle_wait, drained, .. } = self else { return };
+        let mut is_open = true;
         while is_open && half.buffer.len() == 0 && (*drained || !lane.shared.stream.is_readable()) {
             is_open = lane.shared.reading.while_unlocked(half, idle(lane, spin, idle_wait)).await;
             *drained = false;
@@ -48,7 +45,7 @@ impl Reader<'_> {
         OptionFuture::from(self.idle_wait).await;
     }
 
-    /// Reads little further than `len`, since a payload that follows may be bound straight for its place.
+    /// Fills the buffer to `len`, and little further. A payload that follows is better received in place.
     pub(super) async fn fill(&mut self, len: usize) -> Result<()> {
         self.fill_up_to(len, len.max(SMALL)).await
     }
@@ -83,7 +80,8 @@ impl Reader<'_> {
         }
         let now = Instant::now();
         *shared.heard_at.lock() = Some(now);
-        // `most` is small only between frames, or in place.
+        // If a payload is making us wait, its sender must hear that it is moving. Only a payload is
+        // received in place, or with a large `most`.
         if moved.drained
             && (call == Call::InPlace || most > SMALL)
             && now - *self.waiting_since.get_or_insert(now) >= SIGN_OF_LIFE
