@@ -1,4 +1,4 @@
-//! The thread that takes work forward while no caller polls it.
+//! The thread that polls transfers to their ends, since the callers of these bindings do not poll them.
 
 use std::thread::JoinHandle;
 
@@ -9,7 +9,7 @@ use rustix_futex_sync::Mutex;
 use towline::{Error, ErrorKind, Result};
 
 pub(crate) struct Driver {
-    /// The tickets bound what is in it.
+    /// The limit on running transfers in `transfer_ids` bounds this queue.
     tasks: UnboundedSender<BoxFuture<'static, ()>>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -26,7 +26,8 @@ impl Driver {
         Ok(Self { tasks, thread: Mutex::new(Some(thread)) })
     }
 
-    /// After `finish`, the task runs here: with the engine closed, it has nothing to wait for.
+    /// Runs `task` on the thread. After `finish` it runs on the caller's thread, which is quick because
+    /// the engine is closed and the task has nothing to wait for.
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Err(refused) = self.tasks.unbounded_send(Box::pin(task)) {
             let mut task = refused.into_inner();
@@ -36,7 +37,7 @@ impl Driver {
         }
     }
 
-    /// Waits for every task.
+    /// Waits for every task, and ends the thread.
     pub(crate) fn finish(&self) {
         self.tasks.close_channel();
         drop(self.thread.lock().take().map(JoinHandle::join));

@@ -1,4 +1,4 @@
-//! Addresses and variables, as the callers of other engines give them.
+//! Reads addresses and environment variables in the forms that FlagCX's and Mooncake's callers use.
 
 use std::net::Ipv6Addr;
 
@@ -18,7 +18,7 @@ pub fn join_host_and_port(host: &str, port: impl std::fmt::Display) -> String {
     if is_ipv6(host) { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
-/// These callers join an IPv6 address and a port with a bare colon.
+/// Puts brackets round an IPv6 address, which these callers join to a port with a bare colon.
 pub fn with_brackets(session: &str) -> String {
     let parts = session.trim().rsplit_once(':');
     parts.map_or_else(|| session.into(), |(host, port)| join_host_and_port(host, port))

@@ -9,14 +9,14 @@ mod peer;
 mod ranges;
 mod registry;
 mod stop;
-mod tickets;
+mod transfer_ids;
 
 pub use host::{is_set, join_host_and_port, listen_everywhere, with_brackets};
 pub use node::Node;
 pub use peer::{Direction, Peer, Request};
 pub use registry::{Entry, Overlap, Place, Registry, Table};
 pub use stop::Stop;
-pub use tickets::{Status, Tickets};
+pub use transfer_ids::{Status, TransferIds};
 
 use towline::{Error, ErrorKind};
 

@@ -1,10 +1,13 @@
 //! Transfers to a peer's virtual addresses.
 //!
-//! Addresses become grants through a cache, which goes stale when the peer registers its memory anew
-//! or restarts. A long transfer therefore asks first whether it has, and is never tried again: one that
-//! a deregistration cuts short must not go on into whatever is registered there next. A short one
-//! is a single slice, so it is its own question. It goes again only if the peer says that the grant
-//! was gone before any of it arrived.
+//! A cache turns addresses into grants. It goes stale when the peer registers its memory anew, or
+//! restarts. All threads that use a `Peer` share the cache.
+//!
+//! A long transfer first asks the peer whether the cache still holds, and is never tried again. If a
+//! deregistration cut it short, a retry could go on into whatever is registered there next.
+//!
+//! A short transfer is a single slice, which the peer accepts or refuses whole, so it skips the question.
+//! It is tried again only if the peer says that the grant was gone before any of it arrived.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,13 +19,14 @@ use towline::{Access, Batch, Connection, Descriptor, Engine, Error, ErrorKind, R
 use crate::ranges::Ranges;
 use crate::{Entry, Registry, Stop, in_block, invalid};
 
-/// Up to this long, a round trip more would show.
+/// The longest short transfer. Up to this length, an extra round trip would be noticeable.
 const SHORT_BYTES: u64 = 1 << 20;
 /// The most blocks of one slice.
 const SHORT_BLOCKS: usize = 4096;
-/// After this long, a refusal may be of a registration that ended during the call.
-const PROMPT: Duration = Duration::from_secs(2);
-/// Each round of lookups is this much larger than the last, up to the most.
+/// A refusal that takes longer than this is not retried, since the registration may have ended during the
+/// call.
+const RETRY_WINDOW: Duration = Duration::from_secs(2);
+/// Each round of lookups is this many times larger than the last, up to `MOST_LOOKUPS`.
 const ROUND_GROWTH: usize = 8;
 const MOST_LOOKUPS: usize = 1 << 15;
 
@@ -79,9 +83,9 @@ impl<List: AsRef<[u64]>> Request<List> {
 
 /// Grants that were all looked up after the peer had given this revision.
 #[derive(Default)]
-struct Known {
+struct GrantCache {
     revision: Option<u64>,
-    /// For each direction.
+    /// The grants for reading, and those for writing.
     grants: [RwLock<Ranges<Descriptor>>; 2],
 }
 
@@ -89,12 +93,12 @@ fn find(grants: &Ranges<Descriptor>, (address, len): (u64, u64)) -> Option<&Desc
     grants.holding(address, len).next()
 }
 
-impl Known {
+impl GrantCache {
     fn grants(&self, direction: Direction) -> &RwLock<Ranges<Descriptor>> {
         &self.grants[direction as usize]
     }
 
-    /// `None` if a remote block is in no grant that is known.
+    /// Turns a request into a batch. `None` if a remote block is in no known grant.
     fn batch(
         &self,
         registry: &Registry,
@@ -130,8 +134,8 @@ impl Known {
 
 pub struct Peer {
     pub connection: Connection,
-    known: Mutex<Arc<Known>>,
-    /// The longest transfer that is one slice, and short.
+    known: Mutex<Arc<GrantCache>>,
+    /// The most bytes that count as a short transfer, which must fit in one slice.
     short_bytes: u64,
 }
 
@@ -141,16 +145,16 @@ impl Peer {
         Self { connection, known: Mutex::default(), short_bytes }
     }
 
-    fn known(&self) -> Arc<Known> {
+    fn known(&self) -> Arc<GrantCache> {
         Arc::clone(&self.known.lock())
     }
 
-    /// Asks whether what is known still holds, and forgets it if not.
+    /// Asks for the peer's revision, and empties the cache if that has changed.
     pub async fn refresh(&self) -> Result<()> {
         let revision = Some(self.connection.revision().await?);
         let mut known = self.known.lock();
         if known.revision != revision {
-            *known = Arc::new(Known { revision, ..Known::default() });
+            *known = Arc::new(GrantCache { revision, ..GrantCache::default() });
         }
         Ok(())
     }
@@ -167,7 +171,7 @@ impl Peer {
 
     async fn look_up(
         &self,
-        known: &Known,
+        known: &GrantCache,
         (address, len): (u64, u64),
         direction: Direction,
     ) -> Result<Descriptor> {
@@ -186,7 +190,7 @@ impl Peer {
     /// the lookups stay few, whatever the peer's table holds.
     async fn resolve(
         &self,
-        known: &Known,
+        known: &GrantCache,
         registry: &Registry,
         request: &Request<impl AsRef<[u64]>>,
     ) -> Result<Batch> {
@@ -228,7 +232,7 @@ impl Peer {
         request: &Request<impl AsRef<[u64]>>,
     ) -> Result<Batch> {
         let before = self.known();
-        // The batch is built while the question is on its way.
+        // Build the batch from the cache while the peer is being asked whether the cache still holds.
         let guess = future::lazy(|_| before.batch(registry, request));
         let ((), guess) = future::try_join(self.refresh(), guess).await?;
         let known = self.known();
@@ -238,8 +242,8 @@ impl Peer {
         }
     }
 
-    /// Moves the blocks. Once it has ended, for whatever reason, the local ones are quiet; so to give
-    /// up, give `stop` and go on polling.
+    /// Moves the blocks. Once the future has ended, for whatever reason, nothing touches the local
+    /// blocks. So to give up, cancel `stop` and go on polling.
     pub async fn transfer(
         &self,
         registry: &Registry,
@@ -252,18 +256,20 @@ impl Peer {
             if let Some(deadline) = request.deadline {
                 transfer = transfer.deadline(deadline);
             }
-            if stop.unless_given(&mut transfer).await.is_err() {
+            if stop.unless_cancelled(&mut transfer).await.is_err() {
                 transfer.cancel();
             }
             transfer.await.map(drop)
         };
         if request.lengths.as_ref().len() <= SHORT_BLOCKS && request.bytes() <= self.short_bytes {
-            // A call that needs a lookup is never tried twice: its lookup has met the grant alive.
+            // A call that needs a lookup is never tried twice. The lookup shows that the grant was alive
+            // during the call.
             if let Some(batch) = self.known().batch(registry, request)? {
                 let (sent_at, outcome) = (Instant::now(), attempt(batch).await);
                 match &outcome {
                     Err(error) if error.kind() == ErrorKind::PeerRestarted => {}
-                    Err(error) if error.was_stale_on_arrival() && sent_at.elapsed() < PROMPT => {}
+                    Err(error)
+                        if error.was_stale_on_arrival() && sent_at.elapsed() < RETRY_WINDOW => {}
                     Err(error) if error.kind() == ErrorKind::Revoked => {
                         *self.known.lock() = Arc::default();
                         return outcome;
@@ -272,6 +278,6 @@ impl Peer {
                 }
             }
         }
-        attempt(stop.unless_given(self.resolve_afresh(registry, request)).await?).await
+        attempt(stop.unless_cancelled(self.resolve_afresh(registry, request)).await?).await
     }
 }

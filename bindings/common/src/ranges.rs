@@ -1,4 +1,4 @@
-//! Address ranges, which may overlap, searched for one that holds a block.
+//! A set of address ranges, which may overlap, in which to find those that hold or overlap a block.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +32,8 @@ impl<T> Ranges<T> {
         removed
     }
 
-    /// Those that start at or before `last_start`, and end at or after `first_end`. Large ones first.
+    /// The ranges that start at or before `last_start`, and end at or after `first_end`. Large ones come
+    /// first.
     fn reaching(&self, last_start: u64, first_end: u64) -> impl Iterator<Item = &T> {
         self.classes.iter().rev().flat_map(move |(&class, ranges)| {
             let longest = u64::MAX >> (63 - class);
@@ -48,7 +49,7 @@ impl<T> Ranges<T> {
         address.checked_add(len).into_iter().flat_map(move |end| self.reaching(address, end))
     }
 
-    /// `len` must not be 0.
+    /// The ranges that share a byte with the block. `len` must not be 0.
     pub(crate) fn overlapping(&self, address: u64, len: u64) -> impl Iterator<Item = &T> {
         self.reaching(address.saturating_add(len - 1), address.saturating_add(1))
     }

@@ -1,4 +1,7 @@
 //! The caller's registered memory, by id and by address.
+//!
+//! Any thread may use the `Registry`. Transfers read its table, and registrations change it one at a
+//! time.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,7 +12,7 @@ use towline::{Access, Descriptor, Engine, Error, ErrorKind, Grant, Region, Resul
 use crate::invalid;
 use crate::ranges::Ranges;
 
-/// A region, all of which every peer may use.
+/// A registered region. Every peer may use all of it.
 pub struct Entry {
     pub id: u64,
     pub region: Region,
@@ -26,17 +29,17 @@ pub enum Overlap {
     OneForEachStart,
 }
 
-/// Where memory that is registered may be.
+/// Where the memory to be registered may be.
 #[derive(Clone, Copy)]
 pub enum Place {
     Anywhere,
-    /// No GPU driver is asked about it.
+    /// It is host memory, so no GPU driver is asked about it.
     Host,
 }
 
 #[derive(Default)]
 pub struct Table {
-    /// An entry stays here until its memory is quiet, so that a second remover waits too.
+    /// An entry stays here until its fence has ended, so that a second call to remove it waits too.
     by_id: HashMap<u64, Arc<Entry>>,
     by_address: Ranges<Arc<Entry>>,
 }
@@ -66,7 +69,8 @@ impl Table {
 pub struct Registry {
     engine: Engine,
     table: RwLock<Table>,
-    /// Held for a whole registration, which may be slow, so that transfers need not wait for one.
+    /// This lock is held for a whole registration, which may be slow. The table's lock is not, so
+    /// transfers need not wait.
     last_id: Mutex<u64>,
 }
 
@@ -75,7 +79,7 @@ impl Registry {
         Self { engine, table: RwLock::default(), last_id: Mutex::new(0) }
     }
 
-    /// Hold it only briefly.
+    /// Locks the table for reading. Hold the guard only briefly.
     pub fn table(&self) -> RwLockReadGuard<'_, Table> {
         self.table.read()
     }
@@ -167,7 +171,7 @@ impl Registry {
             leaving.push(entry);
         }
         drop(table);
-        // All begin before any is awaited, so that a frozen peer delays them only once.
+        // All fences begin before any is awaited, so that a frozen peer delays them only once.
         let fences: Vec<_> = leaving.iter().map(|entry| entry.region.deregister()).collect();
         let fenced = futures::executor::block_on(futures::future::join_all(fences));
         let mut table = self.table.write();

@@ -1,4 +1,5 @@
-//! `FlagcxP2pConn`: transfers, their ids and notifications.
+//! `FlagcxP2pConn`: transfers, their ids and notifications. Several threads may use one connection at
+//! once.
 
 use std::collections::BTreeSet;
 use std::pin::pin;
@@ -15,7 +16,8 @@ use crate::failures::Failures;
 use crate::ipc::IpcInfo;
 use crate::notifs::{self, Message};
 
-/// A run of `MakeDesc` calls with no transfer between them shares one look at the peer, for this long.
+/// `MakeDesc` asks the peer whether cached grants still hold. Further calls reuse the answer for this
+/// long, unless a transfer starts in between.
 const FRESH_FOR: Duration = Duration::from_millis(10);
 
 /// A local block. Without a region's id, the region is found by address.
@@ -27,7 +29,7 @@ pub(crate) struct Local {
 }
 
 impl Local {
-    /// `None` for an empty block, whose address is not looked at.
+    /// The block's region, and its offset there. `None` for an empty block, whose address is ignored.
     fn find(self, table: &Table) -> Result<Option<(&Region, u64)>> {
         let (entry, offset) = match self.region.map(|id| table.get(id)).transpose()? {
             _ if self.len == 0 => return Ok(None),
@@ -39,34 +41,34 @@ impl Local {
 }
 
 #[derive(Default)]
-struct Ledger {
-    /// Unfinished reads and writes.
-    moving: BTreeSet<u64>,
+struct Transfers {
+    /// The ids of unfinished reads and writes.
+    running: BTreeSet<u64>,
     failures: Failures,
 }
 
 pub(crate) struct Conn {
     pub(crate) node: Arc<Node>,
     peer: Peer,
-    /// It is from `GetConn`, and lasts as long as its engine.
+    /// Whether the connection is from `GetConn`, and so lasts as long as its engine.
     pub(crate) is_cached: bool,
-    ledger: Arc<Mutex<Ledger>>,
+    transfers: Arc<Mutex<Transfers>>,
     refreshed_at: Mutex<Option<Instant>>,
 }
 
 impl Conn {
     pub(crate) fn new(node: &Arc<Node>, connection: Connection, is_cached: bool) -> Arc<Self> {
-        let (node, peer, (ledger, refreshed_at)) =
+        let (node, peer, (transfers, refreshed_at)) =
             (Arc::clone(node), Peer::new(&node.engine, connection), Default::default());
-        Arc::new(Self { node, peer, is_cached, ledger, refreshed_at })
+        Arc::new(Self { node, peer, is_cached, transfers, refreshed_at })
     }
 
     pub(crate) fn connection(&self) -> &Connection {
         &self.peer.connection
     }
 
-    /// The block that IPC info names. The engine opens the handle by itself, under the region's grant,
-    /// which is in `desc` or else is looked up.
+    /// A descriptor for the block that IPC info names. The engine opens the IPC handle by itself, so all
+    /// it needs is the region's grant. That is taken from `desc`, or else looked up.
     pub(crate) fn desc_of(&self, info: &IpcInfo, len: u64, desc: Option<&Desc>) -> Result<Desc> {
         let address = info.address(len)?;
         let given = desc.and_then(|desc| desc.grant().ok()).filter(|grant| info.is_of(grant));
@@ -82,7 +84,7 @@ impl Conn {
                 self.peer.refresh().await?;
                 *self.refreshed_at.lock() = Some(Instant::now());
             }
-            // Every region can be read, and its one grant has all the rights that there are.
+            // Every region can be read, and has only one grant. So this finds the grant for writing too.
             self.peer.grant(address, len, Direction::Read).await
         });
         Desc::new(&grant?, address, len)
@@ -119,16 +121,16 @@ impl Conn {
     }
 
     fn issue(&self, is_one_sided: bool, start: impl FnOnce() -> Transfer) -> u64 {
-        block_on(self.node.tickets.issue(|id| {
-            self.ledger.lock().moving.extend(is_one_sided.then_some(id));
-            let (transfer, ledger) = (start(), Arc::clone(&self.ledger));
+        block_on(self.node.ids.issue(|id| {
+            self.transfers.lock().running.extend(is_one_sided.then_some(id));
+            let (transfer, transfers) = (start(), Arc::clone(&self.transfers));
             async move {
                 let outcome = transfer.await.map(drop);
                 if let Err(error) = &outcome {
                     tracing::warn!("transfer {id} failed: {error}");
-                    ledger.lock().failures.happened(id, error.clone());
+                    transfers.lock().failures.happened(id, error.clone());
                 }
-                ledger.lock().moving.remove(&id);
+                transfers.lock().running.remove(&id);
                 outcome
             }
         }))
@@ -183,32 +185,34 @@ impl Conn {
     }
 
     pub(crate) fn has_ended(&self, id: u64) -> bool {
-        match self.node.tickets.status(id) {
+        match self.node.ids.status(id) {
             Status::Running => return false,
-            Status::Ended(Err(error)) => self.ledger.lock().failures.seen(id, error),
+            Status::Ended(Err(error)) => self.transfers.lock().failures.seen(id, error),
             Status::Ended(Ok(())) | Status::Unknown => {}
         }
         true
     }
 
-    /// A caller that learns of a failure here needs no notification to fail.
+    /// The status of a transfer. A failure that is reported here no longer has to fail a notification.
     pub(crate) fn outcome(&self, id: u64) -> Status {
-        let status = self.node.tickets.status(id);
+        let status = self.node.ids.status(id);
         if let Status::Ended(Err(_)) = status {
-            self.ledger.lock().failures.told(id);
+            self.transfers.lock().failures.reported(id);
         }
         status
     }
 
     pub(crate) fn notify(&self, message: &Message) -> Result<()> {
-        self.ledger.lock().failures.tell_own()?;
-        // It may be about any transfer, and must neither overtake one nor hide its failure.
-        let moving = self.ledger.lock().moving.clone();
-        moving.into_iter().for_each(|id| drop(block_on(self.node.tickets.ended(id))));
-        self.ledger.lock().failures.tell_any()?;
+        self.transfers.lock().failures.report_own()?;
+        // The notification may be about any transfer. So wait for all of them, and fail if one has
+        // failed.
+        let running = self.transfers.lock().running.clone();
+        running.into_iter().for_each(|id| drop(block_on(self.node.ids.ended(id))));
+        self.transfers.lock().failures.report_any()?;
         self.connection().notify(message).wait()?;
         if self.connection().peer_id().is_some_and(notifs::is_of_this_process) {
-            // A peer confirms just before it queues, and within a process callers look at once.
+            // A peer confirms a notification just before it queues it, and callers in one process look
+            // for it at once. One more round trip makes sure that it is queued.
             let _ = block_on(self.connection().probe());
         }
         Ok(())

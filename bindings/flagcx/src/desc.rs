@@ -3,7 +3,7 @@
 use towline::{Descriptor, Error, ErrorKind, Result};
 use towline_bindings::invalid;
 
-/// The rest of a Towline descriptor is zeros.
+/// How many bytes of a Towline descriptor are kept. The rest are zeros.
 const GRANT_BYTES: usize = 52;
 
 /// `FlagcxP2pRdmaDesc`. It serialises to the bytes that it has in memory.
@@ -11,7 +11,7 @@ const GRANT_BYTES: usize = 52;
 #[repr(C)]
 pub(crate) struct Desc {
     pub(crate) address: u64,
-    /// Only for the caller: a region may be longer than this can say.
+    /// Only the caller reads this, since a region may be longer than 32 bits can say.
     pub(crate) size: u32,
     grant: [u8; GRANT_BYTES],
 }

@@ -1,4 +1,4 @@
-//! `FlagcxP2pEngine`: its life, and how its connections are made.
+//! `FlagcxP2pEngine`: creates and destroys an engine, and makes its connections. Any thread may call it.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -13,26 +13,28 @@ use towline::{
 };
 use towline_bindings::{Node, is_set, join_host_and_port, listen_everywhere, with_brackets};
 
+use crate::accept_queue::AcceptQueue;
 use crate::conn::Conn;
-use crate::door::Door;
 use crate::handles::{CONNS, Handle};
 use crate::settings::SETTINGS;
 use crate::{network, notifs};
 
 /// Callers dial peers that are still starting, and FlagCX waits this long for one.
-const DIAL_PATIENCE: Duration = Duration::from_secs(20);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
 const DIAL_PAUSE: Duration = Duration::from_millis(50);
-/// Callers lose the handles of peers that come back. After this many more, the dead ones are forgotten.
+/// Callers never destroy the handles of peers that have gone. So after every this many accepts, the
+/// handles of closed connections are removed.
 const ACCEPTS_PER_SWEEP: usize = 4096;
 
 pub(crate) struct Engine {
     pub(crate) node: Arc<Node>,
     pub(crate) listener: Listener,
-    pub(crate) door: Arc<Door>,
-    /// That of the thread which made the engine, or 0.
+    pub(crate) accept_queue: Arc<AcceptQueue>,
+    /// The GPU of the thread that made the engine, or 0.
     gpu: u16,
-    dial_patience: Duration,
-    /// Callers of one string take turns at its lock, so that they make one connection.
+    dial_timeout: Duration,
+    /// The connections of `GetConn`, by address. Callers with the same address take turns at its lock, so
+    /// that they make only one connection.
     sessions: Mutex<HashMap<String, Arc<Mutex<Option<Handle>>>>>,
     accepted: AtomicUsize,
 }
@@ -43,23 +45,23 @@ impl Engine {
         SETTINGS.apply(&mut config)?;
         network::choose_devices(&mut config)?;
         let address = network::choose_interface(&mut config)?;
-        let dial_patience =
-            if is_set("TOWLINE_CONNECT_TIMEOUT") { config.connect_timeout } else { DIAL_PATIENCE };
+        let dial_timeout =
+            if is_set("TOWLINE_CONNECT_TIMEOUT") { config.connect_timeout } else { DIAL_TIMEOUT };
         let node = Arc::new(Node::new(config)?);
         let listen = async |address: String| node.engine.listen_screened(address).await;
         let listener = match address {
             Some(address) => block_on(listen(SocketAddr::new(address, 0).to_string())),
             None => block_on(listen_everywhere(0, listen)),
         }?;
-        let (door, sessions, accepted): (Arc<Door>, _, _) = Default::default();
-        node.spawn(Arc::clone(&door).keep(listener.clone(), SETTINGS.most_peers()));
+        let (accept_queue, sessions, accepted): (Arc<AcceptQueue>, _, _) = Default::default();
+        node.spawn(Arc::clone(&accept_queue).run(listener.clone(), SETTINGS.most_peers()));
         let gpu = Gpu::current().and_then(|index| index.try_into().ok()).unwrap_or(0);
-        Ok(Self { node, listener, door, gpu, dial_patience, sessions, accepted })
+        Ok(Self { node, listener, accept_queue, gpu, dial_timeout, sessions, accepted })
     }
 
-    /// Blocks until its registered memory may be freed.
+    /// Closes the engine, and blocks until its registered memory may be freed.
     pub(crate) fn destroy(&self) -> Result<()> {
-        self.door.stop();
+        self.accept_queue.stop();
         let closed = self.node.close();
         notifs::keep_left_overs(&self.node.engine);
         CONNS.remove_if(|conn| Arc::ptr_eq(&conn.node, &self.node));
@@ -68,7 +70,7 @@ impl Engine {
 
     pub(crate) fn metadata(&self) -> Result<String> {
         let address = self.listener.advertised_addr()?;
-        // The port for notifications is the same one.
+        // The last field is the port for notifications, which here is the same port.
         Ok(format!("{address}?{}?{}", self.gpu, address.port()))
     }
 
@@ -81,7 +83,7 @@ impl Engine {
                     .engine
                     .connect(address, ConnectOptions::new().private_data(self.gpu.to_le_bytes())),
             ) {
-                Err(error) if may_be_starting(&error) && began.elapsed() < self.dial_patience => {
+                Err(error) if may_be_starting(&error) && began.elapsed() < self.dial_timeout => {
                     std::thread::sleep(DIAL_PAUSE)
                 }
                 outcome => return outcome,
@@ -98,14 +100,16 @@ impl Engine {
         let began = Instant::now();
         let slot = Arc::clone(self.sessions.lock().entry(address.into()).or_default());
         let mut cached = slot.lock();
-        if cached.is_none() && began.elapsed() > self.dial_patience {
+        if cached.is_none() && began.elapsed() > self.dial_timeout {
             let message = format!("another thread has not reached {address:?} in time");
             return Err(Error::new(ErrorKind::TimedOut, message));
         } else if cached.is_none() {
-            // Not a Towline session: the peer's `ConnDestroy` would end one that both had dialled.
+            // This is not a Towline session, since two peers that dial each other would share that, and
+            // one's `ConnDestroy` would end it for both.
             let connection = self.dial(&with_brackets(address), began).inspect_err(|_| {
                 let mut sessions = self.sessions.lock();
-                // Slots are shared only under this lock, so nobody else waits for this one.
+                // A slot is cloned only under this lock, so a count of 2 means that nobody else waits for
+                // it.
                 if Arc::strong_count(&slot) == 2 {
                     sessions.remove(address);
                 }
@@ -115,9 +119,10 @@ impl Engine {
         Ok(cached.unwrap_or_default())
     }
 
-    /// Blocks, and gives the peer's IP address and GPU too. `None` once stopped.
+    /// Blocks until a peer connects. Gives the handle, and the peer's IP address and GPU. `None` once
+    /// stopped.
     pub(crate) fn accept(&self) -> Option<(Handle, String, u16)> {
-        let connection = self.door.accept()?;
+        let connection = self.accept_queue.accept()?;
         if self.accepted.fetch_add(1, Ordering::Relaxed) % ACCEPTS_PER_SWEEP
             == ACCEPTS_PER_SWEEP - 1
         {

@@ -1,8 +1,9 @@
-//! Which `SendNotif` must fail.
+//! Decides which `SendNotif` must fail, so that no notification announces a failed transfer.
 //!
-//! `XferStatus` says only that a transfer has ended, and callers then announce it. A notification does
-//! not name its transfer. So none goes out while any failure on its connection is untold, and a thread
-//! that has seen a failed transfer end is told of that one even if another thread has been.
+//! `XferStatus` says only that a transfer has ended, and callers then announce it to the peer. A
+//! notification does not name its transfer. So none is sent while any failure on its connection is
+//! unreported. A thread that has seen a failed transfer end also gets that error itself, even if another
+//! thread has had it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::thread::{self, ThreadId};
@@ -17,25 +18,28 @@ type ById = BTreeMap<u64, Error>;
 /// A connection's failed transfers. Each fails one notification.
 #[derive(Default)]
 pub(crate) struct Failures {
-    /// Those that no call has reported since they happened, or since `XferStatus` last showed them.
-    untold: ById,
-    /// Those that `XferStatus` has shown to a thread as ended, and that it has not been told of.
+    /// The failures that no call has reported since they happened, or since `XferStatus` last showed
+    /// them.
+    unreported: ById,
+    /// For each thread: the failures that `XferStatus` has shown it as ended, and that it has yet to be
+    /// given.
     owed: HashMap<ThreadId, ById>,
     owed_in_all: usize,
 }
 
 impl Failures {
     pub(crate) fn happened(&mut self, id: u64, error: Error) {
-        if self.untold.len() < KEPT {
-            self.untold.insert(id, error);
+        if self.unreported.len() < KEPT {
+            self.unreported.insert(id, error);
         }
     }
 
     pub(crate) fn seen(&mut self, id: u64, error: Error) {
-        // The notification that follows may come from any thread, even if an earlier one was refused.
+        // Mark it as unreported again. The notification that follows may come from any thread, even if an
+        // earlier one was refused.
         self.happened(id, error.clone());
         if self.owed_in_all >= KEPT {
-            // The fullest is most likely that of a thread that never notifies.
+            // Drop the longest list, which most likely belongs to a thread that never notifies.
             let fullest =
                 self.owed.iter().max_by_key(|(_, owed)| owed.len()).map(|(&thread, _)| thread);
             self.owed_in_all -=
@@ -45,8 +49,8 @@ impl Failures {
         self.owed_in_all += usize::from(owed.insert(id, error).is_none());
     }
 
-    pub(crate) fn told(&mut self, id: u64) {
-        self.untold.remove(&id);
+    pub(crate) fn reported(&mut self, id: u64) {
+        self.unreported.remove(&id);
         let this_thread = thread::current().id();
         let Some(owed) = self.owed.get_mut(&this_thread) else { return };
         self.owed_in_all -= usize::from(owed.remove(&id).is_some());
@@ -55,19 +59,20 @@ impl Failures {
         }
     }
 
-    /// Tells of one that this thread has seen end.
-    pub(crate) fn tell_own(&mut self) -> Result<()> {
+    /// Fails with one of the failures that this thread has seen end, if there is any.
+    pub(crate) fn report_own(&mut self) -> Result<()> {
         let first = self.owed.get(&thread::current().id()).and_then(ById::first_key_value);
         let Some((id, error)) = first.map(|(&id, error)| (id, refusal(id, error))) else {
             return Ok(());
         };
-        self.told(id);
+        self.reported(id);
         Err(error)
     }
 
-    /// Tells of any one. If another thread has seen it, that is still told too.
-    pub(crate) fn tell_any(&mut self) -> Result<()> {
-        self.untold.pop_first().map_or(Ok(()), |(id, error)| Err(refusal(id, &error)))
+    /// Fails with any unreported failure. A thread that has seen that transfer end will still get the
+    /// error too.
+    pub(crate) fn report_any(&mut self) -> Result<()> {
+        self.unreported.pop_first().map_or(Ok(()), |(id, error)| Err(refusal(id, &error)))
     }
 }
 

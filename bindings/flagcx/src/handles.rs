@@ -1,4 +1,5 @@
-//! A handle is a number in a table, never a pointer, so that a stale or made-up one is only an error.
+//! The process's tables of engines and connections, which all threads share. A handle is a number in a
+//! table and never a pointer, so a stale or made-up handle is only an error.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use towline_bindings::invalid;
 use crate::conn::Conn;
 use crate::engine::Engine;
 
-/// Passed as a pointer is. 0 is NULL.
+/// The caller sees it as a pointer, and 0 is NULL.
 pub(crate) type Handle = usize;
 
 pub(crate) static ENGINES: Handles<Engine> = Handles::new("engine");
@@ -20,7 +21,8 @@ pub(crate) static CONNS: Handles<Conn> = Handles::new("connection");
 static NEXT: AtomicUsize = AtomicUsize::new(1 << 16);
 static FIRST_OF_THIS_PROCESS: AtomicUsize = AtomicUsize::new(0);
 
-/// A child has the engines' memory but not their threads, so it must neither use nor drop them.
+/// Makes all earlier handles invalid in a forked child. The child has the engines' memory but not their
+/// threads, so it must neither use nor drop them.
 pub(crate) extern "C" fn disown_after_fork() {
     FIRST_OF_THIS_PROCESS.store(NEXT.load(Ordering::Relaxed), Ordering::Relaxed);
 }
@@ -40,7 +42,7 @@ impl<T> Handles<T> {
     }
 
     pub(crate) fn add(&self, value: Arc<T>) -> Handle {
-        // Aligned, in case the caller keeps flags in a pointer's low bits.
+        // Handles are multiples of 16, in case the caller keeps flags in a pointer's low bits.
         let handle = NEXT.fetch_add(16, Ordering::Relaxed);
         self.live.write().insert(handle, value);
         handle

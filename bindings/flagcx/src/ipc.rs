@@ -5,7 +5,7 @@ use towline_bindings::invalid;
 
 const DEVICE_MEMORY: u32 = 1;
 
-/// In native byte order, and at any alignment.
+/// Its fields are in native byte order, and the caller's buffer may have any alignment.
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
 pub(crate) struct IpcInfo {
@@ -21,7 +21,7 @@ pub(crate) struct IpcInfo {
 
 const _: () = assert!(size_of::<IpcInfo>() == 128);
 
-/// Those of the engine and of the grant.
+/// The engine's id and the grant's id, as a descriptor has them.
 fn ids(grant: &Descriptor) -> [u8; 32] {
     let bytes = grant.to_bytes();
     std::array::from_fn(|index| bytes[4 + index])

@@ -4,9 +4,9 @@
 //! behaviour.
 
 mod abi;
+mod accept_queue;
 mod conn;
 mod desc;
-mod door;
 mod engine;
 mod failures;
 mod handles;

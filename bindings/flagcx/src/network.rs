@@ -1,5 +1,5 @@
-//! `FLAGCX_SOCKET_IFNAME` and `FLAGCX_IB_HCA`. Each is a list of the starts of names: `^` before it
-//! excludes them, and `=` makes them whole names.
+//! Applies `FLAGCX_SOCKET_IFNAME` and `FLAGCX_IB_HCA`. Each is a list of name prefixes. A leading `^`
+//! excludes the names, and a leading `=` makes them whole names.
 
 use std::net::IpAddr;
 
@@ -35,7 +35,7 @@ impl Names {
     }
 }
 
-/// The only address to listen on, if there is one.
+/// Applies `FLAGCX_SOCKET_IFNAME`. If that is set, this gives the only address to listen on.
 pub(crate) fn choose_interface(config: &mut Config) -> Result<Option<IpAddr>> {
     let Some(names) = Names::from_env("FLAGCX_SOCKET_IFNAME") else { return Ok(None) };
     let marks =

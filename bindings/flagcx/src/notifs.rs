@@ -1,4 +1,5 @@
-//! The process's one queue of notifications, which is every engine's in turn.
+//! FlagCX has one queue of notifications for the whole process. This builds it by draining each engine in
+//! turn.
 
 use rustix_futex_sync::Mutex;
 use towline::{EngineId, Notification, Notifications};
@@ -11,14 +12,14 @@ pub(crate) type Message = [u8; 512];
 /// The most that one call gives, so that it ends even while peers keep sending.
 const AT_ONCE: usize = 1 << 20;
 
-/// What destroyed engines had received.
+/// The unread notifications of engines that have been destroyed.
 static LEFT_OVER: Mutex<Vec<Message>> = Mutex::new(Vec::new());
 
 pub(crate) fn is_of_this_process(id: EngineId) -> bool {
     ENGINES.all().iter().any(|engine| engine.node.engine.id() == id)
 }
 
-/// The engine must be closed.
+/// Keeps an engine's unread notifications for the next `take_all`. The engine must be closed.
 pub(crate) fn keep_left_overs(engine: &towline::Engine) {
     drain(&engine.notifications(), &mut LEFT_OVER.lock());
 }
@@ -34,8 +35,8 @@ pub(crate) fn take_all() -> Vec<Message> {
 }
 
 fn drain(stream: &Notifications, messages: &mut Vec<Message>) {
-    let arrived = std::iter::from_fn(|| stream.try_recv()).filter_map(|news| {
-        let Notification::Arrived { payload, peer, .. } = news else { return None };
+    let arrived = std::iter::from_fn(|| stream.try_recv()).filter_map(|notification| {
+        let Notification::Arrived { payload, peer, .. } = notification else { return None };
         let len = payload.len();
         let message = Message::try_from(payload);
         message

@@ -12,7 +12,7 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(Settings::from_en
 /// A variable without its prefix, its range, and its Towline setting.
 type Row = (&'static str, RangeInclusive<i64>, &'static str);
 
-/// Where two set the same, the later wins.
+/// Where two variables set the same setting, the later row wins.
 const ROWS: [Row; 21] = [
     ("IB_GID_INDEX", -1..=255, "RDMA_GID_INDEX"),
     ("IB_TIMEOUT", 0..=31, "RDMA_ACK_TIMEOUT"),
@@ -92,7 +92,7 @@ impl GlobalConfig {
 }
 
 pub(crate) struct Settings {
-    /// Those that are set and valid. For the rest, engines keep Towline's defaults.
+    /// The variables that are set and valid. For the rest, engines keep Towline's defaults.
     given: Given,
     pub(crate) global: GlobalConfig,
 }
@@ -150,7 +150,8 @@ impl Settings {
         self.given.get("P2P_NOTIF_MAX_PEERS").map(|&most| most as usize)
     }
 
-    /// A `TOWLINE_*` variable wins over its FlagCX twin.
+    /// Applies the variables to `config`. A `TOWLINE_*` variable wins over the FlagCX one for the same
+    /// setting.
     pub(crate) fn apply(&self, config: &mut Config) -> Result<()> {
         for (name, _, setting) in ROWS {
             let Some(&value) = self.given.get(name) else { continue };
@@ -160,7 +161,7 @@ impl Settings {
                 "RDMA_DEVICE_AFFINITY" => (value != 0).into(),
                 // -1 asks for no particular value.
                 _ if value < 0 => continue,
-                // A write needs room for the read that confirms it.
+                // These must be at least 2, since a write needs room for the read that confirms it.
                 "RDMA_CQ_DEPTH" | "RDMA_REQUESTS_PER_POST" | "RDMA_OUTSTANDING" => value.max(2),
                 _ => value,
             };
@@ -169,7 +170,7 @@ impl Settings {
         Ok(())
     }
 
-    /// What FlagCX's callers see, and then what an engine would use.
+    /// The configuration as FlagCX's callers see it, and then the RDMA settings that an engine would use.
     pub(crate) fn describe(&self) -> Result<String> {
         let mut config = Config::from_env()?;
         self.apply(&mut config)?;

@@ -37,7 +37,7 @@ const ON_TCP: &[&str] = &[
 const ON_LANES: &[&str] = &["gpuMemory"];
 const IN_THE_GUEST: &[&str] = &["choosingDevices", "aGidThatIsNotThere"];
 
-/// What a scenario must have printed, between commas.
+/// The texts that a scenario must have printed, separated by commas.
 fn expected_log(scenario: &str) -> &'static str {
     match scenario {
         "settings" => {
@@ -65,7 +65,7 @@ fn run(command: &mut Command) -> Result<String, Failed> {
     }
 }
 
-/// The guest is too slow to compile, and takes the program that the host has left.
+/// Builds the C++ caller. The RDMA guest is too slow to compile, so there it uses the host's build.
 fn compile(in_guest: bool) -> Result<PathBuf, Failed> {
     let (program, own_headers) =
         (library().with_file_name("flagcx-caller"), Path::new(CRATE).join("include"));
@@ -85,7 +85,7 @@ fn compile(in_guest: bool) -> Result<PathBuf, Failed> {
     Ok(program)
 }
 
-/// The C++ caller links only if each of them is right, since it uses them all.
+/// Checks that the library exports exactly the functions that the C++ caller uses, which is all of them.
 fn exports(caller: &Path) -> Result<(), Failed> {
     let names = |file: &Path, which| -> Result<Vec<String>, Failed> {
         let listed = run(Command::new("nm").args(["-D", "-j", which]).arg(file))?;

@@ -1,3 +1,5 @@
+//! Builds batches and messages from Python's lists of offsets and lengths.
+
 use pyo3::prelude::*;
 use rustix_futex_sync::Mutex;
 
@@ -6,7 +8,8 @@ use crate::errors::invalid;
 use crate::numbers::Numbers;
 use crate::region::Region;
 
-/// Each list comes with the name of its argument.
+/// The number of blocks, on which all the lists must agree. Each comes with its argument's name, for the
+/// error.
 pub(crate) fn count_blocks(lists: &[(&str, &Numbers)]) -> PyResult<usize> {
     let counts = || lists.iter().filter_map(|(_, list)| list.count());
     if counts().min() != counts().max() {
@@ -47,19 +50,20 @@ pub(crate) fn message(
 #[derive(Clone, Default)]
 pub(crate) struct Blocks {
     pub(crate) batch: towline::Batch,
-    /// Several blocks were given one place: here, and at the peer.
-    piled_up: [bool; 2],
+    /// Whether several blocks were given a single offset: locally, and at the peer. That is an error on
+    /// the side that is written.
+    shares_offset: [bool; 2],
 }
 
 impl Blocks {
     pub(crate) fn note(&mut self, here: &Numbers, there: &Numbers, count: usize) {
-        for (piled_up, places) in self.piled_up.iter_mut().zip([here, there]) {
-            *piled_up |= count > 1 && places.count().is_none();
+        for (shares_offset, places) in self.shares_offset.iter_mut().zip([here, there]) {
+            *shares_offset |= count > 1 && places.count().is_none();
         }
     }
 
     pub(crate) fn for_direction(self, writes: bool) -> PyResult<towline::Batch> {
-        if self.piled_up[usize::from(writes)] {
+        if self.shares_offset[usize::from(writes)] {
             let side = if writes { "remote" } else { "local" };
             return Err(invalid(format!(
                 "several blocks have one {side} destination; give a list"

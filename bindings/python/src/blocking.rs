@@ -11,8 +11,8 @@ use crate::errors::{OrRaise, timed_out};
 /// How long Ctrl-C may go unnoticed.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
 
-/// After a timeout or a signal it calls `stop` and sees the future end, so that after any exception
-/// nothing touches the caller's memory.
+/// Waits for `future`. After a timeout or a signal it calls `stop` and waits for the future to end, so
+/// that nothing touches the caller's memory after an exception.
 pub(crate) fn block_on<T: Send>(
     py: Python<'_>,
     future: impl Future<Output = towline::Result<T>> + Send,
@@ -27,7 +27,8 @@ pub(crate) fn block_on<T: Send>(
         other => other.err(),
     };
     stop();
-    // It ends without the peer's help. A second signal waits, or it would raise before memory is quiet.
+    // The future now ends without the peer's help. A second signal must wait, or it would raise while the
+    // memory is still in use.
     let outcome =
         py.detach(|| towline::wait_for(&mut future, Duration::MAX)).expect("there is no limit");
     match (interruption, outcome, timeout) {

@@ -2,7 +2,8 @@
 //!
 //! A collection runs finalizers, which may give up the GIL. Before Python 3.14, a daemon thread that
 //! wants it back during exit is unwound by force, and through Rust's frames that is an abort. Python 3.11
-//! may collect whenever a list, a tuple or an exception is made, and later versions when they check for signals.
+//! may collect whenever a list, a tuple or an exception is made, and later versions when they check for
+//! signals.
 
 use std::ffi::c_void;
 
@@ -10,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use pyo3::{IntoPyObjectExt, ffi};
 
-/// `work` must keep the GIL, so that no Python code sees the collector switched off.
+/// Runs `work` with the collector off. `work` must keep the GIL, so that no Python code sees it off.
 #[allow(unsafe_code)]
 pub(crate) fn uncollected<T>(_: Python<'_>, work: impl FnOnce() -> T) -> T {
     // SAFETY: we hold the GIL, and the call only swaps a flag.
@@ -23,7 +24,7 @@ pub(crate) fn uncollected<T>(_: Python<'_>, work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// A result that becomes a list or a tuple.
+/// A result that becomes a list or a tuple, with the collector off while that is made.
 pub(crate) struct Uncollected<T>(pub(crate) T);
 
 impl<'py, T: IntoPyObject<'py>> IntoPyObject<'py> for Uncollected<T> {
@@ -36,7 +37,8 @@ impl<'py, T: IntoPyObject<'py>> IntoPyObject<'py> for Uncollected<T> {
     }
 }
 
-/// Only the main thread runs signal handlers, and it is never unwound.
+/// Checks for signals. The main thread may collect meanwhile, since it runs the handlers and is never
+/// unwound by force.
 pub(crate) fn check_signals(py: Python<'_>) -> PyResult<()> {
     if rustix::thread::gettid() == rustix::process::getpid() {
         py.check_signals()
@@ -45,10 +47,12 @@ pub(crate) fn check_signals(py: Python<'_>) -> PyResult<()> {
     }
 }
 
-/// Python 3.11 may also collect when PyO3 makes an object of any of our classes.
+/// Turns the collector off while an object of one of our classes is allocated. Python 3.11 may collect
+/// then too.
 #[allow(unsafe_code)]
 pub(crate) fn guard_classes(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    /// Which word of a class is `tp_alloc` in that version. The stable ABI can read it, but not set it.
+    /// The index of `tp_alloc` among a type object's words in Python 3.11. The stable ABI can read that
+    /// slot, but not set it.
     const ALLOC_AT: usize = 38;
 
     unsafe extern "C" fn alloc(class: *mut ffi::PyTypeObject, items: isize) -> *mut ffi::PyObject {

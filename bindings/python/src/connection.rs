@@ -1,3 +1,6 @@
+//! The native half of `towline.Connection`. Each call starts its work, and returns a `Transfer` or an
+//! `Operation` for Python to wait on.
+
 use std::hash::{Hash, Hasher};
 
 use futures::FutureExt;
@@ -14,7 +17,7 @@ use crate::region::{Region, access};
 use crate::table::BlockTable;
 use crate::transfer::{Held, Transfer};
 
-/// In the order of `towline.Stats`.
+/// The fields of `towline.Stats`, in their order.
 type Stats = (Option<String>, u64, u64, u64, u64, u64, f64, f64, f64);
 
 #[pyclass(frozen, eq, hash, module = "towline._native")]

@@ -1,3 +1,5 @@
+//! `towline.Descriptor`. Python shows this file's doc comments as docstrings.
+
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;

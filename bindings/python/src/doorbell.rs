@@ -1,4 +1,7 @@
-//! How a waker reaches an asyncio loop: through one descriptor, which the loop watches.
+//! How a waker reaches an asyncio loop without the GIL.
+//!
+//! Any thread may run a waker, which queues its token and signals an eventfd. The loop watches that
+//! descriptor, and takes the tokens on its own thread.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -10,33 +13,33 @@ use rustix_futex_sync::Mutex;
 
 use crate::collector::Uncollected;
 
-struct Bell {
+struct WakeQueue {
     event: OwnedFd,
-    /// One for each waker that has fired, so the waiting tasks bound it.
-    rung: Mutex<Vec<u64>>,
+    /// The token of each waker that has fired. The number of waiting tasks bounds the list.
+    woken: Mutex<Vec<u64>>,
 }
 
-struct Button(Arc<Bell>, u64);
+struct TokenWaker(Arc<WakeQueue>, u64);
 
-impl Wake for Button {
+impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
-        let Self(bell, token) = &*self;
-        let mut rung = bell.rung.lock();
-        rung.push(*token);
-        if rung.len() == 1 {
-            drop(rung);
-            // It fails only if the counter is full, and so readable already.
-            let _ = rustix::io::write(&bell.event, &1u64.to_ne_bytes());
+        let Self(queue, token) = &*self;
+        let mut woken = queue.woken.lock();
+        woken.push(*token);
+        if woken.len() == 1 {
+            drop(woken);
+            // The write fails only if the counter is full, and then the descriptor is readable already.
+            let _ = rustix::io::write(&queue.event, &1u64.to_ne_bytes());
         }
     }
 }
 
 #[pyclass(frozen, module = "towline._native")]
-pub(crate) struct Doorbell(Arc<Bell>);
+pub(crate) struct Doorbell(Arc<WakeQueue>);
 
 impl Doorbell {
     pub(crate) fn waker(&self, token: u64) -> Waker {
-        Arc::new(Button(Arc::clone(&self.0), token)).into()
+        Arc::new(TokenWaker(Arc::clone(&self.0), token)).into()
     }
 }
 
@@ -45,7 +48,7 @@ impl Doorbell {
     #[new]
     fn new() -> std::io::Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self(Arc::new(Bell { event, rung: Mutex::default() })))
+        Ok(Self(Arc::new(WakeQueue { event, woken: Mutex::default() })))
     }
 
     fn fileno(&self) -> i32 {
@@ -53,8 +56,9 @@ impl Doorbell {
     }
 
     fn answer(&self) -> Uncollected<Vec<u64>> {
-        // Reading comes first: a token that misses the list then finds it empty, and writes again.
+        // Reset the eventfd before taking the list. A token that comes too late for this list then finds
+        // it empty, and signals again.
         let _ = rustix::io::read(&self.0.event, &mut [0; 8]);
-        Uncollected(std::mem::take(&mut self.0.rung.lock()))
+        Uncollected(std::mem::take(&mut self.0.woken.lock()))
     }
 }

@@ -1,3 +1,5 @@
+//! The native halves of `towline.Engine` and `towline.Listener`.
+
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
@@ -13,14 +15,14 @@ use crate::operation::Operation;
 use crate::pools::{PoolServer, Pools};
 use crate::region::Region;
 
-/// The environment's settings, and then these.
+/// The settings from the environment, with `settings` applied over them.
 pub(crate) fn config(settings: &[(String, String)]) -> towline::Result<Config> {
     let mut config = Config::from_env()?;
     settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
     Ok(config)
 }
 
-/// Becomes its exception, as a value.
+/// An error that Python gets as an exception object, without its being raised.
 struct Cause(Error);
 
 impl<'py> IntoPyObject<'py> for Cause {
@@ -33,10 +35,11 @@ impl<'py> IntoPyObject<'py> for Cause {
     }
 }
 
-/// The peer, and what each kind of notification has of a connection, a payload and an error.
-type News = (String, Option<Connection>, Vec<u8>, Option<Cause>);
+/// A notification for Python: the peer, and whichever of a connection, a payload and an error its kind
+/// has.
+type NotificationFields = (String, Option<Connection>, Vec<u8>, Option<Cause>);
 
-fn news(notification: Notification) -> Option<News> {
+fn fields_of(notification: Notification) -> Option<NotificationFields> {
     Some(match notification {
         Notification::Arrived { peer, connection, payload, .. } => {
             (peer.to_string(), Some(Connection::new(connection)), payload, None)
@@ -51,7 +54,7 @@ fn news(notification: Notification) -> Option<News> {
     })
 }
 
-/// Gives the peer's id and the connection.
+/// Waits for an arrival, and gives the sender's id and connection.
 pub(crate) fn sender_of(arrival: towline::Arrival) -> Operation {
     Operation::new(
         arrival.map_ok(|sender| (sender.peer.to_string(), Connection::new(sender.connection))),
@@ -137,15 +140,15 @@ impl Engine {
         let stream = self.0.get()?.notifications();
         Ok(Operation::new(async move {
             while let Some(notification) = stream.recv().await {
-                if let Some(news) = news(notification) {
-                    return Ok(news);
+                if let Some(fields) = fields_of(notification) {
+                    return Ok(fields);
                 }
             }
             Err(Error::new(ErrorKind::Closed, "the engine has stopped"))
         }))
     }
 
-    /// False in a forked child, where there is nothing to close.
+    /// Stops the engine. False in a forked child, where there is nothing to close.
     fn close(&self, py: Python<'_>) -> bool {
         self.0.own().inspect(|engine| py.detach(|| engine.close())).is_some()
     }

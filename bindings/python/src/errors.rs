@@ -30,7 +30,7 @@ pub(crate) fn exception(error: &towline::Error) -> PyErr {
     exception_about(error, error.peer())
 }
 
-/// The caller's patience ran out, and the operation was then `cancelled`.
+/// The exception for an operation that was cancelled because the caller's timeout passed.
 pub(crate) fn timed_out(cancelled: &towline::Error, seconds: f64) -> PyErr {
     let peer = cancelled.peer().map(|peer| format!("peer {peer}: ")).unwrap_or_default();
     let message = format!("{peer}timed out after {seconds} s");

@@ -1,10 +1,12 @@
+//! GPU events for Python, behind which transfers and grants can be ordered.
+
 use pyo3::prelude::*;
 
 use crate::errors::OrRaise;
 use crate::fork::OfProcess;
 use crate::operation::Operation;
 
-/// What a transfer must wait for.
+/// The GPU events that a transfer must wait for.
 pub(crate) type Events<'py> = Option<Vec<PyRef<'py, GpuEvent>>>;
 
 #[pyclass(frozen, module = "towline._native")]
@@ -19,7 +21,8 @@ impl GpuEvent {
         stream: usize,
     ) -> PyResult<Self> {
         let record = || {
-            // SAFETY: `_streams.py` passes only the default stream, or one of torch's, which are never destroyed.
+            // SAFETY: `_streams.py` passes only the default stream, or one of torch's, which are never
+            // destroyed.
             unsafe { engine.record_gpu_event(gpu, std::ptr::with_exposed_provenance_mut(stream)) }
         };
         Ok(Self(OfProcess::new(py.detach(record).or_raise()?)))

@@ -1,5 +1,8 @@
-//! A forked child has an engine's memory, but neither its threads nor their share of its locks. Using
-//! or even dropping such an object could hang, so the child refuses the one and skips the other.
+//! Keeps a forked child from using its parent's engines.
+//!
+//! The child has an engine's memory but not its threads, so locks that they held stay locked. Using or
+//! even dropping such an object could hang. So in the child, using it is an error and dropping it leaks
+//! it.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -31,7 +34,7 @@ impl<T> OfProcess<T> {
         self.value.as_ref().filter(|_| self.forks == FORKS.load(Ordering::Relaxed))
     }
 
-    /// Also in a forked child, for the few calls that take no lock.
+    /// Gives the value even in a forked child, for the few calls that take no lock.
     pub(crate) fn inherited(&self) -> &T {
         self.value.as_ref().expect("only dropping takes it")
     }

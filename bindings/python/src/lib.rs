@@ -1,8 +1,8 @@
 //! `towline._native`. The Python files in `towline/` give it its public shape.
 //!
-//! No engine thread ever runs Python code or waits for the GIL: wakers ring a doorbell or unpark a
-//! thread, and buffers that such a thread lets go of are released later. That is why the interpreter
-//! can exit with transfers in flight.
+//! No engine thread ever runs Python code or waits for the GIL. Wakers only signal an eventfd or unpark a
+//! thread, and buffers that an engine thread drops are released later, by Python. That is why the
+//! interpreter can exit with transfers in flight.
 
 mod batch;
 mod blocking;

@@ -24,7 +24,7 @@ use crate::region::copy_out;
 struct Inner {
     node: Node,
     peers: Mutex<HashMap<String, Arc<Peer>>>,
-    /// What a transfer may take in all, beside a nanosecond for each byte.
+    /// A transfer's whole time limit is this, plus a nanosecond for each byte.
     time_limit: Option<Duration>,
 }
 
@@ -37,7 +37,7 @@ impl Inner {
         if let Some(peer) = self.peers.lock().get(name).filter(|peer| is_connected(peer)) {
             return Ok(Arc::clone(peer));
         }
-        // Peers come back under other names, so the lost ones must not pile up.
+        // Restarted peers come back under other names, so drop the lost ones or they would pile up.
         self.peers.lock().retain(|_, peer| is_connected(peer));
         let engine = &self.node.engine;
         let peer = Arc::new(Peer::new(engine, engine.session(with_brackets(name)).await?));
@@ -109,7 +109,7 @@ impl Mooncake {
         })
     }
 
-    /// All or none.
+    /// Registers all of the ranges or, after an error, none.
     #[allow(unsafe_code)]
     fn register(&self, py: Python<'_>, addresses: Numbers, lengths: Numbers) -> PyResult<()> {
         let (registry, addresses, lengths) =
@@ -133,7 +133,7 @@ impl Mooncake {
         registered.or_raise()
     }
 
-    /// Those that are registered go even if some are not.
+    /// Deregisters the regions at these addresses. An unknown address is an error, but the rest still go.
     fn unregister(&self, py: Python<'_>, addresses: Numbers) -> PyResult<()> {
         let registry = &self.inner.get()?.node.registry;
         let id = |address| registry.table().starting_at(address).map(|entry| entry.id);
@@ -174,10 +174,10 @@ impl Mooncake {
         let (inner, stop) = (self.inner.get()?, Stop::default());
         let request = inner.request(writes, lists.into(), notice)?;
         let transfer = async {
-            let peer = stop.unless_given(inner.peer(target)).await?;
+            let peer = stop.unless_cancelled(inner.peer(target)).await?;
             peer.transfer(&inner.node.registry, &request, &stop).await
         };
-        blocking::block_on(py, transfer, None, || stop.give())
+        blocking::block_on(py, transfer, None, || stop.cancel())
     }
 
     /// Gives the transfer's id, once there is a connection.
@@ -193,22 +193,22 @@ impl Mooncake {
             let (peer, own) = (inner.peer(&target).await?, Arc::clone(&inner));
             let transfer =
                 async move { peer.transfer(&own.node.registry, &request, &Stop::default()).await };
-            Ok(inner.node.tickets.issue(|_| transfer).await)
+            Ok(inner.node.ids.issue(|_| transfer).await)
         }))
     }
 
-    /// Raises what a transfer has failed with.
+    /// Whether the transfer has succeeded yet. If it has failed, this raises its error.
     fn has_succeeded(&self, id: u64) -> PyResult<bool> {
-        outcome(id, self.inner.get()?.node.tickets.status(id)).or_raise()
+        outcome(id, self.inner.get()?.node.ids.status(id)).or_raise()
     }
 
-    /// Ends when all have, with the first failure.
+    /// Ends when all of these transfers have ended, with the first failure if there is one.
     fn finish(&self, ids: Numbers) -> PyResult<Operation> {
         let inner = Arc::clone(self.inner.get()?);
         Ok(Operation::new(async move {
             let mut all = Ok(true);
             for id in ids.into_vec() {
-                all = all.and(outcome(id, inner.node.tickets.ended(id).await));
+                all = all.and(outcome(id, inner.node.ids.ended(id).await));
             }
             all
         }))
@@ -229,7 +229,7 @@ impl Mooncake {
         }))
     }
 
-    /// Those of failed transfers are left out.
+    /// Takes the payloads of the queued notifications, leaving out those of failed transfers.
     fn notices(&self) -> PyResult<Uncollected<Vec<Vec<u8>>>> {
         let stream = self.inner.get()?.node.engine.notifications();
         let payloads =
@@ -248,7 +248,8 @@ impl Mooncake {
 }
 
 impl Mooncake {
-    /// The table is let go before Python runs again, which might call back in.
+    /// The region that holds a block, and the offset. The table is unlocked before any Python code runs,
+    /// since that might call back in.
     fn region(&self, address: u64, len: u64) -> PyResult<(towline::Region, u64)> {
         let registry = &self.inner.get()?.node.registry;
         let found = registry
@@ -261,7 +262,8 @@ impl Mooncake {
 
 impl Drop for Mooncake {
     fn drop(&mut self) {
-        // Unfinished transfers share the node, and must not outlive the caller's memory.
+        // Close the node now. Unfinished transfers keep it alive, and must not outlive the caller's
+        // memory.
         self.inner.own().inspect(|inner| drop(inner.node.close()));
     }
 }

@@ -63,8 +63,8 @@ fn number(object: &Bound<'_, PyAny>) -> PyResult<u64> {
     }
 }
 
-/// `None` unless every item is an int below 2**64 - 1. It borrows the items, since writing to each
-/// one's reference count took longer than all the rest.
+/// The fast path for a list. `None` unless every item is an int below 2**64 - 1. It takes no reference to
+/// the items, since writing each one's reference count took longer than all the rest.
 #[allow(unsafe_code)]
 fn plain_items(list: &Bound<'_, PyList>) -> Option<Vec<u64>> {
     let (mut numbers, mut last) = (Vec::with_capacity(list.len()), (std::ptr::null_mut(), 0));
@@ -73,7 +73,7 @@ fn plain_items(list: &Bound<'_, PyList>) -> Option<Vec<u64>> {
         // keeps its length and its items. The second fails on whatever is not an int.
         unsafe {
             let item = ffi::PyList_GetItem(list.as_ptr(), index as ffi::Py_ssize_t);
-            // Lengths are mostly one object, repeated.
+            // A list of lengths mostly repeats one object, which is converted only once.
             if item != last.0 {
                 last = (item, ffi::PyLong_AsSize_t(item));
             }
@@ -107,7 +107,7 @@ where
     T: Element + TryInto<u64> + std::fmt::Display,
 {
     let items = buffer.as_typed::<T>().ok()?.to_vec(py).ok()?;
-    // Two loops without an exit are vectorised.
+    // Check and convert in two loops without an early exit, so that both are vectorised.
     if !items.iter().fold(true, |all, &item| all & item.try_into().is_ok()) {
         return items.into_iter().find(|&item| item.try_into().is_err()).map(out_of_range).map(Err);
     }
@@ -121,7 +121,7 @@ fn array(object: &Bound<'_, PyAny>) -> Option<PyResult<Vec<u64>>> {
             "expected an array of one dimension; use reshape(-1)",
         )));
     }
-    // A format that names a byte order is left to the slow way, which heeds it.
+    // A format that names a byte order is left to `tolist`, which respects it.
     if buffer.dimensions() == 0 || buffer.format().count_bytes() != 1 {
         return None;
     }
@@ -151,8 +151,9 @@ impl FromPyObject<'_, '_> for Numbers {
         if let Some(numbers) = plain(&object) {
             return numbers;
         }
-        // `_buffers.numbers` has turned all but NumPy's arrays into lists, since that runs Python code.
-        // Only once: a long double, or an array that holds itself, gives its like for ever.
+        // `_buffers.numbers` has already turned everything but NumPy's arrays into lists, since that runs
+        // Python code. Call `tolist` only once: on a long double, or on an array that holds itself, it
+        // would give the same kind of object for ever.
         let listed = uncollected(object.py(), || object.call_method0("tolist"))?;
         if listed.is_instance_of::<PyBool>() {
             return Err(mask());

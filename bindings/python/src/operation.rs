@@ -26,15 +26,15 @@ pub(crate) struct Operation {
 }
 
 impl Operation {
-    /// For a future that may be dropped at any point.
+    /// Wraps a future that may be dropped at any point.
     pub(crate) fn new<T>(future: impl Future<Output = towline::Result<T>> + Send + 'static) -> Self
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
-        Self::stoppable(async |stop| stop.unless_given(future).await)
+        Self::stoppable(async |stop| stop.unless_cancelled(future).await)
     }
 
-    /// For one that must be polled to its end, which `Stop` hastens.
+    /// Wraps a future that must be polled to its end. Cancelling its `Stop` makes it end sooner.
     pub(crate) fn stoppable<T, F>(start: impl FnOnce(Arc<Stop>) -> F) -> Self
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
@@ -46,7 +46,7 @@ impl Operation {
         Self { state: OfProcess::new(Mutex::new(MaybeDone::Future(future.boxed()))), stop }
     }
 
-    /// For a fence, which gives `None`.
+    /// Wraps a fence, which cannot be stopped and gives `None`.
     pub(crate) fn fence(
         future: impl Future<Output = towline::Result<()>> + Send + 'static,
     ) -> Self {
@@ -71,26 +71,26 @@ impl Operation {
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let state = self.state.get()?;
         let ended = std::future::poll_fn(|cx| advance(state, cx)).map(|()| take_output(state));
-        block_on(py, ended, timeout, || self.stop.give())?(py)
+        block_on(py, ended, timeout, || self.stop.cancel())?(py)
     }
 
-    /// If it has not ended, the doorbell will ring with `token` when it may have.
+    /// Whether the operation has ended. If not, `doorbell` gets `token` when it is worth polling again.
     fn poll(&self, doorbell: &Doorbell, token: u64) -> PyResult<bool> {
         Ok(advance(self.state.get()?, &mut Context::from_waker(&doorbell.waker(token))).is_ready())
     }
 
-    /// Makes it end soon, if it is polled again.
+    /// Makes the operation end soon. The caller must poll it again.
     fn stop(&self) {
-        self.stop.give();
+        self.stop.cancel();
     }
 
-    /// Unless it has ended, stops it, and blocks until it has ended, whatever signal comes.
+    /// Stops the operation, and blocks until it has ended, whatever signal comes.
     fn abandon(&self, py: Python<'_>) {
         let Some(state) = self.state.own() else { return };
         if !matches!(*state.lock(), MaybeDone::Future(_)) {
             return;
         }
-        self.stop.give();
+        self.stop.cancel();
         let mut ended = std::future::poll_fn(|cx| advance(state, cx));
         py.detach(|| towline::wait_for(&mut ended, std::time::Duration::MAX));
     }

@@ -1,14 +1,15 @@
-//! What keeps a registered buffer alive.
+//! Keeps a registered Python buffer alive.
 //!
-//! The engine drops it on any thread. The buffer's own destructor may give up the GIL, which under
-//! Rust's frames is not safe at exit (see `collector`), so it is handed back for Python to drop.
+//! The engine may drop an `Owner` on any thread. The buffer's own destructor may give up the GIL, which
+//! is not safe under Rust's frames at exit (see `collector`). So the buffer is queued for Python to drop.
 
 use pyo3::prelude::*;
 use rustix_futex_sync::Mutex;
 
 use crate::collector::Uncollected;
 
-/// Each registration empties it first, so the live regions bound it.
+/// The buffers that wait to be dropped. Each registration empties the list first, so the number of live
+/// regions bounds it.
 static RELEASED: Mutex<Vec<Py<PyAny>>> = Mutex::new(Vec::new());
 
 pub(crate) struct Owner(Option<Py<PyAny>>);

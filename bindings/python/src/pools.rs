@@ -1,3 +1,5 @@
+//! The native halves of Python's pool client and pool server.
+
 use std::sync::Arc;
 
 use pyo3::prelude::*;

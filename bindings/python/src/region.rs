@@ -1,3 +1,5 @@
+//! The native halves of `towline.Region` and `towline.Grant`, and the lending of Python's buffers.
+
 use pyo3::buffer::{PyBuffer, PyUntypedBuffer};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
@@ -26,7 +28,7 @@ pub(crate) fn copy_out<'py>(
     offset: u64,
     len: u64,
 ) -> PyResult<Bound<'py, PyBytes>> {
-    // Checked first, so that a wild length allocates nothing.
+    // Check the bounds first, so that a wild length allocates nothing.
     if offset.checked_add(len).is_none_or(|end| end > region.len()) {
         let message =
             format!("{len} bytes at {offset} do not fit a region of {} bytes", region.len());
@@ -45,7 +47,7 @@ impl Region {
         object: &Bound<'_, PyAny>,
         holds: &Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        // Nobody else has this view, so nobody can release it.
+        // Make a view of our own, which no other code can release.
         let view = uncollected(object.py(), || PyMemoryView::from(object))?;
         let buffer = PyUntypedBuffer::get(&view)?;
         if !buffer.is_c_contiguous() {
@@ -55,7 +57,7 @@ impl Region {
             (buffer.buf_ptr().expose_provenance(), buffer.len_bytes(), buffer.readonly());
         drop(buffer);
         let owner = (Owner::new(view.into_any()), Owner::new(holds.clone()));
-        // Pinning for RDMA is slow.
+        // Release the GIL, since pinning for RDMA is slow.
         let region = object.py().detach(move || {
             let start = std::ptr::with_exposed_provenance_mut(start);
             // SAFETY: the exporter keeps these bytes in place while `owner` views and holds them. Rust
@@ -79,7 +81,8 @@ impl Region {
     ) -> PyResult<Self> {
         let (py, owner) = (object.py(), Owner::new(object));
         let region = py.detach(move || {
-            // Without a driver this says so, where lending could only say that the address is bad.
+            // Without a GPU driver this error says so, whereas `lend` could only say that the address is
+            // bad.
             towline::Gpu::list()?;
             let start = std::ptr::with_exposed_provenance_mut(address);
             // SAFETY: the object keeps these bytes in place while it lives, and Rust cannot point

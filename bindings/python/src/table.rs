@@ -1,3 +1,5 @@
+//! The native half of `towline.BlockTable`. One class serves for both local and remote blocks.
+
 use pyo3::prelude::*;
 use rustix_futex_sync::Mutex;
 
@@ -7,7 +9,7 @@ use crate::errors::{OrRaise, invalid};
 use crate::numbers::Numbers;
 use crate::region::Region;
 
-/// At most one of the two has blocks. The GIL is held throughout, so the locks never wait.
+/// At most one of the two tables has blocks. The GIL is held throughout, so the locks never wait.
 #[pyclass(frozen, module = "towline._native")]
 #[derive(Default)]
 pub(crate) struct BlockTable {

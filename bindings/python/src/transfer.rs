@@ -1,3 +1,8 @@
+//! The native half of `towline.Transfer`. Several threads and tasks may wait for one transfer.
+//!
+//! Unlike in Rust, dropping the handle does not cancel a transfer, because Python drops any result that
+//! is not given a name. The transfer is detached instead, and the next flush reports its failure.
+
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Wake, Waker};
@@ -14,7 +19,7 @@ use crate::errors::OrRaise;
 use crate::fork::OfProcess;
 use crate::operation::Operation;
 
-/// A transfer has one waker, and several threads and tasks may wait for it.
+/// Passes a transfer's one wake-up on to every thread and task that waits for it.
 #[derive(Default)]
 struct Waiters(Notify);
 
@@ -24,11 +29,12 @@ impl Wake for Waiters {
     }
 }
 
-/// Python drops what it does not name, so a transfer that nobody waits for goes on.
+/// A transfer that Python holds. Dropping it detaches the transfer if that is still unreported.
 struct Running {
     /// `None` only while it is dropped.
     transfer: Mutex<Option<towline::Transfer>>,
-    /// It is for a flush to report on. A receive never is: left to go on, it would swallow a message.
+    /// Whether nobody has seen the outcome, so that a flush must report it. It is never set for a
+    /// receive, which would swallow a message if it were left to go on.
     is_unreported: AtomicBool,
     waiters: Arc<Waiters>,
 }
@@ -108,7 +114,7 @@ impl Held {
 
 #[pymethods]
 impl Transfer {
-    /// An interruption cancels it.
+    /// Blocks until the transfer has ended. A timeout or a signal cancels it.
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<u64> {
         let running = self.0.get()?;
         let outcome =
@@ -116,11 +122,11 @@ impl Transfer {
         block_on(py, outcome, timeout, || running.cancel())
     }
 
-    /// The same for asyncio. Stopping it cancels the transfer.
+    /// Like `wait`, for asyncio. Stopping the operation cancels the transfer.
     fn outcome(&self) -> PyResult<Operation> {
         let running = Arc::clone(self.0.get()?);
         Ok(Operation::stoppable(async move |stop| {
-            if stop.unless_given(running.outcome()).await.is_err() {
+            if stop.unless_cancelled(running.outcome()).await.is_err() {
                 running.cancel();
             }
             running.is_unreported.store(false, Ordering::Relaxed);
@@ -128,7 +134,7 @@ impl Transfer {
         }))
     }
 
-    /// Neither cancels it nor counts as seeing its outcome.
+    /// Waits for the end, but neither cancels the transfer nor counts as seeing its outcome.
     fn ended(&self) -> PyResult<Operation> {
         let running = Arc::clone(self.0.get()?);
         Ok(Operation::new(async move { Ok(running.outcome().await.is_ok()) }))

@@ -1,4 +1,5 @@
-//! What every exported function does on the way in and out.
+//! What every exported function does on the way in and out: it checks pointers, catches panics, and turns
+//! errors into a return value and the thread's last error.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -18,7 +19,7 @@ thread_local! {
 
 pub(super) fn set_last_error(text: &str) {
     let text = CString::new(text.replace('\0', "\\0")).unwrap_or_default();
-    // It is gone if the caller's own thread-local is being destroyed.
+    // `LAST_ERROR` is gone if the call comes from the destructor of one of the caller's thread-locals.
     let _ = LAST_ERROR.try_with(|last| last.replace(text));
 }
 
@@ -28,26 +29,26 @@ fn start_library() {
     unsafe { libc::pthread_atfork(None, None, Some(crate::handles::disown_after_fork)) };
 }
 
-/// Lends a call's arguments or result to a thread that the caller waits for.
-struct Lent<T>(T);
+/// Carries a call's arguments or result to or from a thread that the caller waits for.
+struct AssertSend<T>(T);
 
 // SAFETY: they are numbers and pointers into the caller's memory, which belong to no thread.
-unsafe impl<T> Send for Lent<T> {}
+unsafe impl<T> Send for AssertSend<T> {}
 
-impl<T> Lent<T> {
+impl<T> AssertSend<T> {
     fn take(self) -> T {
         self.0
     }
 }
 
-/// Exit handlers and static destructors run after the thread's own thread-locals are gone, and both
-/// waiting and waking need some.
+/// Runs `body` on a new thread if this thread's thread-locals are gone, as they are in exit handlers and
+/// static destructors. Both waiting and waking need thread-locals.
 fn with_thread_locals<T>(body: impl FnOnce() -> T) -> T {
     if LAST_ERROR.try_with(|_| ()).is_ok() {
         return body();
     }
-    let body = Lent(body);
-    let outcome = std::thread::scope(|scope| scope.spawn(|| Lent(body.take()())).join());
+    let body = AssertSend(body);
+    let outcome = std::thread::scope(|scope| scope.spawn(|| AssertSend(body.take()())).join());
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).take()
 }
 
@@ -67,7 +68,7 @@ pub(super) fn guard<T>(function: &str, failed: T, body: impl FnOnce() -> Result<
     })
 }
 
-/// 0 or -1.
+/// Like `guard`, for a function that returns 0 on success and -1 on failure.
 pub(super) fn status(function: &str, body: impl FnOnce() -> Result<()>) -> c_int {
     guard(function, -1, || body().map(|()| 0))
 }

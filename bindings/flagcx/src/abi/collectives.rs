@@ -1,4 +1,5 @@
-//! The symbols without which FlagCX's Python wrapper does not load.
+//! Stubs for the symbols without which FlagCX's Python wrapper does not load. Most only report that they
+//! are not supported.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -12,7 +13,7 @@ const NOT_SUPPORTED: c_int = 9;
 const REFUSAL: &CStr =
     c"not supported: this libflagcx.so is Towline, which does point-to-point only";
 
-/// The C caller cleans up its arguments, so this can stand for a function that has any.
+/// Fails any call. A C caller cleans up its own arguments, so this can stand for a function with any.
 extern "C" fn refuse() -> c_int {
     set_last_error(&REFUSAL.to_string_lossy());
     NOT_SUPPORTED
@@ -38,7 +39,7 @@ refused! {
     DevMemCreate DevMemDestroy DevMemGetDevicePtr DevMemFreeDevicePtr
 }
 
-/// FlagCX's is a table of device functions, and shorter.
+/// Stands in for FlagCX's table of device functions, which is shorter than this.
 type DeviceHandle = [extern "C" fn() -> c_int; 128];
 
 #[unsafe(export_name = "flagcxDeviceHandleInit")]

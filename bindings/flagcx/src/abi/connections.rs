@@ -1,4 +1,4 @@
-//! Engines, connections, notifications and settings.
+//! The exported functions for engines, connections, notifications and settings.
 
 use std::ffi::{c_char, c_int};
 use std::io::Write;
@@ -21,7 +21,8 @@ pub(super) extern "C" fn create() -> Handle {
 #[unsafe(export_name = "_Z22flagcxP2pEngineDestroyP15FlagcxP2pEngine")]
 pub(super) extern "C" fn destroy(engine: Handle) {
     guard("Destroy", (), || {
-        // The handle goes last, so that a `MrDestroy` beside this still waits.
+        // Remove the handle last, so that a concurrent `MrDestroy` still finds the engine and waits for
+        // its fence.
         let destroyed = ENGINES.find(engine).map_or(Ok(()), |engine| engine.destroy());
         ENGINES.remove(engine);
         destroyed
@@ -31,7 +32,7 @@ pub(super) extern "C" fn destroy(engine: Handle) {
 #[unsafe(export_name = "_Z25flagcxP2pEngineStopAcceptP15FlagcxP2pEngine")]
 extern "C" fn stop_accept(engine: Handle) {
     guard("StopAccept", (), || {
-        ENGINES.find(engine).inspect(|engine| engine.door.stop());
+        ENGINES.find(engine).inspect(|engine| engine.accept_queue.stop());
         Ok(())
     });
 }
@@ -50,7 +51,7 @@ unsafe extern "C" fn connect(
 
 #[unsafe(export_name = "_Z28flagcxP2pEngineStartListenerP13FlagcxP2pConn")]
 extern "C" fn start_listener(conn: Handle) -> c_int {
-    // Notifications arrive without it.
+    // There is nothing to start, since notifications arrive without a listener.
     status("StartListener", || CONNS.get(conn).map(drop))
 }
 
@@ -103,7 +104,7 @@ pub(super) extern "C" fn port(engine: Handle) -> c_int {
 
 #[unsafe(export_name = "_Z29flagcxP2pEngineStartRpcServerP15FlagcxP2pEngine")]
 pub(super) extern "C" fn start_server(engine: Handle) -> c_int {
-    status("StartRpcServer", || ENGINES.get(engine)?.door.open())
+    status("StartRpcServer", || ENGINES.get(engine)?.accept_queue.open())
 }
 
 #[unsafe(export_name = "_Z22flagcxP2pEngineGetConnP15FlagcxP2pEnginePKc")]

@@ -1,4 +1,5 @@
-//! The two things that the interface takes from libstdc++, whose layouts its ABI fixes.
+//! The two things that the interface takes from libstdc++: `operator new`, and the layout of
+//! `std::vector`. Its ABI fixes both.
 
 use std::ffi::{c_char, c_void};
 use std::ptr::{self, NonNull};
@@ -31,7 +32,8 @@ pub(super) fn new_string(text: &str) -> Result<*mut c_char> {
     Ok(copy.as_ptr().cast())
 }
 
-/// `std::vector<T>`. Like it, this is returned through a hidden pointer, for its size.
+/// `std::vector<T>`. C++ returns one through a hidden pointer, and so does Rust for a struct of this
+/// size.
 #[repr(C)]
 pub(super) struct Vector<T> {
     begin: *const T,

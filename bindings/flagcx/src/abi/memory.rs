@@ -1,4 +1,4 @@
-//! Regions, descriptors and IPC info.
+//! The exported functions for regions, descriptors and IPC info.
 
 use std::ffi::c_int;
 
@@ -11,7 +11,7 @@ use crate::ipc::IpcInfo;
 
 #[unsafe(export_name = "_Z18flagcxP2pEngineRegP15FlagcxP2pEnginemmRm")]
 unsafe extern "C" fn register(engine: Handle, address: u64, len: u64, id: Out<u64>) -> c_int {
-    // SAFETY: the header asks what this does.
+    // SAFETY: the header asks the caller for what `register_in` requires.
     unsafe { register_in(Place::Anywhere, engine, address, len, id) }
 }
 
@@ -62,7 +62,7 @@ unsafe extern "C" fn prepare_desc(
 
 #[unsafe(export_name = "_Z25flagcxP2pEngineUpdateDescR17FlagcxP2pRdmaDescmj")]
 extern "C" fn update_desc(desc: &mut Desc, address: u64, size: u32) -> c_int {
-    // Callers ignore the result, so a bad range must stay in it, and fail the transfer.
+    // Callers ignore the result. So a bad range is stored as it is, and fails the transfer that uses it.
     (desc.address, desc.size) = (address, size);
     0
 }
@@ -92,7 +92,7 @@ extern "C" fn ipc_info(
             .holding(address, 1)
             .map(|(entry, _)| (entry.region.clone(), entry.descriptor));
         let (region, grant) = found?;
-        // Host memory has none, and neither has what CUDA cannot export.
+        // Host memory has no IPC handle, and neither has memory that CUDA cannot export.
         let found =
             region.ipc_handle().map_or(IpcInfo::NONE, |handle| IpcInfo::new(handle, &grant));
         *has_ipc = found.names_memory();

@@ -30,19 +30,19 @@ extern "C" fn start_server(engine: Handle) -> c_int {
 
 #[unsafe(export_name = "flagcxP2pRpcRegister")]
 unsafe extern "C" fn register(engine: Handle, address: u64, len: u64, id: Out<u64>) -> c_int {
-    // SAFETY: the header asks what this does.
+    // SAFETY: the header asks the caller for what `register_in` requires.
     unsafe { memory::register_in(Place::Anywhere, engine, address, len, id) }
 }
 
 #[unsafe(export_name = "flagcxP2pRpcRegisterHost")]
 unsafe extern "C" fn register_host(engine: Handle, address: u64, len: u64, id: Out<u64>) -> c_int {
-    // SAFETY: the header asks what this does.
+    // SAFETY: the header asks the caller for what `register_in` requires.
     unsafe { memory::register_in(Place::Host, engine, address, len, id) }
 }
 
 #[unsafe(export_name = "flagcxP2pRpcGetConn")]
 unsafe extern "C" fn session(engine: Handle, address: *const c_char) -> Handle {
-    // SAFETY: the header asks the same of both.
+    // SAFETY: the header asks for a C string here, as it does for `GetConn`.
     unsafe { connections::session(engine, address) }
 }
 

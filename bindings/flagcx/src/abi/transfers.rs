@@ -1,4 +1,4 @@
-//! Reads, writes and messages.
+//! The exported functions for reads, writes and messages.
 
 use std::ffi::c_int;
 
@@ -191,7 +191,7 @@ extern "C" fn outcome(conn: Handle, id: u64) -> c_int {
         Status::Running => Ok(1),
         Status::Ended(Ok(())) => Ok(0),
         Status::Ended(Err(error)) => {
-            // It was logged when it happened.
+            // The failure was logged when it happened, so it is not logged again.
             set_last_error(&format!("transfer {id} failed: {error}"));
             Ok(-1)
         }

@@ -1,5 +1,8 @@
-//! Who is let in. Peers wait until the first `Accept` or `StartRpcServer`, and are turned away after
-//! `StopAccept`. The socket stays open all along, because live connections replace lanes through it.
+//! Decides which peers are let in, and queues their connections for `Accept`.
+//!
+//! Peers wait until the first `Accept` or `StartRpcServer`, and are turned away after `StopAccept`. The
+//! socket stays open all along, because live connections replace their lanes through it. A task on the
+//! node's driver thread fills the queue, and callers' threads block on it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,7 +15,7 @@ use towline::{
 };
 
 #[derive(Default)]
-pub(crate) struct Door {
+pub(crate) struct AcceptQueue {
     opened: CancellationToken,
     state: Mutex<State>,
     changed: Condvar,
@@ -23,8 +26,9 @@ struct State {
     is_stopped: bool,
     /// Live connections that no `Accept` has taken. The engine's limit on connections bounds them.
     unclaimed: VecDeque<Connection>,
-    /// Kept only under a limit on peers. `None` while the connection is being made.
-    guests: Vec<(EngineId, Option<Connection>)>,
+    /// The admitted peers, recorded only if there is a limit on peers. A connection is `None` while it is
+    /// being made.
+    peers: Vec<(EngineId, Option<Connection>)>,
 }
 
 fn is_live(connection: &Connection) -> bool {
@@ -35,9 +39,9 @@ fn stopped() -> Error {
     Error::new(ErrorKind::Closed, "the engine has stopped accepting")
 }
 
-impl Door {
-    /// Ends when the engine is closed, after `stop`.
-    pub(crate) async fn keep(self: Arc<Self>, listener: Listener, most_peers: Option<usize>) {
+impl AcceptQueue {
+    /// Decides on the listener's requests. It ends after `stop`, once the engine is closed.
+    pub(crate) async fn run(self: Arc<Self>, listener: Listener, most_peers: Option<usize>) {
         self.opened.cancelled().await;
         let requests = futures::stream::unfold(listener, |listener| async {
             Some((listener.next_request().await.ok()?, listener))
@@ -54,10 +58,10 @@ impl Door {
         let made = request.accept(&[]).await.ok();
         let mut state = self.state.lock();
         if let Some(place) =
-            state.guests.iter().position(|guest| matches!(guest, (id, None) if *id == peer))
+            state.peers.iter().position(|entry| matches!(entry, (id, None) if *id == peer))
         {
-            state.guests.swap_remove(place);
-            state.guests.extend(made.clone().map(|connection| (peer, Some(connection))));
+            state.peers.swap_remove(place);
+            state.peers.extend(made.clone().map(|connection| (peer, Some(connection))));
         }
         state.unclaimed.retain(is_live);
         state.unclaimed.extend(made);
@@ -69,7 +73,7 @@ impl Door {
         if self.state.lock().is_stopped { Err(stopped()) } else { Ok(()) }
     }
 
-    /// Blocks. `None` once stopped.
+    /// Blocks until there is a connection. `None` once the queue has been stopped.
     pub(crate) fn accept(&self) -> Option<Connection> {
         self.opened.cancel();
         let mut state = self.state.lock();
@@ -95,14 +99,14 @@ impl State {
             return Err(stopped());
         }
         let Some(most) = most_peers else { return Ok(()) };
-        self.guests.retain(|(_, connection)| connection.as_ref().is_none_or(is_live));
+        self.peers.retain(|(_, connection)| connection.as_ref().is_none_or(is_live));
         let peers: std::collections::HashSet<_> =
-            self.guests.iter().map(|(id, _)| *id).chain([peer]).collect();
+            self.peers.iter().map(|(id, _)| *id).chain([peer]).collect();
         if peers.len() > most {
             let message = format!("FLAGCX_P2P_NOTIF_MAX_PEERS allows {most} peers");
             return Err(Error::new(ErrorKind::LimitExceeded, message));
         }
-        self.guests.push((peer, None));
+        self.peers.push((peer, None));
         Ok(())
     }
 }

@@ -1,4 +1,7 @@
-//! Transfers by number. Each tidies up after itself, so one that is never asked about costs nothing.
+//! Numbers transfers, for callers that ask about them by id. Any thread may start one or ask.
+//!
+//! Only running and failed transfers are recorded. So a transfer that succeeds leaves nothing behind,
+//! even if nobody asks about it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -19,21 +22,22 @@ const REMEMBERED_FAILURES: usize = 1 << 16;
 pub enum Status {
     Running,
     Ended(Result<()>),
-    /// Never issued, or too long ago.
+    /// The id was never issued, or is too old to be remembered.
     Unknown,
 }
 
-/// An id that is issued and in neither map has succeeded, unless it is forgotten.
+/// An id that has been issued and is in neither map has succeeded, unless it is at most
+/// `forgotten_up_to`.
 #[derive(Default)]
-struct Book {
+struct Records {
     last_id: u64,
-    /// Each with the signal of its end.
+    /// Each running transfer, with a token that is cancelled when it ends.
     running: HashMap<u64, CancellationToken>,
     failures: BTreeMap<u64, Error>,
     forgotten_up_to: u64,
 }
 
-impl Book {
+impl Records {
     fn end(&mut self, id: u64, outcome: Result<()>) {
         self.running.remove(&id);
         self.failures.extend(outcome.err().map(|error| (id, error)));
@@ -53,16 +57,16 @@ impl Book {
     }
 }
 
-pub struct Tickets {
-    book: Arc<Mutex<Book>>,
+pub struct TransferIds {
+    records: Arc<Mutex<Records>>,
     room: Arc<Semaphore>,
     pub(crate) driver: Driver,
 }
 
-impl Tickets {
+impl TransferIds {
     pub(crate) fn new() -> Result<Self> {
         let room = Arc::new(Semaphore::new(RUNNING));
-        Ok(Self { book: Arc::default(), room, driver: Driver::start()? })
+        Ok(Self { records: Arc::default(), room, driver: Driver::start()? })
     }
 
     /// Waits for room, starts a transfer, and gives its id. Ids start at 1.
@@ -73,20 +77,20 @@ impl Tickets {
         let room = Arc::clone(&self.room).acquire_owned().await;
         let ended = CancellationToken::new();
         let id = {
-            let mut book = self.book.lock();
-            book.last_id += 1;
-            let id = book.last_id;
-            book.running.insert(id, ended.clone());
+            let mut records = self.records.lock();
+            records.last_id += 1;
+            let id = records.last_id;
+            records.running.insert(id, ended.clone());
             id
         };
-        let (work, book) = (start(id), Arc::clone(&self.book));
+        let (work, records) = (start(id), Arc::clone(&self.records));
         let mut task = Box::pin(async move {
             let outcome = work.await;
-            book.lock().end(id, outcome);
+            records.lock().end(id, outcome);
             ended.cancel();
             drop(room);
         });
-        // The first poll is here, so that transfers start in the caller's order.
+        // Poll once on this thread, so that transfers start in the caller's order.
         if task.as_mut().now_or_never().is_none() {
             self.driver.spawn(task);
         }
@@ -94,11 +98,11 @@ impl Tickets {
     }
 
     pub fn status(&self, id: u64) -> Status {
-        self.book.lock().status(id)
+        self.records.lock().status(id)
     }
 
     pub async fn ended(&self, id: u64) -> Status {
-        let running = self.book.lock().running.get(&id).cloned();
+        let running = self.records.lock().running.get(&id).cloned();
         if let Some(ended) = running {
             ended.cancelled().await;
         }
@@ -116,39 +120,36 @@ mod tests {
 
     #[test]
     fn a_transfer_that_nobody_asks_about_leaves_nothing() {
-        let (tickets, (end, ended)) = (Tickets::new().unwrap(), oneshot::channel());
-        let id = block_on(tickets.issue(|_| ended.map(Result::unwrap)));
-        assert!(matches!(tickets.status(id), Status::Running));
+        let (ids, (end, ended)) = (TransferIds::new().unwrap(), oneshot::channel());
+        let id = block_on(ids.issue(|_| ended.map(Result::unwrap)));
+        assert!(matches!(ids.status(id), Status::Running));
         end.send(Ok(())).unwrap();
-        tickets.driver.finish();
-        assert!(tickets.book.lock().running.is_empty());
-        assert!(matches!(tickets.status(id), Status::Ended(Ok(()))));
-        assert!(matches!(
-            [0, id + 1].map(|id| tickets.status(id)),
-            [Status::Unknown, Status::Unknown]
-        ));
+        ids.driver.finish();
+        assert!(ids.records.lock().running.is_empty());
+        assert!(matches!(ids.status(id), Status::Ended(Ok(()))));
+        assert!(matches!([0, id + 1].map(|id| ids.status(id)), [Status::Unknown, Status::Unknown]));
     }
 
     #[test]
     fn a_forgotten_failure_never_reads_as_a_success() {
-        let tickets = Tickets::new().unwrap();
+        let ids = TransferIds::new().unwrap();
         for _ in 0..=REMEMBERED_FAILURES {
-            block_on(tickets.issue(|_| ready(Err(crate::invalid("no")))));
+            block_on(ids.issue(|_| ready(Err(crate::invalid("no")))));
         }
         assert!(matches!(
-            [1, 2].map(|id| tickets.status(id)),
+            [1, 2].map(|id| ids.status(id)),
             [Status::Unknown, Status::Ended(Err(_))]
         ));
     }
 
     #[test]
-    fn a_full_book_makes_the_caller_wait() {
-        let (tickets, (end, ended)) = (Tickets::new().unwrap(), oneshot::channel::<()>());
+    fn a_full_table_makes_the_caller_wait() {
+        let (ids, (end, ended)) = (TransferIds::new().unwrap(), oneshot::channel::<()>());
         let ended = ended.map(|_| Ok(())).shared();
         for _ in 0..RUNNING {
-            block_on(tickets.issue(|_| ended.clone()));
+            block_on(ids.issue(|_| ended.clone()));
         }
-        let mut next = Box::pin(tickets.issue(|_| ready(Ok(()))));
+        let mut next = Box::pin(ids.issue(|_| ready(Ok(()))));
         assert_eq!(next.as_mut().now_or_never(), None);
         drop(end);
         assert_eq!(block_on(next), RUNNING as u64 + 1);
