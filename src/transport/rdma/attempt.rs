@@ -17,17 +17,19 @@ use crate::wire::descriptor::Access;
 use crate::wire::fault;
 use crate::wire::slicing::Cut;
 
-/// A slice under which this many rails fail may itself be the cause.
+/// After this many rails have failed while carrying a slice, the slice itself may be the cause, so RDMA
+/// gives it up.
 const ATTEMPTS: u32 = 4;
 
-/// The keys to a range of the peer's memory, good until the gate is quiet.
+/// The keys to a range of the peer's memory. Attempts use them under leases on `gate`. Once that is
+/// quiet, the keys are released to the peer.
 pub(super) struct RemoteKeys {
     pub(super) access: Access,
     pub(super) map: KeyMap,
     pub(super) gate: Arc<Gate>,
 }
 
-/// A hold on one slice's payload, given back when this is dropped.
+/// The keys to one slice's payload. Dropping this closes their gate, and so releases them.
 pub(super) struct SliceKeys(pub(super) Arc<RemoteKeys>);
 
 impl Drop for SliceKeys {
@@ -40,11 +42,11 @@ impl Drop for SliceKeys {
 pub(super) struct PendingSlice {
     pub(super) slice: Slice,
     pub(super) slice_keys: Option<SliceKeys>,
-    /// How many rails have failed under it.
+    /// How many rails have failed while carrying this slice.
     failures: u32,
-    /// Why it cannot go by RDMA.
+    /// Why the slice cannot go by RDMA, once that is known.
     pub(super) refusal: Option<Error>,
-    /// On the link's gate, so that stopping can wait for the last answer.
+    /// A lease on the initiator's gate, so that stopping the link waits until every slice is gone.
     lease: Lease,
 }
 
@@ -67,27 +69,29 @@ impl PendingSlice {
         drop(self.lease);
     }
 
-    /// If it was the transfer's own gate that closed, it has its error already.
+    /// Finishes a slice for which a local gate has closed. If that was the transfer's own gate, the
+    /// transfer has its error already, and this one is ignored.
     pub(super) fn give_up(self) {
         self.finish(Err(Memory::deregistered()));
     }
 }
 
-/// The holds of a slice, by the numbers that its transfer gives its grants.
+/// The keys that a slice needs, by the index of each grant in its transfer's plan.
 pub(super) type KeysByGrant = foldhash::HashMap<u32, Arc<RemoteKeys>>;
 
-/// One attempt, with every lease that it needs.
+/// One try at moving a slice on one endpoint, with every lease that it needs.
 pub(super) struct Attempt {
     transport: Transport,
-    /// On the transfer and its regions.
+    /// The leases on the transfer and its regions.
     local_leases: Vec<Lease>,
-    /// On the holds. Our queue pair's end is no fence for these, since packets may be on their way.
+    /// The leases on the peer's keys. They outlast our end of the queue pair, since packets may still be
+    /// on their way to the peer's memory.
     remote_leases: Vec<Lease>,
     keys: KeysByGrant,
     rest: Cut,
-    /// The NICs that are far from the memory, at our end and at the peer's.
+    /// Bit masks of the NICs that are far from the memory, at our end and at the peer's.
     pub(super) far: (u16, u16),
-    /// How many sweeps have found a lease recalled.
+    /// For how many ticks one of its leases has been recalled, or 0 if none is.
     recalled_for: u32,
     out_of_bounds: bool,
     pub(super) pending: PendingSlice,
@@ -107,8 +111,9 @@ pub(super) struct Piece {
 }
 
 impl Attempt {
-    /// Gives `post` the pieces that are not posted yet, between our NIC and the peer's. It returns how many
-    /// bytes of each it has posted, and 0 once it has no room. True if there is no more to post.
+    /// Calls `post` with each piece that is not posted yet, with the keys for our NIC and the peer's.
+    /// `post` returns how many bytes of the piece it has posted, and 0 once it has no room. True if
+    /// nothing is left to post.
     #[inline]
     pub(super) fn post_pieces(
         &mut self,
@@ -120,7 +125,7 @@ impl Attempt {
         }
         let (plan, slice_keys) = (&self.pending.slice.job.plan, self.pending.slice_keys.as_ref());
         let (position, mut posted) = (self.bytes() - self.rest.bytes(), 0);
-        // Looking a segment up costs more than a block does, so the last ones are kept.
+        // Looking a segment up costs more than posting a block, so the last one at each end is kept.
         let (mut tables, mut near, mut far, mut remote_gpu) =
             (None, Segment::default(), Segment::default(), None);
         'pieces: for group in self.rest.groups(plan.list()) {
@@ -129,7 +134,7 @@ impl Attempt {
             }
             let is_plain = plan.region(group.region).is_plain();
             for ((mut here, mut block_rest), (there, _)) in group.local().zip(group.remote()) {
-                // A slice's own keys count from the start of its payload.
+                // With keys of its own, a slice's remote offsets count from the start of its payload.
                 let mut there = if slice_keys.is_some() { position + posted } else { there };
                 while block_rest > 0 {
                     if !near.holds(here) {
@@ -161,18 +166,19 @@ impl Attempt {
         self.rest.skip(plan.list(), posted);
         self.rest.bytes() == 0 || self.out_of_bounds
     }
-    /// `keys` is empty if the parcel has a loan. It gives the parcel back if a gate is closed.
+    /// Takes every lease, or gives the slice back if a gate is closed. `keys` is empty if the slice has
+    /// keys of its own.
     pub(super) fn new(
         pending: PendingSlice,
         transport: Transport,
         regions: &[Arc<Memory>],
         keys: KeysByGrant,
     ) -> Result<Box<Self>, Box<PendingSlice>> {
-        let far_holds =
+        let far_keys =
             || keys.values().chain(pending.slice_keys.as_ref().map(|slice_keys| &slice_keys.0));
         let near = regions.iter().map(|memory| memory.gate()).chain([pending.slice.job.gate()]);
         let (Some(local_leases), Some(remote_leases)) =
-            (near.map(Gate::enter).collect(), far_holds().map(|hold| hold.gate.enter()).collect())
+            (near.map(Gate::enter).collect(), far_keys().map(|keys| keys.gate.enter()).collect())
         else {
             return Err(Box::new(pending));
         };
@@ -181,7 +187,7 @@ impl Attempt {
                 .iter()
                 .flat_map(|memory| RegionKeys::of(memory, transport))
                 .fold(0, |far, keys| far | keys.local.far),
-            far_holds().fold(0, |far, hold| far | hold.map.far),
+            far_keys().fold(0, |far, keys| far | keys.map.far),
         );
         let (rest, mut pending) = (pending.slice.cut, pending);
         pending.slice.was_posted = true;
@@ -206,25 +212,27 @@ impl Attempt {
         self.pending.slice.job.remote_access() == Access::Write
     }
 
-    /// Counts the calls since somebody has wanted a lease back.
-    pub(super) fn note_recall(&mut self, counts: bool) -> u32 {
+    /// Checks whether one of its leases is recalled, and gives for how many ticks that has been so. The
+    /// first call that finds it so gives 1, and each later call with `is_tick` adds one.
+    pub(super) fn note_recall(&mut self, is_tick: bool) -> u32 {
         if self.local_leases.iter().chain(&self.remote_leases).any(Lease::is_recalled) {
-            self.recalled_for = (self.recalled_for + u32::from(counts)).max(1);
+            self.recalled_for = (self.recalled_for + u32::from(is_tick)).max(1);
         }
         self.recalled_for
     }
 
-    /// For a queue pair that could not be destroyed.
+    /// Marks the local gates as broken, because the attempt's queue pair could not be destroyed.
     pub(super) fn break_gates(&self) {
         self.local_leases.iter().for_each(|lease| lease.gate().mark_broken());
     }
 
-    /// Call it once the queue pair is destroyed.
+    /// Gives up the local leases. Call it once our end of the queue pair is destroyed.
     pub(super) fn leave_local_memory(&mut self) {
         self.local_leases.clear();
     }
 
-    /// Call it once both ends of its queue pair are destroyed, because of `fault` if there was one.
+    /// Gives the slice back for another attempt. Call it once both ends of its queue pair are destroyed.
+    /// `fault` is the reason for that, if the rail failed.
     pub(super) fn after_close(self, fault: Option<&Error>) -> PendingSlice {
         let mut pending = self.pending;
         pending.failures += u32::from(fault.is_some());
@@ -237,7 +245,8 @@ impl Attempt {
         pending
     }
 
-    /// Call it once nothing of it can be running. No outcome means that it was stopped half-way.
+    /// Gives the slice and its outcome, which is `None` if the attempt was stopped half-way. Call it once
+    /// none of its requests can be running.
     pub(super) fn end(self) -> (PendingSlice, Option<Result<()>>) {
         let refused = || Err(fault::refused(ErrorKind::OutOfBounds));
         (

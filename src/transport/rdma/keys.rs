@@ -1,4 +1,5 @@
-//! Where a range of bytes lies for RDMA: its segments, and each one's key on every NIC.
+//! Maps offsets in a range of bytes to what a NIC needs: an address and a key. The range is made of
+//! *segments*, each of which is contiguous and has one key on each NIC.
 //!
 //! A region is one segment unless a device limits the size of registrations. A message has one for
 //! each block.
@@ -13,9 +14,9 @@ use crate::memory::Memory;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct KeyMap {
     nics: usize,
-    /// Each one's end within the range, and its address.
+    /// For each segment: its end as an offset in the range, and its address.
     segments: Vec<(u64, u64)>,
-    /// Segment by segment.
+    /// The keys of the first segment on every NIC, then those of the second, and so on.
     keys: Vec<u64>,
     /// A bit for each NIC that is far from the memory.
     pub(crate) far: u16,
@@ -23,14 +24,14 @@ pub(crate) struct KeyMap {
     pub(crate) gpu: Option<u32>,
 }
 
-/// How our NICs, and the peer's, name a region's bytes.
+/// The keys to a region: the local ones for our NICs, and the remote ones for a peer's.
 pub(crate) struct RegionKeys {
     pub(crate) local: KeyMap,
     pub(crate) remote: KeyMap,
 }
 
 impl RegionKeys {
-    /// The error says why that transport cannot reach the memory.
+    /// The keys with which `transport` has registered `memory`. The error says why there are none.
     #[inline]
     pub(crate) fn of(memory: &Memory, transport: Transport) -> Result<&Self> {
         match memory.registration::<Result<Self>>(transport) {
@@ -40,14 +41,14 @@ impl RegionKeys {
     }
 }
 
-/// A place in registered memory, and the key that opens it.
+/// An address in registered memory, and the key that gives access to it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Span {
     pub(crate) address: u64,
     pub(crate) key: u64,
 }
 
-/// The offsets from `start` to `end`, on one NIC.
+/// The offsets from `start` to `end`, with their address and their key on one NIC.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Segment {
     pub(crate) start: u64,
@@ -69,14 +70,14 @@ impl KeyMap {
         segment.checked_sub(1).map_or(0, |before| self.segments[before].0)
     }
 
-    /// Whether a map from a peer with that many NICs can be searched.
+    /// Whether a map from a peer with `nics` NICs is consistent, so that searching it cannot panic.
     pub(crate) fn is_sound(&self, nics: usize) -> bool {
         self.nics == nics
             && self.keys.len() == self.segments.len() * nics
             && (0..self.segments.len()).all(|at| self.start_of(at) < self.segments[at].0)
     }
 
-    /// Appends `len` bytes, more than none.
+    /// Appends `len` bytes at `address`, joining them to the last segment if it can. `len` must not be 0.
     pub(crate) fn push(&mut self, address: u64, len: u64, keys: &[u64]) {
         let (count, total) = (self.segments.len(), self.len());
         let last_len = total - self.start_of(count.saturating_sub(1));
@@ -91,7 +92,8 @@ impl KeyMap {
         }
     }
 
-    /// Appends a part of `other`, which must hold it. False once a control message would not.
+    /// Appends `len` bytes at `offset` in `other`, which must hold them. False once this map would no
+    /// longer fit in a control message.
     pub(crate) fn extend(&mut self, other: &Self, mut offset: u64, len: u64) -> bool {
         let (stop, mut at) =
             (offset + len, other.segments.partition_point(|&(end, _)| end <= offset));
@@ -102,7 +104,7 @@ impl KeyMap {
             (offset, at) = (end, at + 1);
         }
         (self.far, self.gpu) = (self.far | other.far, other.gpu);
-        // MessagePack takes at most this much for each.
+        // MessagePack takes at most 19 bytes for a segment, and 9 for a key.
         self.segments.len() * 19 + self.keys.len() * 9 <= limits::CONTROL_BYTES - 1024
     }
 
@@ -125,7 +127,7 @@ impl Segment {
         (self.start..self.end).contains(&offset)
     }
 
-    /// The segment must hold `offset`. A peer's addresses may be anything.
+    /// The segment must hold `offset`. The sum may wrap, since a peer can send any address.
     #[inline]
     pub(crate) fn span_at(&self, offset: u64) -> Span {
         Span { address: self.address.wrapping_add(offset - self.start), key: self.key }

@@ -1,7 +1,8 @@
 //! What the two ends of an RDMA data path say to each other, on the link's control stream.
 //!
 //! An initiator opens endpoints and asks for keys, and the other end is its target. A *hold* is the
-//! initiator's right to use some keys. It numbers its endpoints and holds, and never reuses a number.
+//! initiator's right to use some keys. The initiator numbers its endpoints and holds, and never reuses a
+//! number. In these messages `pair` is an endpoint's number.
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -29,7 +30,7 @@ pub(crate) struct Gid {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NicInfo {
     pub(crate) name: String,
-    /// Its best at the engine's start. It only guides the choice of pairs.
+    /// The NIC's best address when its engine started. It only guides the choice of rails.
     pub(crate) gid: Gid,
 }
 
@@ -40,9 +41,9 @@ pub(crate) enum KeyReply {
         access: Access,
         map: KeyMap,
     },
-    /// It is not one range of memory, so each slice must be borrowed.
+    /// The grant is not one range of memory, so each slice must ask for its keys with `ResolveSlice`.
     PerSlice {},
-    /// Not by RDMA.
+    /// The memory is not registered, so RDMA cannot reach it.
     Unregistered {
         fault: Fault,
     },
@@ -56,7 +57,8 @@ pub(crate) enum RdmaMessage {
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum ToTarget {
-    /// Answered by `Opened` or `Closed`. `nic` counts in the target's card.
+    /// Answered by `Opened` or `Closed`. `nic` is an index into the NICs that the target listed in the
+    /// handshake.
     Open {
         pair: u64,
         nic: u8,
@@ -65,9 +67,9 @@ pub(crate) enum ToTarget {
     },
     /// Answered by `Closed`, unless that is on its way already.
     Close { pair: u64 },
-    /// Answered by `Keys` or `Denied`, as `ResolveSlice` is.
+    /// Asks for the keys to a grant. Answered by `Keys` or `Denied`, as `ResolveSlice` is.
     Resolve { hold: u64, grant: GrantId },
-    /// Asks for the payload of one `Read` frame, as a range of its own.
+    /// Asks for the keys to the payload of one `Read` frame, as a range of its own.
     ResolveSlice {
         hold: u64,
         #[serde(with = "serde_bytes")]
@@ -75,7 +77,8 @@ pub(crate) enum ToTarget {
     },
     /// Nothing that uses the hold's keys is running, or ever will be.
     Release { hold: u64 },
-    /// Bytes since the last such message, which the target cannot count.
+    /// The bytes moved since the last such message. The target's processor does not see them move, so it
+    /// cannot count them itself.
     Moved { written: u64, read: u64 },
 }
 

@@ -1,12 +1,16 @@
-//! A lane's own bytes: headers, tables, and small blocks on their way in or out.
+//! The buffer for a lane's headers, tables and small blocks, on their way in or out.
+//!
+//! A busy lane has a large buffer. An idle one gives that to its thread's spare list, for other lanes to
+//! use.
 
 use std::cell::RefCell;
 
 use crate::wire::frame::ALIGNMENT;
 
-/// Holds any header and table. Half of it costs more in calls, and twice it leaves the cache.
+/// The size of a busy lane's buffer, which holds any header and table. Half this size needs more system
+/// calls, and twice this size does not stay in the cache.
 pub(super) const LARGE: usize = 512 << 10;
-/// What an idle lane keeps.
+/// The size of the buffer that an idle lane keeps.
 pub(super) const SMALL: usize = 4 << 10;
 
 const MOST_SPARE: usize = 8;
@@ -39,7 +43,7 @@ impl Buffer {
         }
     }
 
-    /// Moves the filled bytes to the first aligned place.
+    /// Moves the filled bytes to the first aligned address in the buffer.
     fn rewind(&mut self) {
         let (len, aligned) = (self.len(), self.bytes.as_ptr().addr().wrapping_neg() % ALIGNMENT);
         self.bytes.resize(self.bytes.len().max(aligned + len), 0);
@@ -48,7 +52,8 @@ impl Buffer {
         self.start = aligned;
     }
 
-    /// Makes room for `total` bytes, counting those that are there, and returns what is free of it.
+    /// Makes room for `total` bytes, counting those that are there already. Gives how many more fit in
+    /// that.
     pub(super) fn make_room(&mut self, total: usize) -> usize {
         if self.bytes.capacity() < total + ALIGNMENT {
             let spare = (total > SMALL).then(|| SPARE.with_borrow_mut(Vec::pop));

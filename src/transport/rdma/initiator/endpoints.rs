@@ -1,12 +1,16 @@
-//! The life of the initiator's queue pairs.
+//! Opens, watches and closes the initiator's endpoints. Only the connection actor touches this state. The
+//! provider's slow calls run on blocking threads, and come back as `InitiatorEvent`s.
 //!
 //! ```text
 //! creating ─▶ asking ─▶ connecting ─▶ probing ─▶ up ─▶ retiring
 //!                └──────────┴────────────┴───────┴────────┴─▶ closing
 //! ```
 //!
-//! A queue pair is never repaired: both ends are destroyed, and a new one takes its place. Its
-//! slices go again only after both are, so that nothing of the first attempt can land later.
+//! An endpoint is *asking* while it waits for the peer to open the other end, and *probing* until a test
+//! transfer has completed. A *retiring* one takes no new slices, and is closed once it is idle.
+//!
+//! An endpoint is never repaired: both ends are destroyed, and a new one takes its place. Its slices go
+//! again only after both ends are gone, so that nothing of the first attempt can land later.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,6 +30,7 @@ use crate::transport::rdma::messages::{NicInfo, ToTarget};
 use crate::transport::rdma::provider::{Endpoint, InitiatorShared, Reporter, UnconnectedEndpoint};
 use crate::wire::fault::printable;
 
+/// The default number of endpoints. A host with more NICs gets one for each, up to the limit.
 const USUAL_COUNT: usize = 4;
 
 pub(super) struct Endpoints {
@@ -33,12 +38,12 @@ pub(super) struct Endpoints {
     common: Arc<InitiatorShared>,
     pub(super) theirs: Vec<NicInfo>,
     rails: Vec<Rail>,
-    /// One for each rail.
+    /// The counters of each rail, in the order of `rails`.
     rail_counters: Vec<RailCounters>,
     endpoints: BTreeMap<u64, EndpointSlot>,
-    next_pair: u64,
+    next_id: u64,
     pub(super) count: usize,
-    /// Something has changed that `reconcile` looks at.
+    /// Whether anything has changed since `reconcile` last ran.
     stale: bool,
     pub(super) last_fault: Option<Error>,
 }
@@ -61,9 +66,10 @@ struct LiveEndpoint {
     reporter: Arc<Reporter>,
     role: EndpointRole,
     completed: u64,
-    /// Ticks, and not time, so that a process that was stopped blames no rail.
+    /// How long nothing has completed. It counts ticks instead of time, so that a process that was
+    /// stopped for a while does not blame the rail.
     ticks_stalled: u32,
-    unpumped: bool,
+    needs_pump: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,8 +84,9 @@ impl LiveEndpoint {
         self.reporter.backlog.load(Ordering::Relaxed)
     }
 
-    /// Stops the attempts whose leases are wanted back, and gives the most ticks for which one has been
-    /// so. This call `is_tick` or is not. If the endpoint `moved`, so did every transfer that waits in it.
+    /// Stops the attempts whose leases are recalled, and gives the most ticks for which one has been so.
+    /// `moved` is the time if the endpoint has made progress, which counts for every transfer queued on
+    /// it.
     fn stop_recalled(&self, is_tick: bool, moved: Option<Instant>) -> u32 {
         let mut longest = 0;
         self.endpoint.sweep(&mut |attempt| {
@@ -91,7 +98,7 @@ impl LiveEndpoint {
         longest
     }
 
-    /// Whether it has a slice of a transfer that has ended.
+    /// Whether the endpoint still has a slice of a transfer that has ended.
     fn carries_unwanted(&self) -> bool {
         let mut found = false;
         self.endpoint.sweep(&mut |attempt| {
@@ -143,7 +150,7 @@ impl Endpoints {
             rails,
             rail_counters,
             endpoints: BTreeMap::new(),
-            next_pair: 0,
+            next_id: 0,
             count,
             stale: true,
             last_fault,
@@ -154,24 +161,26 @@ impl Endpoints {
         self.endpoints.values().any(EndpointSlot::is_up)
     }
 
-    /// After `reconcile`: whether nothing is left to try for now.
+    /// Whether no rail is left to try for now. Call it after `reconcile`.
     pub(super) fn is_exhausted(&self) -> bool {
         self.endpoints.is_empty()
     }
 
     pub(super) fn needs_ticks(&self) -> bool {
-        self.endpoints.values().any(|pair| pair.role().is_some_and(|role| role != EndpointRole::Up))
+        self.endpoints.values().any(|slot| slot.role().is_some_and(|role| role != EndpointRole::Up))
     }
 
-    /// Gives it to the queue pair that should finish it first. One must be up, and `pump` follow.
+    /// Gives the attempt to the endpoint that should finish it first. One must be up, and the caller must
+    /// call `pump` afterwards.
     pub(super) fn submit(&mut self, attempt: Box<Attempt>) {
-        let up = self.endpoints.values_mut().filter_map(|pair| match &mut pair.stage {
+        let up = self.endpoints.values_mut().filter_map(|slot| match &mut slot.stage {
             EndpointStage::Live(live) if live.role == EndpointRole::Up => {
-                Some((&self.rails[pair.rail], live))
+                Some((&self.rails[slot.rail], live))
             }
             _ => None,
         });
-        // A NIC on another NUMA node counts as a quarter as fast, so it only helps out.
+        // A NIC that is far from the memory counts as a quarter as fast, so it gets work only once the
+        // near ones are busy.
         let cost = |(rail, live): &(&Rail, &mut LiveEndpoint)| {
             let far_ends = (attempt.far.0 >> rail.local & 1) + (attempt.far.1 >> rail.remote & 1);
             (live.backlog() + attempt.bytes()) << (2 * far_ends)
@@ -181,11 +190,11 @@ impl Endpoints {
         // Shard 0 has the short transfers.
         let urgent = attempt.pending.slice.shard == 0;
         live.endpoint.submit(attempt, urgent);
-        live.unpumped = true;
+        live.needs_pump = true;
     }
 
     fn live(&mut self) -> impl Iterator<Item = &mut LiveEndpoint> {
-        self.endpoints.values_mut().filter_map(|pair| match &mut pair.stage {
+        self.endpoints.values_mut().filter_map(|slot| match &mut slot.stage {
             EndpointStage::Live(live) => Some(live),
             _ => None,
         })
@@ -193,7 +202,7 @@ impl Endpoints {
 
     pub(super) fn pump(&mut self) {
         self.live()
-            .filter_map(|live| std::mem::take(&mut live.unpumped).then_some(&live.endpoint))
+            .filter_map(|live| std::mem::take(&mut live.needs_pump).then_some(&live.endpoint))
             .for_each(|endpoint| endpoint.pump());
     }
 
@@ -205,22 +214,23 @@ impl Endpoints {
         self.live().any(|live| live.carries_unwanted())
     }
 
-    /// Closes the queue pairs on which a slice of a transfer that has ended is still running.
+    /// Closes the endpoints on which a slice of a transfer that has ended is still running.
     pub(super) fn cut_unwanted(&mut self, work: &mut InitiatorWork) {
         self.stop_recalled();
-        let carries_unwanted = |pair: &EndpointSlot| matches!(&pair.stage, EndpointStage::Live(live) if live.carries_unwanted());
-        let carrying = self.endpoints.iter().filter(|(_, pair)| carries_unwanted(pair));
+        let carries_unwanted = |slot: &EndpointSlot| matches!(&slot.stage, EndpointStage::Live(live) if live.carries_unwanted());
+        let carrying = self.endpoints.iter().filter(|(_, slot)| carries_unwanted(slot));
         for id in carrying.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.close(id, None, work);
         }
     }
 
-    /// Lets resting rails be tried again, each after at most `longest`.
-    pub(super) fn wake_rails(&mut self, longest: Duration, now: Instant) {
-        self.rails.iter_mut().for_each(|rail| rail.wake(longest, now));
+    /// Lets failed rails be tried again once their backoff is over, or has lasted `longest`.
+    pub(super) fn retry_rails(&mut self, longest: Duration, now: Instant) {
+        self.rails.iter_mut().for_each(|rail| rail.retry_if_due(longest, now));
     }
 
-    /// Looks for stalls, and for leases that are overdue. True if anything has completed.
+    /// Closes endpoints that have stalled, or whose recalled leases are overdue. True if anything has
+    /// completed since the last tick.
     pub(super) fn tick(&mut self, work: &mut InitiatorWork, now: Instant) -> bool {
         self.stale = true;
         let mut any_moved = false;
@@ -254,7 +264,7 @@ impl Endpoints {
         any_moved
     }
 
-    /// Opens the queue pairs that are lacking and, once those work, retires any that are left over.
+    /// Opens the endpoints that each rail lacks. Once those are up, it retires any that are left over.
     pub(super) fn reconcile(&mut self, work: &mut InitiatorWork) {
         if !std::mem::take(&mut self.stale) {
             return;
@@ -263,12 +273,12 @@ impl Endpoints {
             rails::spread(&self.rails, self.count, |nic| self.rdma.provider.is_up(nic));
         let mut all_up = true;
         let mut surplus = Vec::new();
-        for pair in self.endpoints.values_mut().filter(|pair| !pair.is_leaving()) {
-            if lacking[pair.rail] > 0 {
-                lacking[pair.rail] -= 1;
-                all_up &= pair.is_up();
+        for slot in self.endpoints.values_mut().filter(|slot| !slot.is_leaving()) {
+            if lacking[slot.rail] > 0 {
+                lacking[slot.rail] -= 1;
+                all_up &= slot.is_up();
             } else if let EndpointStage::Live(live @ LiveEndpoint { role: EndpointRole::Up, .. }) =
-                &mut pair.stage
+                &mut slot.stage
             {
                 surplus.push(live);
             }
@@ -281,9 +291,9 @@ impl Endpoints {
             .enumerate()
             .flat_map(|(rail, count)| std::iter::repeat_n(rail, count));
         for rail in rails.take(limits::LINK_QUEUE_PAIRS - self.endpoints.len()) {
-            self.next_pair += 1;
+            self.next_id += 1;
             let (id, provider, rail_ends) =
-                (self.next_pair, Arc::clone(&self.rdma.provider), &self.rails[rail]);
+                (self.next_id, Arc::clone(&self.rdma.provider), &self.rails[rail]);
             let (nic, peer) = (rail_ends.local, self.theirs[rail_ends.remote].gid);
             let open = move || InitiatorEvent::Created(id, provider.open(nic, peer));
             work.tasks.spawn_blocking(self.rdma.opening.handle(), open);
@@ -296,8 +306,8 @@ impl Endpoints {
         self.rail_counters.iter_mut().for_each(|(stats, _)| stats.queue_pairs = 0);
         self.endpoints
             .values()
-            .filter(|pair| pair.is_up())
-            .for_each(|pair| self.rail_counters[pair.rail].0.queue_pairs += 1);
+            .filter(|slot| slot.is_up())
+            .for_each(|slot| self.rail_counters[slot.rail].0.queue_pairs += 1);
         let tried = self
             .rail_counters
             .iter()
@@ -317,41 +327,41 @@ impl Endpoints {
         match (
             self.endpoints
                 .get_mut(&id)
-                .filter(|pair| matches!(pair.stage, EndpointStage::Creating)),
+                .filter(|slot| matches!(slot.stage, EndpointStage::Creating)),
             made,
         ) {
-            (Some(pair), Ok(made)) => {
+            (Some(slot), Ok(made)) => {
                 work.send(ToTarget::Open {
                     pair: id,
-                    nic: self.rails[pair.rail].remote as u8,
+                    nic: self.rails[slot.rail].remote as u8,
                     from: made.address(),
                 });
-                pair.stage = EndpointStage::Asking(made);
+                slot.stage = EndpointStage::Asking(made);
             }
             (Some(_), Err(error)) => self.never_made(id, error, work, now),
             (None, made) => self.discard(id, made, work),
         }
     }
 
-    /// We may have begun to close it meanwhile.
+    /// The peer has opened its end, so connect ours. Does nothing if we have begun to close it meanwhile.
     pub(super) fn opened(&mut self, id: u64, peer: Vec<u8>, work: &mut InitiatorWork) {
-        let Some(pair @ EndpointSlot { stage: EndpointStage::Asking(_), .. }) =
+        let Some(slot @ EndpointSlot { stage: EndpointStage::Asking(_), .. }) =
             self.endpoints.get_mut(&id)
         else {
             return;
         };
         let EndpointStage::Asking(made) =
-            std::mem::replace(&mut pair.stage, EndpointStage::Connecting)
+            std::mem::replace(&mut slot.stage, EndpointStage::Connecting)
         else {
             return;
         };
-        let (events, remote_nic) = (work.tasks.sender(), self.rails[pair.rail].remote);
+        let (events, remote_nic) = (work.tasks.sender(), self.rails[slot.rail].remote);
         let reporter = Arc::new(Reporter {
             link: Arc::clone(&self.common),
-            // A link that has stopped has ended every transfer.
-            tell: Box::new(move |event| events.send(InitiatorEvent::Endpoint(id, event))),
+            // The send fails only if the link has stopped, and that has ended every transfer.
+            tell: Box::new(move |event| _ = events.send(InitiatorEvent::Endpoint(id, event))),
             backlog: AtomicU64::new(0),
-            rail_bytes: Arc::clone(&self.rail_counters[pair.rail].1),
+            rail_bytes: Arc::clone(&self.rail_counters[slot.rail].1),
         });
         let connect = move || {
             InitiatorEvent::Connected(
@@ -374,17 +384,17 @@ impl Endpoints {
         match (
             self.endpoints
                 .get_mut(&id)
-                .filter(|pair| matches!(pair.stage, EndpointStage::Connecting)),
+                .filter(|slot| matches!(slot.stage, EndpointStage::Connecting)),
             endpoint,
         ) {
-            (Some(pair), Ok(endpoint)) => {
-                pair.stage = EndpointStage::Live(LiveEndpoint {
+            (Some(slot), Ok(endpoint)) => {
+                slot.stage = EndpointStage::Live(LiveEndpoint {
                     endpoint,
                     reporter,
                     role: EndpointRole::Probing,
                     completed: 0,
                     ticks_stalled: 0,
-                    unpumped: true,
+                    needs_pump: true,
                 });
             }
             (Some(_), Err(error)) => self.never_made(id, error, work, now),
@@ -407,15 +417,16 @@ impl Endpoints {
         if !self.rails[*rail].works() && stats.failures > 0 {
             tracing::info!("the rail from {} to {} works again", stats.local, stats.remote);
         }
-        self.rails[*rail].proved(now);
+        self.rails[*rail].succeeded(now);
         (live.role, self.stale) = (EndpointRole::Up, true);
     }
 
-    /// The rail's other queue pairs go with it, so that their slices need not wait to find out.
+    /// Fails the endpoint's rail. Its other endpoints are closed too, so that their slices need not wait
+    /// for a timeout of their own.
     pub(super) fn failed(&mut self, id: u64, error: Error, work: &mut InitiatorWork, now: Instant) {
-        let closing = |pair: &&EndpointSlot| matches!(pair.stage, EndpointStage::Closing { .. });
+        let closing = |slot: &&EndpointSlot| matches!(slot.stage, EndpointStage::Closing { .. });
         let Some(&EndpointSlot { rail, .. }) =
-            self.endpoints.get(&id).filter(|pair| !closing(pair))
+            self.endpoints.get(&id).filter(|slot| !closing(slot))
         else {
             return;
         };
@@ -433,7 +444,7 @@ impl Endpoints {
         let on_rail: Vec<u64> = self
             .endpoints
             .iter()
-            .filter(|(_, pair)| pair.rail == rail)
+            .filter(|(_, slot)| slot.rail == rail)
             .map(|(&id, _)| id)
             .collect();
         on_rail.into_iter().for_each(|id| self.close(id, Some(error.clone()), work));
@@ -445,7 +456,8 @@ impl Endpoints {
         self.stale = true;
         let peer_closed = matches!(stage, EndpointStage::Creating);
         match stage {
-            // It counts against the limit until its call returns, and is destroyed then.
+            // A blocking call has the endpoint. It counts against the limit until that call returns, and
+            // is destroyed then.
             EndpointStage::Creating | EndpointStage::Connecting => {}
             EndpointStage::Closing { .. } => {
                 self.endpoints.insert(id, EndpointSlot { rail, stage });
@@ -462,7 +474,8 @@ impl Endpoints {
                         }
                         Err(attempts) => {
                             attempts.iter().for_each(Attempt::break_gates);
-                            // The device may also still write to the provider's own pages.
+                            // Leak the provider, since the device may still write to the provider's own
+                            // pages too.
                             std::mem::forget(provider);
                             InitiatorEvent::NotClosed
                         }
@@ -482,7 +495,8 @@ impl Endpoints {
         );
     }
 
-    /// The peer's end is gone: at our request, because it could not be made, or to cut us off.
+    /// The peer's end is gone: because we asked, because it could not be made, or because the peer has
+    /// cut us off from its memory.
     pub(super) fn closed(
         &mut self,
         id: u64,
@@ -524,13 +538,13 @@ impl Endpoints {
         self.stale = true;
     }
 
-    /// Destroys every queue pair. Their slices are dropped as each is gone.
+    /// Destroys every endpoint. The slices on each are dropped once it is gone.
     pub(super) fn stop(mut self, work: &mut InitiatorWork) {
         for id in self.endpoints.keys().copied().collect::<Vec<_>>() {
             self.close(id, None, work);
         }
     }
-    /// Closes an endpoint that never had a slice.
+    /// Destroys an endpoint that never had a slice.
     fn discard(&self, id: u64, endpoint: impl Send + 'static, work: &InitiatorWork) {
         work.tasks.spawn_blocking(self.rdma.closing.handle(), move || {
             drop(endpoint);

@@ -1,7 +1,8 @@
-//! The initiator's keys to the peer's memory.
+//! The initiator's keys to the peer's memory. Only the connection actor touches them.
 //!
-//! A grant is resolved on first use and held until the peer recalls it. What is not one range of
-//! memory, such as a message or a file, is borrowed slice by slice.
+//! A grant's keys are requested on first use, and kept until the peer recalls them. A message or a file
+//! is not one range of memory, so there each slice requests keys of its own. Either kind of request has a
+//! number, the *hold*, by which the keys are later recalled and released.
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
@@ -32,10 +33,11 @@ pub(super) struct KeyCache {
     resolves: HashMap<u64, GrantId>,
     held: HashMap<u64, GrantId>,
     awaiting_keys: VecDeque<PendingSlice>,
-    /// Each with its bytes.
+    /// The holds for single slices, each with its slice's length.
     slice_keys: HashMap<u64, (u64, SliceKeysStage)>,
     slice_key_bytes: u64,
-    /// A loan has ended since the last tick.
+    /// Whether a slice's keys were released since the last tick. That counts as progress for the slices
+    /// in `awaiting_keys`.
     has_released: bool,
     next_hold: u64,
 }
@@ -47,13 +49,14 @@ enum CachedKeys {
 }
 
 enum SliceKeysStage {
-    /// Without a slice if that was given up meanwhile.
+    /// The request has been sent. The slice is `None` if it was given up meanwhile.
     Asked(Option<PendingSlice>),
     Granted(Arc<Gate>),
 }
 
 impl KeyCache {
-    /// Gives the slice ready to post. Otherwise it waits here, goes back to `work`, or fails.
+    /// Makes an attempt of the slice, if its keys are known. Otherwise the slice waits here for them,
+    /// goes back to `work` as refused, or fails.
     pub(super) fn attach_keys(
         &mut self,
         mut pending: PendingSlice,
@@ -74,8 +77,8 @@ impl KeyCache {
         for &index in if needs_slice_keys { &[] } else { grants.values() } {
             let grant = job.plan.grant(index);
             match self.known.get(&grant) {
-                Some(CachedKeys::Direct(hold)) if hold.access.allows(job.remote_access()) => {
-                    _ = keys.insert(index, Arc::clone(hold))
+                Some(CachedKeys::Direct(remote)) if remote.access.allows(job.remote_access()) => {
+                    _ = keys.insert(index, Arc::clone(remote))
                 }
                 Some(CachedKeys::PerSlice) if job.remote_access() == Access::Read => {
                     needs_slice_keys = true
@@ -97,7 +100,8 @@ impl KeyCache {
         if pending.refusal.is_some() {
             work.unrouted.push_back(pending);
         } else if let Some(grant) = missing {
-            // Answers come in order, so the others are usually known by then.
+            // Wait on the last grant that is missing. Answers come in order, so the others are usually
+            // known by then.
             self.asking.entry(grant).or_default().push(pending);
         } else if needs_slice_keys && pending.slice_keys.is_none() {
             self.awaiting_keys.push_back(pending);
@@ -105,7 +109,8 @@ impl KeyCache {
             if needs_slice_keys {
                 keys.clear();
             }
-            // Only this thread closes a hold's gate, so it was one of ours.
+            // Only this thread closes the gate of remote keys, and these were open just now. So a failure
+            // means that a local gate has closed.
             return Attempt::new(pending, transport, regions.values(), keys)
                 .map_err(|pending| pending.give_up())
                 .ok();
@@ -113,7 +118,7 @@ impl KeyCache {
         None
     }
 
-    /// Sends the requests that there is room for.
+    /// Sends as many of the waiting requests for keys as the limits allow.
     pub(super) fn ask(&mut self, work: &mut InitiatorWork) {
         while self.resolves.len() < limits::OPEN_RESOLVES
             && let Some(grant) = self.unasked.pop_front()
@@ -136,7 +141,7 @@ impl KeyCache {
         }
     }
 
-    /// The peer, which has `nics` NICs, has answered. An error ends the link.
+    /// Takes the peer's answer to a request for keys. The peer has `nics` NICs. An error ends the link.
     pub(super) fn answered(
         &mut self,
         hold: u64,
@@ -191,11 +196,11 @@ impl KeyCache {
             return Err(Error::protocol("keys that nobody asked for"));
         };
         match known {
-            Ok(CachedKeys::Direct(hold)) => {
+            Ok(CachedKeys::Direct(remote)) => {
                 self.slice_keys
-                    .insert(id, (bytes, SliceKeysStage::Granted(Arc::clone(&hold.gate))));
-                release_when_quiet(id, &hold.gate, work);
-                let slice_keys = Some(SliceKeys(hold));
+                    .insert(id, (bytes, SliceKeysStage::Granted(Arc::clone(&remote.gate))));
+                release_when_quiet(id, &remote.gate, work);
+                let slice_keys = Some(SliceKeys(remote));
                 work.unrouted.extend(pending.map(|mut pending| {
                     pending.slice_keys = slice_keys;
                     pending
@@ -216,16 +221,17 @@ impl KeyCache {
         Ok(())
     }
 
-    /// True if slices are using the hold. One that is unknown has been released already.
+    /// Stops using a hold's keys, and releases them once no attempt has them. True if some still do. An
+    /// unknown hold has been released already.
     pub(super) fn recall(&mut self, id: u64, work: &mut InitiatorWork) -> bool {
         let gate = match (
             self.slice_keys.get(&id),
             self.held.remove(&id).and_then(|grant| self.known.remove(&grant)),
         ) {
             (Some((_, SliceKeysStage::Granted(gate))), _) => Arc::clone(gate),
-            (_, Some(CachedKeys::Direct(hold))) => {
-                release_when_quiet(id, &hold.gate, work);
-                Arc::clone(&hold.gate)
+            (_, Some(CachedKeys::Direct(remote))) => {
+                release_when_quiet(id, &remote.gate, work);
+                Arc::clone(&remote.gate)
             }
             (_, Some(_)) => {
                 work.send(ToTarget::Release { hold: id });
@@ -244,7 +250,8 @@ impl KeyCache {
         work.send(ToTarget::Release { hold });
     }
 
-    /// Answers the waiting slices of transfers that have ended, since the peer may never do so.
+    /// Gives up the waiting slices of transfers that have ended, since the peer may never send their
+    /// keys.
     pub(super) fn tick(&mut self, now: Instant) {
         if std::mem::take(&mut self.has_released) {
             self.awaiting_keys.iter().for_each(|pending| pending.slice.job.note_progress(now));

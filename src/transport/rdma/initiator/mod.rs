@@ -1,5 +1,8 @@
-//! Moves our slices. It gives each to an endpoint once it has the peer's keys for it, and declines one
-//! that no rail or no registration can carry. Only the connection actor touches it.
+//! Moves our slices by RDMA. Each goes to an endpoint once the peer's keys for it are known. A slice that
+//! no rail or no registration can carry is declined, and so goes to the link's next data path.
+//!
+//! Only the connection actor touches this state. Pollers and blocking threads report through
+//! `InitiatorEvent`s and the atomics of `InitiatorShared`.
 
 mod endpoints;
 mod key_cache;
@@ -12,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use self::endpoints::Endpoints;
 use self::key_cache::KeyCache;
-use self::rails::LONGEST_REST;
+use self::rails::LONGEST_BACKOFF;
 use super::attempt::{Attempt, PendingSlice};
 use super::messages::{NicInfo, ToInitiator, ToTarget};
 use super::provider::{Endpoint, EndpointEvent, InitiatorShared, Reporter, UnconnectedEndpoint};
@@ -23,20 +26,20 @@ use crate::protocol::{ConnectionShared, Slice};
 use crate::runtime::TaskSet;
 use crate::sync::Gate;
 
-/// How often a busy link looks at its queue pairs. No slice has a timer or a watch of its own.
+/// How often a busy link checks its endpoints. No slice has a timer or a watch of its own.
 pub(super) const TICK: Duration = Duration::from_millis(20);
-/// While slices have no way at all, a rail rests no longer than this.
-const RAILLESS_REST: Duration = Duration::from_secs(1);
+/// The longest backoff of a failed rail while slices have no other way to go.
+const NO_RAIL_BACKOFF: Duration = Duration::from_secs(1);
 
 pub(super) enum InitiatorEvent {
     Created(u64, Result<Box<dyn UnconnectedEndpoint>>),
     Connected(u64, Result<Arc<dyn Endpoint>>, Arc<Reporter>),
     Endpoint(u64, EndpointEvent),
-    /// Our end is closed. It comes with the attempts that it had not finished.
+    /// Our end of the endpoint is closed. These are the attempts that it had not finished.
     Closed(u64, Vec<Attempt>),
     /// The device has refused to close an endpoint that had attempts.
     NotClosed,
-    /// Nothing uses that hold's keys any more.
+    /// No attempt uses the keys of this hold any more, so it can be released.
     Drained(u64),
 }
 
@@ -56,9 +59,9 @@ impl InitiatorWork {
 
 #[derive(Clone, Copy, PartialEq)]
 enum StartState {
-    /// An accepted connection opens queue pairs only once it has a slice.
+    /// No endpoint has been opened. An accepted connection opens them only once it has a slice.
     NotYet,
-    /// Slices wait for the first rail, until then.
+    /// The first rails are being tried. Slices wait for one until this deadline.
     Trying(Instant),
     Settled,
 }
@@ -67,15 +70,16 @@ pub(super) struct RdmaInitiator {
     endpoints: Endpoints,
     keys: KeyCache,
     pub(super) work: InitiatorWork,
-    /// Slices with no rail to take, and no lanes or not yet.
-    railless: Vec<PendingSlice>,
-    ticks_railless: u32,
+    /// Slices that wait because no rail is up, and there is no other data path or it is too early to use
+    /// it.
+    waiting: Vec<PendingSlice>,
+    ticks_no_rail: u32,
     start: StartState,
     has_fallback: bool,
-    /// Every parcel holds a lease on it.
+    /// Every `PendingSlice` holds a lease on this gate, so it is quiet only once all are gone.
     gate: Arc<Gate>,
     next_tick: Option<Instant>,
-    /// When the queue pairs that still carry a failed transfer are destroyed.
+    /// When to destroy the endpoints that still carry a slice of a failed transfer.
     next_cut: Option<Instant>,
     posted_since_tick: bool,
     common: Arc<InitiatorShared>,
@@ -96,8 +100,8 @@ impl RdmaInitiator {
             endpoints: Endpoints::new(Arc::clone(&rdma), Arc::clone(&common), nics),
             keys: KeyCache::default(),
             work: InitiatorWork { tasks, unrouted, messages, declined },
-            railless: Vec::new(),
-            ticks_railless: 0,
+            waiting: Vec::new(),
+            ticks_no_rail: 0,
             start: StartState::NotYet,
             has_fallback,
             gate: Gate::new(),
@@ -111,12 +115,12 @@ impl RdmaInitiator {
 
     pub(super) fn begin(&mut self, now: Instant) {
         let config = &self.rdma.config;
-        let patience = if self.has_fallback {
+        let timeout = if self.has_fallback {
             self.rdma.rail_timeout().min(config.timeout / 2)
         } else {
             config.connect_timeout
         };
-        self.start = StartState::Trying(now + patience);
+        self.start = StartState::Trying(now + timeout);
     }
 
     pub(super) fn is_trying(&self) -> bool {
@@ -131,7 +135,7 @@ impl RdmaInitiator {
         self.endpoints.count
     }
 
-    /// Since the last call.
+    /// Whether any work has completed since the last call.
     pub(super) fn has_moved(&self) -> bool {
         self.common.moved.swap(false, Ordering::Relaxed)
     }
@@ -142,7 +146,7 @@ impl RdmaInitiator {
         self.posted_since_tick = true;
     }
 
-    /// An error ends the link.
+    /// Handles a message from the peer's responder. An error ends the link.
     pub(super) fn receive(&mut self, message: ToInitiator, now: Instant) -> Result<()> {
         let (work, nics) = (&mut self.work, self.endpoints.theirs.len());
         match message {
@@ -196,7 +200,7 @@ impl RdmaInitiator {
         self.endpoints.reconcile(&mut self.work);
         self.settle(now)?;
         if self.endpoints.any_up() || self.falls_back() {
-            self.work.unrouted.extend(self.railless.drain(..));
+            self.work.unrouted.extend(self.waiting.drain(..));
         }
         while let Some(pending) = self.work.unrouted.pop_front() {
             self.route(pending);
@@ -262,35 +266,36 @@ impl RdmaInitiator {
             tracing::warn!(reason = %self.no_rail(), "using TCP");
         }
         self.start = StartState::Settled;
-        // The actor must see the new status.
+        // Wake the actor, which must see that the path is no longer starting.
         self.common.connection.wake();
         Ok(())
     }
 
     fn tick(&mut self, now: Instant) {
-        // An idle link tries nothing, so that it costs nothing.
+        // An idle link retries no rail, so that it uses no CPU.
         if self.start == StartState::Settled && self.is_busy() {
-            self.endpoints.wake_rails(
-                if self.railless.is_empty() { LONGEST_REST } else { RAILLESS_REST },
+            self.endpoints.retry_rails(
+                if self.waiting.is_empty() { LONGEST_BACKOFF } else { NO_RAIL_BACKOFF },
                 now,
             );
         }
         self.posted_since_tick = false;
         let moved = self.endpoints.tick(&mut self.work, now);
-        // A cancel tells the actor before it closes the gate, so the first cut may have come too soon.
+        // A cancel tells the actor before it closes the gate. So `cut_unwanted` may have run too early to
+        // see it, and must run again.
         if self.endpoints.carries_unwanted() {
             self.abandon_ended(now);
         }
         self.keys.tick(now);
-        self.railless
+        self.waiting
             .extract_if(.., |pending| pending.is_unwanted())
             .for_each(PendingSlice::give_up);
-        self.ticks_railless =
-            if self.railless.is_empty() || self.is_trying() { 0 } else { self.ticks_railless + 1 };
-        if TICK * self.ticks_railless > 2 * self.rdma.rail_timeout() {
+        self.ticks_no_rail =
+            if self.waiting.is_empty() || self.is_trying() { 0 } else { self.ticks_no_rail + 1 };
+        if TICK * self.ticks_no_rail > 2 * self.rdma.rail_timeout() {
             let error = self.no_rail();
-            self.railless.drain(..).for_each(|pending| pending.finish(Err(error.clone())));
-            self.ticks_railless = 0;
+            self.waiting.drain(..).for_each(|pending| pending.finish(Err(error.clone())));
+            self.ticks_no_rail = 0;
         }
         let [written, read] =
             self.common.unreported.each_ref().map(|bytes| bytes.swap(0, Ordering::Relaxed));
@@ -310,7 +315,7 @@ impl RdmaInitiator {
         } else if let Some(reason) = pending.refusal.take() {
             pending.finish(Err(reason));
         } else if !has_rail {
-            self.railless.push(pending);
+            self.waiting.push(pending);
         } else if let Some(attempt) =
             self.keys.attach_keys(pending, self.rdma.transport, &mut self.work)
         {
@@ -318,7 +323,7 @@ impl RdmaInitiator {
         }
     }
 
-    /// When the future ends, no queue pair touches our memory and no slice is answered any more.
+    /// When the future ends, no endpoint touches our memory, and no more slices will be finished.
     pub(super) fn stop(mut self) -> impl Future<Output = ()> + use<> {
         self.endpoints.stop(&mut self.work);
         self.gate.fence()

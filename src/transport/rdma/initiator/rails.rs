@@ -1,7 +1,8 @@
-//! Which pairs of NICs a link should use. It is given the time, and does no I/O.
+//! Chooses which pairs of NICs a link uses. It does no I/O, and reads no clock.
 //!
-//! A rail is one of our NICs and one of the peer's. Queue pairs are spread so that the NICs at both
-//! ends carry equal shares. A rail that fails rests, and its share goes to the others meanwhile.
+//! A rail is one of our NICs and one of the peer's. Endpoints are spread so that the NICs at both ends
+//! carry equal shares. A rail that fails backs off, for twice as long each time, and its share goes to
+//! the others meanwhile.
 
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
@@ -9,9 +10,9 @@ use std::time::{Duration, Instant};
 use crate::limits;
 use crate::transport::rdma::messages::NicInfo;
 
-const FIRST_REST: Duration = Duration::from_millis(250);
-/// Also how long a rail must work before its earlier failures are forgotten.
-pub(super) const LONGEST_REST: Duration = Duration::from_secs(30);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+/// The longest backoff. A rail that works for this long also has its earlier failures forgotten.
+pub(super) const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 
 pub(super) struct Rail {
     pub(super) local: usize,
@@ -24,7 +25,7 @@ pub(super) struct Rail {
 enum RailState {
     Untried,
     Works { since: Instant },
-    Rests { since: Instant },
+    BacksOff { since: Instant },
 }
 
 impl Rail {
@@ -32,37 +33,37 @@ impl Rail {
         matches!(self.state, RailState::Works { .. })
     }
 
-    fn rests(&self) -> bool {
-        matches!(self.state, RailState::Rests { .. })
+    fn backs_off(&self) -> bool {
+        matches!(self.state, RailState::BacksOff { .. })
     }
 
-    pub(super) fn proved(&mut self, now: Instant) {
+    pub(super) fn succeeded(&mut self, now: Instant) {
         if !self.works() {
             self.state = RailState::Works { since: now };
         }
     }
 
     pub(super) fn failed(&mut self, now: Instant) {
-        if matches!(self.state, RailState::Works { since } if now - since > LONGEST_REST) {
+        if matches!(self.state, RailState::Works { since } if now - since > LONGEST_BACKOFF) {
             self.failures = 0;
         }
         (self.failures, self.state) =
-            (self.failures.saturating_add(1), RailState::Rests { since: now });
+            (self.failures.saturating_add(1), RailState::BacksOff { since: now });
     }
 
-    /// Ends a rest that is over, or has lasted `longest`.
-    pub(super) fn wake(&mut self, longest: Duration, now: Instant) {
-        let rest = (FIRST_REST * (1 << self.failures.saturating_sub(1).min(16))).min(longest);
-        if matches!(self.state, RailState::Rests { since } if now - since >= rest) {
+    /// Lets a failed rail be tried again if its backoff is over, or has lasted `longest`.
+    pub(super) fn retry_if_due(&mut self, longest: Duration, now: Instant) {
+        let backoff = (FIRST_BACKOFF * (1 << self.failures.saturating_sub(1).min(16))).min(longest);
+        if matches!(self.state, RailState::BacksOff { since } if now - since >= backoff) {
             self.state = RailState::Untried;
         }
     }
 }
 
-/// The rails that could work, likeliest first. With `affinity`, a NIC whose name the peer has too
-/// pairs with that one alone.
+/// The rails that could work, likeliest first. With `affinity`, a NIC pairs only with the peer's NIC of
+/// the same name, if there is one.
 pub(super) fn candidates(ours: &[NicInfo], theirs: &[NicInfo], affinity: bool) -> Vec<Rail> {
-    let mut endpoints = Vec::new();
+    let mut ranked = Vec::new();
     for (local, near) in ours.iter().enumerate() {
         let reachable = || {
             theirs
@@ -72,29 +73,29 @@ pub(super) fn candidates(ours: &[NicInfo], theirs: &[NicInfo], affinity: bool) -
         };
         let bound = affinity && reachable().any(|(_, far)| far.name == near.name);
         for (remote, far) in reachable().filter(|(_, far)| !bound || far.name == near.name) {
-            // In a cluster of like machines, NICs of one name share a switch.
-            let doubt = (
+            // In a cluster of like machines, NICs of the same name share a switch, so they rank first.
+            let rank = (
                 far.name != near.name,
                 Reverse(near.gid.shared_prefix(far.gid)),
                 local.abs_diff(remote),
             );
-            endpoints.push((doubt, local, remote));
+            ranked.push((rank, local, remote));
         }
     }
-    endpoints.sort();
-    endpoints
+    ranked.sort();
+    ranked
         .into_iter()
         .map(|(_, local, remote)| Rail { local, remote, failures: 0, state: RailState::Untried })
         .collect()
 }
 
-/// How many of `count` queue pairs each rail should have.
+/// How many of `count` endpoints each rail should have.
 pub(super) fn spread(rails: &[Rail], count: usize, is_up: impl Fn(usize) -> bool) -> Vec<usize> {
     let mut shares = vec![0; rails.len()];
     let (mut local, mut remote) = ([0; limits::NICS], [0; limits::NICS]);
     for _ in 0..count {
         let usable =
-            rails.iter().enumerate().filter(|(_, rail)| !rail.rests() && is_up(rail.local));
+            rails.iter().enumerate().filter(|(_, rail)| !rail.backs_off() && is_up(rail.local));
         let Some((index, rail)) = usable.min_by_key(|(_, rail)| {
             (local[rail.local] + remote[rail.remote], if rail.works() { 0 } else { rail.failures })
         }) else {
@@ -141,15 +142,15 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_rail_rests_ever_longer_and_comes_back() {
+    fn a_failed_rail_backs_off_ever_longer_and_comes_back() {
         let (mut rails, mut now) =
             (candidates(&nics("a", 1), &nics("a", 2), false), Instant::now());
-        for rest in [1, 2, 4].map(|times| FIRST_REST * times) {
+        for backoff in [1, 2, 4].map(|times| FIRST_BACKOFF * times) {
             rails[0].failed(now);
-            rails[0].wake(LONGEST_REST, now + rest / 2);
+            rails[0].retry_if_due(LONGEST_BACKOFF, now + backoff / 2);
             assert_eq!(used(&rails, 4), [(0, 1, 4)]);
-            now += rest;
-            rails[0].wake(LONGEST_REST, now);
+            now += backoff;
+            rails[0].retry_if_due(LONGEST_BACKOFF, now);
             assert_eq!(used(&rails, 4), [(0, 0, 2), (0, 1, 2)]);
         }
     }
@@ -167,7 +168,7 @@ mod tests {
             {
                 for (rail, _) in rails.iter_mut().zip(shares).filter(|(_, share)| *share > 0) {
                     if wiring[rail.local] == rail.remote {
-                        rail.proved(now)
+                        rail.succeeded(now)
                     } else {
                         rail.failed(now)
                     }
@@ -181,18 +182,14 @@ mod tests {
 
     #[test]
     fn affinity_and_link_layers_rule_pairs_out() {
-        let endpoints =
+        let count =
             |theirs: &[NicInfo], affinity| candidates(&nics("a", 2), theirs, affinity).len();
         assert_eq!(
-            (
-                endpoints(&nics("a", 2), false),
-                endpoints(&nics("a", 2), true),
-                endpoints(&nics("b", 2), true)
-            ),
+            (count(&nics("a", 2), false), count(&nics("a", 2), true), count(&nics("b", 2), true)),
             (4, 2, 4)
         );
         let mut infiniband = nics("a", 1);
         infiniband[0].gid.kind = GidKind::InfiniBand;
-        assert_eq!(endpoints(&infiniband, false), 0);
+        assert_eq!(count(&infiniband, false), 0);
     }
 }

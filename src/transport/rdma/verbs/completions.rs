@@ -3,6 +3,9 @@
 //! A queue pair reserves room for its whole send queue when it is made, since after an error every
 //! request completes, signalled or not. So no queue can overrun, and a stalled peer holds no credit
 //! that another needs. When the queues are full, another is opened.
+//!
+//! A `CqGroup` is the queues of one `CqPoller`. Blocking threads add queues and reservations to it, and
+//! any thread may drop a reservation. Only the poller takes completions, and only it frees reserved room.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -18,7 +21,7 @@ use crate::config::Config;
 
 /// A queue pair, as its poller sees it.
 pub(super) trait CompletionHandler: Send + Sync {
-    /// The chain with these low bits of its serial number has completed.
+    /// Reports that a chain has completed. `chain` is the low 32 bits of its serial number.
     fn complete(&self, chain: u32);
 
     fn fail(&self, reason: &dyn Fn() -> String);
@@ -28,22 +31,22 @@ pub(super) struct CqPool {
     context: Arc<DeviceContext>,
     groups: Vec<Arc<CqGroup>>,
     all: Mutex<Vec<Arc<SharedCq>>>,
-    /// How many to open before any is shared.
+    /// How many queues to open before two queue pairs share one.
     spread: usize,
-    /// That many of `all` take no more queue pairs.
+    /// The first this many of `all` take no more queue pairs.
     retired: AtomicUsize,
     opened: AtomicUsize,
     depth: usize,
 }
 
-/// Where one poller finds its work.
+/// The completion queues that one poller serves, and the channel that wakes it.
 pub(crate) struct CqGroup {
     channel: Arc<CompletionChannel>,
-    /// Its queues. Each rings the channel with its place here.
+    /// A queue's events on the channel are tagged with its index here.
     queues: Mutex<Vec<Arc<SharedCq>>>,
-    /// A queue is new, or a seat was vacated.
+    /// Set when a queue is added or a reservation is dropped.
     changed: AtomicBool,
-    call: Notify,
+    wake: Notify,
 }
 
 struct SharedCq {
@@ -54,10 +57,10 @@ struct SharedCq {
 }
 
 struct Reservations {
-    /// Each one's pipe and its room.
+    /// For each reservation: its queue pair's handler, and the number of entries reserved.
     taken: Slab<(Option<Weak<dyn CompletionHandler>>, usize)>,
     free: usize,
-    /// Still taken, because the queue may hold their completions.
+    /// Dropped reservations. They stay in `taken` while the queue may still hold their completions.
     released: Vec<usize>,
 }
 
@@ -71,12 +74,12 @@ pub(super) struct CqReservation {
 impl CqPool {
     pub(super) fn new(context: &Arc<DeviceContext>, config: &Config) -> io::Result<Self> {
         let group = |_| {
-            let (queues, changed, call) = Default::default();
+            let (queues, changed, wake) = Default::default();
             Ok(Arc::new(CqGroup {
                 channel: CompletionChannel::new(context)?,
                 queues,
                 changed,
-                call,
+                wake,
             }))
         };
         Ok(Self {
@@ -98,12 +101,13 @@ impl CqPool {
         self.depth
     }
 
-    /// One of the queues has failed. Its queue pairs fail with it, and their successors need another.
+    /// Stops using the present queues for new queue pairs, because one of the queues has failed. Its
+    /// queue pairs fail with it, and their replacements need a queue that works.
     pub(super) fn retire(&self) {
         self.retired.store(self.opened.load(Ordering::Relaxed), Ordering::Relaxed);
     }
 
-    /// `room` must be at most `depth`. It may open a queue, so it is slow.
+    /// Reserves `room` entries, which must be at most `depth`. It may open a queue, so it is slow.
     pub(super) fn reserve(&self, room: usize) -> io::Result<CqReservation> {
         let mut all = self.all.lock();
         let usable = &all[self.retired.load(Ordering::Relaxed)..];
@@ -148,12 +152,12 @@ impl CqReservation {
         &self.shared.queue
     }
 
-    /// What the requests of a chain carry, for the poller to find it by.
+    /// The id for a chain's requests. From it, the poller finds both the queue pair and the chain.
     pub(super) fn request_id(&self, chain: u64) -> u64 {
         (self.number as u64) << 32 | chain & u64::from(u32::MAX)
     }
 
-    pub(super) fn occupy(&self, handler: Weak<dyn CompletionHandler>) {
+    pub(super) fn set_handler(&self, handler: Weak<dyn CompletionHandler>) {
         self.shared.reservations.lock().taken[self.number].0 = Some(handler);
     }
 }
@@ -168,18 +172,19 @@ impl Drop for CqReservation {
 impl CqGroup {
     fn announce_change(&self) {
         self.changed.store(true, Ordering::Release);
-        self.call.notify_one();
+        self.wake.notify_one();
     }
 }
 
-/// One poller's view of its station. Nothing here waits.
+/// One poller's view of its `CqGroup`. Only `sleep` waits.
 pub(crate) struct CqPoller {
     group: Arc<CqGroup>,
-    /// Each with whether it is armed.
+    /// Each queue, and whether it is armed.
     queues: Vec<(Arc<SharedCq>, bool)>,
     batch: Box<[Completion]>,
-    /// Readable when an armed queue has a completion. It is made on the poller's own thread.
-    doorbell: Option<WatchedFd>,
+    /// The completion channel, which is readable when an armed queue has a completion. It is watched from
+    /// the first `sleep` on, since that must happen on the poller's own thread.
+    events: Option<WatchedFd>,
 }
 
 impl CqPoller {
@@ -188,7 +193,7 @@ impl CqPoller {
             group,
             queues: Vec::new(),
             batch: vec![Completion::default(); batch].into(),
-            doorbell: None,
+            events: None,
         }
     }
 
@@ -203,7 +208,7 @@ impl CqPoller {
             );
             drop(queues);
             (0..self.queues.len()).for_each(|index| self.reclaim(index));
-            // A new queue has yet to be armed.
+            // Report work, so that the poller does not sleep before it has armed a new queue.
             return true;
         }
         (0..self.queues.len()).map(|index| self.poll_queue(index)).sum::<usize>() > 0
@@ -211,7 +216,7 @@ impl CqPoller {
 
     fn poll_queue(&mut self, index: usize) -> usize {
         let shared = &self.queues[index].0;
-        // The pipes of a queue that cannot be polled stall, and are replaced.
+        // If a queue cannot be polled, its queue pairs stall, time out and are replaced.
         let completions = shared.queue.poll(&mut self.batch).unwrap_or_default();
         for completion in completions {
             let (reservation, chain) = ((completion.id() >> 32) as usize, completion.id() as u32);
@@ -230,7 +235,7 @@ impl CqPoller {
         completions.len()
     }
 
-    /// Frees the seats of destroyed queue pairs, once whatever they left in the queue is out.
+    /// Frees the reservations of destroyed queue pairs, after draining any completions that they left.
     fn reclaim(&mut self, index: usize) {
         let shared = Arc::clone(&self.queues[index].0);
         let released = std::mem::take(&mut shared.reservations.lock().released);
@@ -256,15 +261,15 @@ impl CqPoller {
 
     /// Ends when an armed queue has a completion, or the group has changed.
     pub(super) async fn sleep(&mut self) -> io::Result<()> {
-        let doorbell =
-            self.doorbell.take().map_or_else(|| super::ffi::watch(self.group.channel.fd()), Ok)?;
+        let events =
+            self.events.take().map_or_else(|| super::ffi::watch(self.group.channel.fd()), Ok)?;
         let event = self
-            .doorbell
-            .insert(doorbell)
+            .events
+            .insert(events)
             .async_io(Interest::READABLE, |_| self.group.channel.next_event());
         tokio::select! {
             tag = event => self.queues.get_mut(tag?).into_iter().for_each(|(_, armed)| *armed = false),
-            () = self.group.call.notified() => {}
+            () = self.group.wake.notified() => {}
         }
         Ok(())
     }

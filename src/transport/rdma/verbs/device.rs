@@ -15,14 +15,16 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::transport::backend::Poller;
 
-/// Above the number of threads that may be destroying queue pairs at once.
+/// Each destroyed queue pair may leave one entry, so this exceeds the number of threads that may be
+/// destroying queue pairs at once.
 const TARGET_QUEUE_DEPTH: usize = 511;
 
 pub(crate) struct VerbsDevice {
     pub(super) context: Arc<DeviceContext>,
     pub(super) numa_node: Option<u32>,
     pub(super) queues: CqPool,
-    /// For the queue pairs that we host. They post nothing, so no poller looks at it.
+    /// The completion queue of the queue pairs that serve a peer. They post nothing, so no poller serves
+    /// it.
     pub(super) target_queue: Arc<CompletionQueue>,
     /// Each port in use, and whether it is up.
     pub(super) ports: Vec<(u8, AtomicBool)>,
@@ -48,7 +50,7 @@ impl VerbsDevice {
         &self.context.name
     }
 
-    /// One for each group of completion queues. Each takes `batch` completions at a time.
+    /// Makes a poller for each group of completion queues. Each takes `batch` completions at a time.
     pub(super) fn pollers(self: &Arc<Self>, batch: usize) -> impl Iterator<Item = Box<dyn Poller>> {
         self.queues.groups().iter().enumerate().map(move |(index, group)| {
             let queues = CqPoller::new(Arc::clone(group), batch);
@@ -56,7 +58,7 @@ impl VerbsDevice {
         })
     }
 
-    /// Takes one of the device's events, without waiting. Links see the outcome at their next look.
+    /// Takes one of the device's events, without waiting. Links notice the new state at their next tick.
     fn take_event(&self) -> io::Result<()> {
         match self.context.next_event()? {
             AsyncEvent::DeviceFailed => return Err(io::Error::other("it reported a fatal error")),

@@ -1,4 +1,4 @@
-//! Chooses which of a port's addresses to use.
+//! Chooses which of a port's addresses (GIDs) to use. It does no I/O.
 
 use crate::transport::rdma::messages::{Gid, GidKind};
 
@@ -9,7 +9,7 @@ pub(crate) struct GidEntry {
 }
 
 impl GidEntry {
-    /// An unused entry has no interface part, whatever its prefix.
+    /// `None` for an unused entry, which is all zeros or the bare link-local prefix.
     pub(super) fn new(index: u8, bytes: [u8; 16], kind: GidKind) -> Option<Self> {
         let value = u128::from_be_bytes(bytes);
         let unused = value == 0 || value == 0xfe80 << 112;
@@ -24,7 +24,8 @@ pub(crate) fn choose(table: &[GidEntry], peer: Option<Gid>) -> Option<GidEntry> 
         let (same_kind, same_family, prefix) = peer.map_or((true, true, 0), |peer| {
             (gid.kind == peer.kind, ipv4 == peer.address().is_ipv4(), gid.shared_prefix(peer))
         });
-        // On InfiniBand the first entry is the port's own, and link-local is the usual case.
+        // This ranking is only for RoCE. On InfiniBand the first entry wins: it is the port's own
+        // address, and is usually link-local.
         let ethernet = (
             same_kind,
             same_family,

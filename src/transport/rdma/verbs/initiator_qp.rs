@@ -21,10 +21,12 @@ use crate::transport::rdma::path::WINDOW_BYTES;
 use crate::transport::rdma::provider::{Endpoint, EndpointEvent, Reporter, UnconnectedEndpoint};
 use crate::wire::codec;
 
-/// A completion comes at least this often, which is how a slow rail is told from a dead one.
+/// The most bytes in one chain. So a slow rail still completes something regularly, which tells it from a
+/// dead one.
 const CHAIN_BYTES: u64 = 2 << 20;
 
-/// The bytes that a chain must end by reading: the last that it wrote to each of the peer's devices.
+/// The bytes that a chain must read at its end: the last byte that it wrote to the peer's host memory,
+/// and to each of the peer's GPUs.
 ///
 /// The peer's NIC acknowledges a WRITE before the bytes reach memory. A READ cannot pass them, but PCIe
 /// orders it only behind the writes that take its own path.
@@ -55,7 +57,7 @@ impl FlushReads {
 struct ChainRules {
     local_nic: usize,
     remote_nic: usize,
-    /// Of one chain, with its flushes.
+    /// The most requests in one chain, counting its flush READs.
     requests: usize,
 
     /// A block is cut into pieces of this length, until at most `uncut_bytes` are left.
@@ -83,7 +85,7 @@ struct InitiatorQp {
     pipeline: Pipeline<QpSender>,
     destroy_status: DestroyStatus,
     reporter: Arc<Reporter>,
-    /// It owns the pages that probes and flushes use.
+    /// Keeps alive the pages that probes and flushes use.
     _verbs: Arc<Verbs>,
 }
 
@@ -93,13 +95,13 @@ struct QpSender {
     chain: Chain,
     rules: ChainRules,
     flushes: FlushReads,
-    blank: Span,
-    /// Like `blank`, it is in a page of the pipe's fabric.
+    probe_source: Span,
+    /// Where probes and flushes read to. Like `probe_source`, it is in a page that `Verbs` owns.
     sink: Span,
 }
 
 impl UnconnectedQp {
-    /// Slow.
+    /// Makes a queue pair on `nic`. It is slow.
     pub(super) fn new(verbs: Arc<Verbs>, nic: usize, peer: Gid) -> Result<Self> {
         let (device, config) = (&verbs.ports[nic].0, &verbs.config);
         let limits = device.context.limits;
@@ -116,7 +118,7 @@ impl UnconnectedQp {
             .queues
             .reserve(depths.requests)
             .map_err(|error| failed("cannot make a completion queue", &error))?;
-        // No query tells how much a device can inline.
+        // No query tells how much a device can inline, so halve the size until the device accepts it.
         let pair = loop {
             match QueuePair::new(reservation.queue(), depths) {
                 Err(error)
@@ -147,7 +149,8 @@ impl UnconnectedEndpoint for UnconnectedQp {
         self.verbs.connect(&self.pair, &self.end, &peer, false)?;
         let Self { pair, reservation, depths, nic, end, verbs } = *self;
         let config = &verbs.config;
-        // Two chains fit, so that the device works on one while the other completes.
+        // A chain takes at most half the send queue, so that the device can work on one while another
+        // completes.
         let per_post = config.rdma_requests_per_post.min(depths.requests / 2).max(2);
         let most =
             end.endpoint.message_bytes.min(peer.message_bytes).clamp(1, limits::SLICE_BYTES as u64);
@@ -164,13 +167,13 @@ impl UnconnectedEndpoint for UnconnectedQp {
         let threshold =
             Cost { requests: depths.requests - per_post, bytes: WINDOW_BYTES - CHAIN_BYTES };
         let chain = Chain::new(Depths { requests: per_post, ..depths });
-        let [blank, sink] =
+        let [probe_source, sink] =
             [&verbs.probe, &verbs.sink].map(|page| first_span(&page.keys.local, nic));
         Ok(Arc::new_cyclic(|this: &Weak<InitiatorQp>| {
-            reservation.occupy(this.clone());
+            reservation.set_handler(this.clone());
             let (destroy_status, flushes) = (pair.destroy_status(), FlushReads::default());
             let pipeline = Pipeline::new(
-                QpSender { pair, reservation, chain, rules, flushes, blank, sink },
+                QpSender { pair, reservation, chain, rules, flushes, probe_source, sink },
                 threshold,
             );
             pipeline.submit(SendWork::Probe(peer.probe), true);
@@ -226,9 +229,9 @@ impl SendQueue for QpSender {
     fn add(&mut self, work: &mut SendWork, bytes: &mut u64) -> bool {
         match work {
             SendWork::Slice(attempt) => self.add_attempt(attempt, bytes),
-            // A probe has the queue pair to itself.
+            // The probe is a queue pair's first and only work, so the chain has room for it.
             SendWork::Probe(page) => {
-                self.chain.push(true, self.blank, *page, PROBE_BYTES);
+                self.chain.push(true, self.probe_source, *page, PROBE_BYTES);
                 self.chain.push(false, self.sink, *page, PROBE_BYTES);
                 *bytes += u64::from(PROBE_BYTES);
                 true
@@ -239,8 +242,8 @@ impl SendQueue for QpSender {
     fn post(&mut self, serial: u64) -> io::Result<usize> {
         self.flushes.drain().for_each(|written| self.chain.push(false, self.sink, written, 1));
         let requests = self.chain.len();
-        // SAFETY: each local span is in one of the fabric's pages, or in a region that a flight in
-        // the pipeline keeps alive and has leased.
+        // SAFETY: each local span is in one of the pages that `Verbs` owns, or in a region that an
+        // attempt in the pipeline keeps alive and has leased.
         unsafe { self.pair.post(&mut self.chain, self.reservation.request_id(serial)) }
             .map(|()| requests)
     }
@@ -294,7 +297,7 @@ impl CompletionHandler for InitiatorQp {
         self.report(posted.map(drop), done);
     }
 
-    /// Posts no more. The actor hears the first reason.
+    /// Stops posting. Only the first reason is reported to the actor.
     fn fail(&self, reason: &dyn Fn() -> String) {
         if self.pipeline.fail() {
             (self.reporter.tell)(EndpointEvent::Failed(reason()));

@@ -4,7 +4,7 @@
 //! | The path needs | Verbs gives it by |
 //! |---|---|
 //! | to know that written bytes are in place | a one-byte READ at the end of each chain |
-//! | to know what has completed | the order of a send queue, in which only a chain's last request is signalled |
+//! | to know what has completed | send queue order: only a chain's last request is signalled |
 //! | a fence | destroying the queue pair |
 //!
 //! Any thread may use `Verbs`, which does not change once it is open.
@@ -38,18 +38,18 @@ use crate::memory::{Allocator, Grants, Memory, Pins};
 use crate::transport::backend::{Backend, Poller};
 use crate::wire::codec;
 
-/// A probe fills a packet of the largest MTU, since a path may lose only those.
+/// A probe fills a packet of the largest MTU, since a misconfigured network may drop only large packets.
 pub(super) const PROBE_BYTES: u32 = 4096;
 
 struct Verbs {
     config: Config,
     devices: Vec<Arc<VerbsDevice>>,
     nics: Vec<NicInfo>,
-    /// For each NIC: its device, and its place in that device's `ports`.
+    /// For each NIC: its device, and its index in that device's `ports`.
     ports: Vec<(Arc<VerbsDevice>, usize)>,
-    /// What peers write and read to try a rail.
+    /// The page that peers write and read to test a rail.
     probe: OwnPage,
-    /// Where our own probes and flushes land. No peer gets its key.
+    /// The page into which our own probes and flushes read. No peer gets its key.
     sink: OwnPage,
 }
 
@@ -58,13 +58,13 @@ struct OwnPage {
     _memory: Memory,
 }
 
-/// The other end of one of the peer's queue pairs.
+/// Our end of a queue pair that the peer has opened for its transfers.
 struct TargetQp {
     pair: QueuePair,
     _drain: DrainOnDrop,
 }
 
-/// One end of a queue pair.
+/// What one end of a queue pair tells the other, so that it can connect.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct QpAddress {
     pub(super) gid: Gid,
@@ -99,7 +99,8 @@ pub(crate) fn open(
 ) -> Result<Arc<dyn Backend>> {
     let is_asked_for = config.rdma_devices.iter().any(|item| !item.starts_with('^'));
     let verbs = Verbs::new(config, &grants.allocator).map_err(|error| match error.kind() {
-        // Having no RDMA is ordinary, but not for one who has named a device.
+        // A host without RDMA is ordinary, and the engine goes on without it. That is a real error only
+        // if the settings name a device.
         ErrorKind::Unsupported if is_asked_for => Error::new(ErrorKind::Io, error.message()),
         _ => error,
     })?;
@@ -139,7 +140,8 @@ impl Verbs {
         Ok(Self { config: config.clone(), devices, nics, ports: nic_ports, probe, sink })
     }
 
-    /// Looks at the port afresh, since addresses and MTUs change while an engine runs.
+    /// Describes our end of `pair`. It queries the port each time, since addresses and MTUs change while
+    /// an engine runs.
     pub(super) fn end(
         &self,
         nic: usize,
@@ -152,7 +154,7 @@ impl Verbs {
             return Err(Error::new(ErrorKind::Io, "the device has failed"));
         }
         let port = device.ports[*place].0;
-        let (state, gids) = survey::look_at(&device.context, port)?;
+        let (state, gids) = survey::query_port(&device.context, port)?;
         let entry = survey::address_for(&state, &gids, &self.config, Some(peer))?;
         let endpoint = QpAddress {
             gid: entry.gid,
@@ -161,7 +163,7 @@ impl Verbs {
             mtu: state.mtu.min(self.config.rdma_mtu as u32),
             message_bytes: state.message_bytes,
             number: pair.number(),
-            // Keeps the packets of an earlier queue pair with this number out.
+            // A random start keeps out the late packets of an earlier queue pair with the same number.
             first_packet: id::random()? as u32 & 0xff_ffff,
             reads,
             probe: first_span(&self.probe.keys.remote, nic),
@@ -251,7 +253,8 @@ impl TargetEndpoint for TargetQp {
     }
 }
 
-/// Some devices leave an entry in the completion queue for a queue pair that ends.
+/// Empties a completion queue when it is dropped. Some devices leave an entry there for each queue pair
+/// that is destroyed.
 struct DrainOnDrop(Arc<CompletionQueue>);
 
 impl Drop for DrainOnDrop {

@@ -1,11 +1,11 @@
-//! Which NICs are nearest to a GPU. Their traffic is fastest when it turns at a PCIe switch, and
-//! slowest when it crosses between processors.
+//! Finds which NICs are nearest to a GPU, from sysfs. Traffic between the two is fastest when they share
+//! a PCIe switch, and slowest when it crosses between processors.
 
 use std::path::{Path, PathBuf};
 
 use crate::device::Gpu;
 
-/// For each NIC's sysfs folder, whether another is nearer.
+/// For each NIC, given by its sysfs folder: whether another NIC is nearer to `gpu`.
 pub(super) fn far_from<'a>(gpu: &Gpu, nics: impl Iterator<Item = &'a Path>) -> Vec<bool> {
     let gpu = Path::new("/sys/bus/pci/devices").join(&gpu.pci_address);
     far_from_folder(&gpu, nics.map(|nic| nic.join("device")))

@@ -19,7 +19,7 @@ impl Pins for Vec<MemoryRegion> {
     }
 }
 
-/// As `Provider::register`.
+/// Implements `Provider::register`. A region that is too long for one registration gets several.
 pub(super) fn register(
     devices: &[Arc<VerbsDevice>],
     config: &Config,
@@ -28,7 +28,7 @@ pub(super) fn register(
     let len = memory.len();
     let piece =
         devices.iter().map(|device| device.context.limits.region_bytes).fold(u64::MAX, u64::min);
-    // A power of two keeps aligned blocks in one piece.
+    // With pieces whose length is a power of two, an aligned block does not straddle two.
     let piece = 1u64 << piece.max(1).ilog2();
     if len.div_ceil(piece) > limits::REGION_PIECES {
         let message = format!(
@@ -61,7 +61,8 @@ pub(super) fn register(
                 let by = |dma_buf| unsafe {
                     device.context.register(start, part as usize, dma_buf, access)
                 };
-                // By address, a GPU's memory needs its driver's peer-memory module.
+                // Try the dma-buf first. Registering GPU memory by address needs the driver's peer-memory
+                // module.
                 match dma_buf.as_ref().map(|(file, first)| by(Some((file.as_fd(), first + offset))))
                 {
                     Some(Ok(pin)) => Ok(pin),

@@ -1,4 +1,4 @@
-//! Finds the ports of this machine, and says for each whether the settings let an engine use it.
+//! Finds the host's RDMA ports, and says for each whether an engine can use it, or why not.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::transport::rdma::messages::Gid;
 
 pub(crate) struct SurveyedPort {
     pub(crate) device: String,
-    /// 0 for a device that was not opened.
+    /// The port's number, or 0 for a device that was not opened.
     pub(crate) number: u8,
     pub(crate) numa_node: Option<u32>,
     pub(crate) pci_address: Option<String>,
@@ -79,7 +79,7 @@ pub(super) fn usable(ports: Vec<SurveyedPort>) -> Result<Vec<UsablePort>> {
     }
 }
 
-/// Without `port`, whether any of the device's ports may be allowed.
+/// Whether the rules allow a port. Without `port`, whether they may allow any of the device's ports.
 fn allows(rules: &[DeviceRule], device: &str, port: Option<u8>) -> bool {
     let named = || rules.iter().filter(|rule| rule.name.eq_ignore_ascii_case(device));
     let covers = |rule: &DeviceRule| rule.port.is_none() || rule.port == port;
@@ -114,7 +114,7 @@ fn ports_of(device: &ListedDevice, rules: &[DeviceRule], config: &Config) -> Vec
         Ok(context) => context,
         Err(reason) => return vec![port(0, None, Vec::new(), Err(reason))],
     };
-    let examine = |number| match look_at(&context, number) {
+    let examine = |number| match query_port(&context, number) {
         Err(reason) => port(number, None, Vec::new(), Err(reason)),
         Ok((state, gids)) => {
             let gid = if !allows(rules, &device.name, Some(number)) {
@@ -145,7 +145,7 @@ fn pci_address(link: &Path) -> Option<String> {
     name.contains(':').then_some(name)
 }
 
-pub(super) fn look_at(context: &DeviceContext, port: u8) -> Result<(PortState, Vec<GidEntry>)> {
+pub(super) fn query_port(context: &DeviceContext, port: u8) -> Result<(PortState, Vec<GidEntry>)> {
     let state = context.port(port).map_err(|error| failed("cannot query the port", &error))?;
     let gids =
         context.gids(port, &state).map_err(|error| failed("cannot read the GID table", &error))?;

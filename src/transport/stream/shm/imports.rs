@@ -1,4 +1,7 @@
-//! What an engine has mapped of its peers' memory. Each is opened once, for as long as a lane has it.
+//! The peers' exports that an engine has mapped.
+//!
+//! All of the engine's lanes share this table, from any thread. Each export is opened once, and stays
+//! open for as long as a lane uses it.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -17,11 +20,11 @@ use crate::device::{Devices, OpenDevice};
 use crate::error::{Error, Result};
 use crate::memory::{Allocator, Memory};
 
-/// The lender's process, the origin, and the GPU of ours on which it is opened.
+/// The exporting process, its export, and the GPU of ours on which that is opened.
 type ImportKey = (i32, Export, Option<u32>);
 
 pub(super) struct Imports {
-    /// Each has a lock of its own, so that a slow one delays no other.
+    /// Each import has a lock of its own, so that one that is slow to open delays no other.
     opened: Mutex<HashMap<ImportKey, Arc<Mutex<Weak<Memory>>>>>,
     pub(super) allocator: Arc<Allocator>,
     devices: Arc<Devices>,
@@ -37,16 +40,17 @@ impl Imports {
     }
 }
 
-/// What is needed to open one origin, on another thread.
+/// What is needed to open one export, on another thread.
 pub(super) struct ImportRequest {
     pid: i32,
-    /// `None` for the addresses of this process.
+    /// `None` for plain addresses, from a peer in this very process.
     export: Option<Export>,
     destination: Option<Arc<OpenDevice>>,
 }
 
 impl ImportRequest {
-    /// `None` if the peer may not lend in this way, or it cannot serve this destination.
+    /// `None` if we may not pull from the peer in this way, or if the export cannot serve this
+    /// destination.
     pub(super) fn new(
         ring: &Ring,
         export: Option<&Export>,
@@ -55,7 +59,8 @@ impl ImportRequest {
         let (method, destination) = match export {
             None | Some(Export::Gpu { .. }) => (method::DIRECT, None),
             Some(Export::File { .. }) => (method::MAP, None),
-            // For host memory it would take a context, and so memory, on a GPU that we do not use.
+            // An IPC handle is opened only for a destination on a GPU. Opening it for host memory would
+            // create a context, and so take memory, on a GPU that we do not use.
             Some(Export::Ipc { .. }) => (method::IPC, Some(Arc::clone(destination?))),
         };
         ring.can_pull(method).then(|| Self {
@@ -69,17 +74,15 @@ impl ImportRequest {
         self.destination.as_ref().map(|device| device.gpu.index)
     }
 
-    /// It may block.
+    /// Maps the export, or gives the mapping that another lane has made. It may block.
     pub(super) fn open(self, imports: &Imports) -> Result<Arc<Memory>> {
         let allocator = &imports.allocator;
-        // SAFETY: `new` has seen that the lender is this very process. It names only bytes that it has
-        // leased, and never seizes a loan that is in use.
+        // SAFETY: `new` has checked that the peer is in this very process. It offers only bytes that it
+        // has leased, and never invalidates an offer that is in use.
         let anywhere = |device| Ok(Arc::new(unsafe { Memory::anywhere(allocator, device) }));
         let key = match &self.export {
             None => return anywhere(None),
-            Some(Export::Gpu { index }) => {
-                return anywhere(Some(imports.devices.open(*index)?));
-            }
+            Some(Export::Gpu { index }) => return anywhere(Some(imports.devices.open(*index)?)),
             Some(export) => (self.pid, export.clone(), self.gpu()),
         };
         let place = {
@@ -109,9 +112,11 @@ impl ImportRequest {
     }
 }
 
-/// The file is taken, never sent, so the kernel gives it only to a process that may read the lender anyway.
+/// Opens the peer's file through /proc. The descriptor is never sent to us, so the kernel gives the file
+/// only to a process that may read the peer's memory anyway.
 fn open_file(pid: i32, descriptor: i32, identity: (u64, u64)) -> io::Result<File> {
-    // Our /proc may number processes differently, so nothing is opened before it is recognised.
+    // Our /proc may be of another pid namespace. So check the file's identity through `O_PATH` before
+    // really opening it.
     let path = format!("/proc/{pid}/fd/{descriptor}");
     let found = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
     let facts = found.metadata()?;

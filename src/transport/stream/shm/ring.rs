@@ -1,4 +1,4 @@
-//! A lane's shared memory: a byte ring in each direction, and the state of each end's loans.
+//! A lane's shared memory: a byte ring in each direction, and the state of each end's pull offers.
 //!
 //! The peer can write any of it at any time. So positions are checked on every use, and bytes are
 //! copied out before anything looks at them.
@@ -17,18 +17,19 @@ use crate::sync::{OfferSlot, RingPosition};
 pub(super) const CAPACITY: usize = 1 << 20;
 const FILE_BYTES: usize = 2 * (size_of::<SideHeader>() + CAPACITY);
 
-/// What one end says. The dialler's comes first, then the listener's, and then their rings.
+/// The header that one end writes. The file holds the dialler's header, then the listener's, and then
+/// their two rings.
 #[repr(C, align(4096))]
 struct SideHeader {
-    /// How much it has put in its own ring.
+    /// How many bytes this end has put in its own ring.
     written: RingPosition,
-    /// How much it has taken from the other's.
+    /// How many bytes this end has taken from the other's ring.
     taken: RingPosition,
-    /// Where it has mapped this file.
+    /// The address at which this end has mapped the file.
     address: AtomicU64,
-    /// How it can pull.
+    /// The `method` bits by which this end can pull.
     methods: AtomicU64,
-    /// Not 0 once its lane has stopped.
+    /// Not 0 once this end's lane has stopped.
     closed: AtomicU64,
     cookie: [AtomicU64; 2],
     _unused: [AtomicU64; 27],
@@ -41,13 +42,13 @@ pub(crate) struct Ring {
     _pages: Pages,
     base: *mut u8,
     ours: usize,
-    /// Our own positions, of which the shared ones are only copies.
+    /// Our own positions. The shared ones are only copies, since the peer could change those.
     written: AtomicU64,
     taken: AtomicU64,
     cookie: u128,
-    /// The peer's process, as this one numbers it, or 0.
+    /// The peer's pid in our namespace, or 0 if it has none there.
     pid: i32,
-    /// The ways that we allow this peer, and ourselves.
+    /// The `method` bits that we allow with this peer, in both directions.
     allowed: u64,
     same_process: bool,
 }
@@ -57,7 +58,7 @@ unsafe impl Send for Ring {}
 // SAFETY: it treats those pages as changed by others at any time.
 unsafe impl Sync for Ring {}
 
-/// One call's worth of a ring. It may wrap round, and so has two pieces.
+/// The part of a ring that one call reads or writes. It may wrap round, and so has two pieces.
 pub(super) struct RingWindow<'a> {
     pieces: [(*mut u8, usize); 2],
     used: usize,
@@ -65,13 +66,13 @@ pub(super) struct RingWindow<'a> {
 }
 
 impl Ring {
-    /// The dialler's end, and the file for the listener.
+    /// Makes the dialler's end, and gives the file to send to the listener.
     pub(super) fn create() -> io::Result<(Self, File)> {
         let file = sealed_file("towline-ring", FILE_BYTES as u64)?;
         Ok((Self::map(&file, 0)?, file))
     }
 
-    /// The listener's end.
+    /// Makes the listener's end from the dialler's file.
     pub(crate) fn accept(file: &File) -> io::Result<Self> {
         Self::map(file, 1)
     }
@@ -89,10 +90,11 @@ impl Ring {
         Ok(ring)
     }
 
-    /// Finds out by trial how we can pull from the peer, and tells it. The kernel has said who it is.
+    /// Tests how we can pull from the peer, and records that in our header for the peer to read. `pid`
+    /// and `is_our_user` come from the kernel, not from the peer.
     pub(super) fn meet(&mut self, pid: i32, is_our_user: bool, pulls: bool) {
         (self.pid, self.same_process) = (pid, pid == std::process::id() as i32);
-        // With another user's addresses, our rights could be turned against a third process.
+        // Never pull from another user's process. It could use our rights to read a third process.
         self.allowed = match (pulls && is_our_user, self.same_process) {
             (false, _) => 0,
             (true, true) => method::DIRECT,
@@ -129,7 +131,7 @@ impl Ring {
         self.pid
     }
 
-    /// The ways that are left to us.
+    /// Whether we may pull by `method`, and have not given it up.
     pub(super) fn can_pull(&self, method: u64) -> bool {
         self.allowed & self.ours().methods.load(Ordering::Relaxed) & method != 0
     }
@@ -142,20 +144,21 @@ impl Ring {
         self.allowed & self.theirs().methods.load(Ordering::Relaxed) & method != 0
     }
 
-    /// Copies from the peer's addresses. Only a process that maps this very file has our witness.
+    /// Copies from the peer's addresses, by cross-memory attach. The copy also reads our cookie through
+    /// the peer's mapping, which proves that the pid still names a process that maps this very file.
     pub(super) fn attach(&self, to: &Scatter, from: &[libc::iovec]) -> io::Result<()> {
         let offset = self.ours * size_of::<SideHeader>() + offset_of!(SideHeader, cookie);
         let there = self.theirs().address.load(Ordering::Relaxed).wrapping_add(offset as u64);
         to.copy_from_process(self.pid, from, (there, self.cookie))
     }
 
-    /// True only if the kernel says that its process has no memory any more.
+    /// True only if the kernel says that the peer's process has no memory any more.
     pub(super) fn is_peer_dead(&self) -> bool {
         let has_gone = |error: io::Error| error.raw_os_error() == Some(libc::ESRCH);
         self.can_pull(method::ATTACH) && self.attach(&Scatter::default(), &[]).is_err_and(has_gone)
     }
 
-    /// True only if /proc shows that a signal or a debugger has stopped its process.
+    /// True only if /proc shows that a signal or a debugger has stopped the peer's process.
     pub(super) fn is_peer_stopped(&self) -> bool {
         let line = std::fs::read(format!("/proc/{}/stat", self.pid)).unwrap_or_default();
         // The state follows the program's name, which is in brackets and may hold anything.
@@ -163,7 +166,7 @@ impl Ring {
         matches!(after_name, [b' ', b'T' | b't', ..])
     }
 
-    /// A tag's low byte is its slot.
+    /// The slot of one of our offers. A tag's low byte is the slot's index.
     pub(super) fn our_offer(&self, tag: u64) -> &OfferSlot {
         &self.ours().offers[tag as usize % limits::OPEN_PULL_OFFERS]
     }
@@ -172,7 +175,7 @@ impl Ring {
         &self.theirs().offers[tag as usize % limits::OPEN_PULL_OFFERS]
     }
 
-    /// Call it before withdrawing loans because the lane stops.
+    /// Tells the peer that the lane has stopped. Call it before withdrawing the lane's offers.
     pub(super) fn close(&self) {
         self.ours().closed.store(1, Ordering::Relaxed);
         std::sync::atomic::fence(Ordering::SeqCst);
@@ -183,12 +186,12 @@ impl Ring {
         self.theirs().closed.load(Ordering::Relaxed) != 0
     }
 
-    /// `None` if the peer's position is impossible.
+    /// How many bytes we can read, or `None` if the peer's position is impossible.
     pub(super) fn readable(&self) -> Option<usize> {
         checked(self.theirs().written.read().wrapping_sub(self.taken.load(Ordering::Relaxed)))
     }
 
-    /// `None` if the peer's position is impossible.
+    /// How many bytes we can write, or `None` if the peer's position is impossible.
     pub(super) fn writable(&self) -> Option<usize> {
         checked(self.written.load(Ordering::Relaxed).wrapping_sub(self.theirs().taken.read()))
             .map(|used| CAPACITY - used)
@@ -208,7 +211,7 @@ impl Ring {
         self.through(self.ours, (&self.written, &self.ours().written), len, fill)
     }
 
-    /// The same, for taking from the peer's ring.
+    /// Lets `empty` take up to `len` bytes from the peer's ring. The result is as for `write`.
     pub(super) fn read(&self, len: usize, empty: impl FnOnce(&mut RingWindow)) -> (usize, bool) {
         self.through(1 - self.ours, (&self.taken, &self.ours().taken), len, empty)
     }
@@ -216,7 +219,7 @@ impl Ring {
     fn through(
         &self,
         ring: usize,
-        (position, mark): (&AtomicU64, &RingPosition),
+        (position, shared): (&AtomicU64, &RingPosition),
         len: usize,
         copy: impl FnOnce(&mut RingWindow),
     ) -> (usize, bool) {
@@ -232,7 +235,7 @@ impl Ring {
         copy(&mut window);
         let end = start + window.used as u64;
         position.store(end, Ordering::Relaxed);
-        (window.used, window.used > 0 && mark.advance(end))
+        (window.used, window.used > 0 && shared.advance(end))
     }
 }
 

@@ -1,4 +1,7 @@
-//! Which addresses a link's lanes use. It does no I/O.
+//! Chooses the routes over which a link's lanes are spread. It does no I/O.
+//!
+//! The listener offers its other addresses in the handshake. The dialler pairs each of its own interfaces
+//! with at most one of the listener's, on the same subnet.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -12,9 +15,9 @@ use crate::net::interface::Interface;
 /// Another address of the listener, at the same port.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct AltAddress {
-    /// As IPv6.
+    /// An IPv6 address, or an IPv4 address mapped to one.
     address: u128,
-    /// Equal for the addresses of one interface.
+    /// A number that is the same for all addresses of one interface.
     pub(crate) interface: u8,
 }
 
@@ -36,11 +39,11 @@ impl AltAddress {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct TcpRoute {
     pub(crate) to: SocketAddr,
-    /// Our interface and its address, unless routing decides.
+    /// The interface and address to dial from, or `None` to leave that to the routing table.
     pub(crate) from: Option<(String, IpAddr)>,
 }
 
-/// What a listener on `bound` offers, to a peer that reached it at `reached`.
+/// The addresses that a listener on `bound` offers to a peer that reached it at `reached`.
 pub(crate) fn alt_addresses(
     all: Vec<Interface>,
     config: &Config,
@@ -57,7 +60,8 @@ pub(crate) fn alt_addresses(
         .collect()
 }
 
-/// A slow NIC would hold up the end of every transfer, so one is used only if it was asked for.
+/// The interfaces to spread lanes over. One that is slower than the control stream's would hold up the
+/// end of every transfer, so it is used only if the settings name interfaces.
 fn worth_using(all: Vec<Interface>, config: &Config, control: IpAddr) -> Vec<Interface> {
     let least =
         all.iter().find(|interface| interface.has(control)).and_then(|interface| interface.speed);
@@ -67,14 +71,15 @@ fn worth_using(all: Vec<Interface>, config: &Config, control: IpAddr) -> Vec<Int
     chosen
 }
 
-/// The ways for long transfers, given the control stream's two ends. Never none.
+/// The routes for long transfers, given the control stream's two ends. There is always at least one.
 pub(crate) fn routes(
     all: Vec<Interface>,
     config: &Config,
     (from, to): (IpAddr, SocketAddr),
     offered: &[AltAddress],
 ) -> Vec<TcpRoute> {
-    // Hosts often have the same bridge address, and dialling that would reach ourselves.
+    // Skip addresses that we have too. Hosts often have the same bridge address, and dialling that would
+    // reach ourselves.
     let mut offered: Vec<&AltAddress> = offered
         .iter()
         .filter(|address| !all.iter().any(|own| own.has(address.address())))
@@ -82,7 +87,8 @@ pub(crate) fn routes(
     let mut ours = worth_using(all, config, from);
     let mut routes = Vec::new();
     if let Some(at) = ours.iter().position(|interface| interface.has(from)) {
-        // Behind a proxy or NAT the peer does not know the address that we dialled.
+        // Find the listener's interface that the control stream uses. Behind a proxy or NAT there is
+        // none, since the listener does not know the address that we dialled.
         let taken = offered
             .iter()
             .find(|address| address.address() == to.ip())

@@ -7,7 +7,7 @@ use crate::transport::rdma::keys::Span;
 
 pub(crate) struct Chain {
     requests: Box<[sys::ibv_send_wr]>,
-    /// Those of each request follow one another.
+    /// The scatter-gather entries of all requests, in the order of the requests.
     entries: Box<[sys::ibv_sge]>,
     len: usize,
     entries_used: usize,
@@ -27,7 +27,7 @@ struct OpenRequest {
 unsafe impl Send for Chain {}
 
 impl Chain {
-    /// With room for `depths.requests` requests.
+    /// An empty chain with room for `depths.requests` requests.
     pub(crate) fn new(depths: Depths) -> Self {
         Self {
             requests: vec![sys::ibv_send_wr::default(); depths.requests].into(),
@@ -49,14 +49,14 @@ impl Chain {
         self.open = None;
     }
 
-    /// The last byte that was added since `end_request`.
+    /// The last remote byte of the last request, unless `end_request` has been called since.
     pub(crate) fn last_remote_byte(&self) -> Option<Span> {
         self.open
             .map(|open| Span { address: open.remote_end.wrapping_sub(1), key: open.remote_key })
     }
 
-    /// Joins a block to the last request, if it continues that at the peer and the request then
-    /// has at most `most` bytes.
+    /// Joins a block to the last request, if the block follows that request's bytes at the peer and the
+    /// request then has at most `most` bytes. False if it needs a request of its own.
     #[inline]
     pub(crate) fn join(&mut self, local: Span, remote: Span, len: u32, most: u64) -> bool {
         let Some(open) = self.open.as_mut().filter(|open| {
@@ -101,7 +101,8 @@ impl Chain {
         self.open = Some(OpenRequest { remote_end, remote_key: remote.key, bytes: len.into() });
     }
 
-    /// The processor copies an inline request's bytes, and cannot if they are a device's or may fault.
+    /// Keeps the last request from being sent inline. The processor copies an inline request's bytes,
+    /// which it must not do if they are on a GPU or may fault.
     pub(crate) fn forbid_inline(&mut self) {
         self.requests[self.len - 1].send_flags = 0;
     }
@@ -127,7 +128,7 @@ impl Chain {
     }
 }
 
-/// What the send queue holds.
+/// The capacities of a send queue: its requests, and each request's entries and inline bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Depths {
     pub(crate) requests: usize,

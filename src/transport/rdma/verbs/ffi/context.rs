@@ -25,7 +25,7 @@ impl Drop for OpenContext {
     }
 }
 
-/// The call takes the table's length in bytes as 16 bits. It fills in only the entries in use.
+/// The table's length in bytes must fit 16 bits. That is enough, since only entries in use are returned.
 const MOST_GIDS: usize = 2047;
 
 pub(crate) struct DeviceContext {
@@ -41,7 +41,7 @@ pub(crate) struct DeviceLimits {
     pub(crate) ports: u8,
     pub(crate) region_bytes: u64,
     pub(crate) requests: usize,
-    /// Scatter-gather entries, in a READ as in a WRITE.
+    /// The most scatter-gather entries of one request, whether it is a READ or a WRITE.
     pub(crate) entries: usize,
     pub(crate) cq_depth: usize,
     /// How many READs one queue pair may have started, and may serve, at once.
@@ -64,7 +64,7 @@ pub(crate) enum AsyncEvent {
     PortChanged,
     DeviceFailed,
     QueueFailed,
-    /// Errors of queue pairs, which their completions report too, and the rest. It has the event's type.
+    /// Any other event, with its type. That includes errors of queue pairs, which completions report too.
     Other(u32),
 }
 
@@ -80,7 +80,7 @@ impl DeviceContext {
         )
     }
 
-    /// A protection domain of its own, on a device that another library has opened.
+    /// Makes a protection domain of our own, on a device that another library has opened.
     ///
     /// # Safety
     ///
@@ -129,7 +129,7 @@ impl DeviceContext {
         self.domain.as_ptr()
     }
 
-    /// The provider's own post, poll and arm, which are not symbols of the library.
+    /// The driver's functions to post, poll and arm. The library does not export them as symbols.
     pub(crate) fn operations(&self) -> &sys::ibv_context_ops {
         // SAFETY: the context is open, and its table never changes.
         unsafe { &(*self.as_ptr()).ops }
@@ -140,9 +140,9 @@ impl DeviceContext {
         unsafe { (*self.as_ptr()).num_comp_vectors }.max(1) as usize
     }
 
-    /// Before Linux 5.12, a fork can leave the device with pages that the parent no longer sees. There
-    /// this has libibverbs keep registered pages out of every child. It fails if the process has
-    /// registered memory without that already.
+    /// Before Linux 5.12, a fork can leave the device with pages that the parent no longer sees. On such
+    /// a kernel, this makes libibverbs keep registered pages out of every child. It fails if the process
+    /// has already registered memory without that protection.
     pub(crate) fn protect_from_forks(&self) -> io::Result<()> {
         let library = self.library();
         // SAFETY: it takes nothing, and only asks the kernel.
@@ -173,7 +173,8 @@ impl DeviceContext {
         })
     }
 
-    /// The entries of a port's table that are in use, as far as a route can name them.
+    /// The entries of a port's GID table that are in use, up to index 255, the highest that a route can
+    /// name.
     pub(crate) fn gids(&self, port: u8, state: &PortState) -> io::Result<Vec<GidEntry>> {
         let Some(query_table) = self.library()._ibv_query_gid_table else {
             return Ok((0..=u8::MAX)
@@ -201,7 +202,8 @@ impl DeviceContext {
         Ok(gids.collect())
     }
 
-    /// For rdma-core before version 32, as in Ubuntu 20.04, which tells a GID's kind only through sysfs.
+    /// Reads one GID. It is for rdma-core before version 32, as in Ubuntu 20.04, which tells a GID's kind
+    /// only through sysfs.
     fn gid(&self, port: u8, state: &PortState, index: u8) -> Option<GidEntry> {
         let mut gid = sys::ibv_gid::default();
         // SAFETY: it writes only `gid`, whose views are plain bytes.
@@ -220,13 +222,14 @@ impl DeviceContext {
         GidEntry::new(index, bytes, kind)
     }
 
-    /// Readable when `next_event` has one.
+    /// Gives a descriptor that is readable when `next_event` has an event.
     pub(crate) fn watch_events(&self) -> io::Result<WatchedFd> {
         // SAFETY: the context owns the descriptor until it is closed.
         watch(unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) })
     }
 
-    /// Never waits, once watched. It acknowledges the event at once, or destroying its object would block.
+    /// Takes the device's next event. After `watch_events` it never waits. It acknowledges the event at
+    /// once, since destroying an object blocks until its events are acknowledged.
     pub(crate) fn next_event(&self) -> io::Result<AsyncEvent> {
         let mut event = sys::ibv_async_event::default();
         // SAFETY: the first call writes only `event`, and the second is given what it wrote.
@@ -242,7 +245,8 @@ impl DeviceContext {
         })
     }
 
-    /// Pins the bytes, with the `IBV_ACCESS_*` rights in `access`. They are found by address, or else at an offset in a dma-buf.
+    /// Pins the bytes, with the `IBV_ACCESS_*` rights in `access`. They are found at the offset in
+    /// `dma_buf` if that is given, and otherwise by address.
     ///
     /// # Safety
     ///

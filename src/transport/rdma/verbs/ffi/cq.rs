@@ -22,13 +22,14 @@ impl CompletionChannel {
         Ok(Arc::new(Self { handle, context: Arc::clone(context) }))
     }
 
-    /// Readable when `next_event` has one.
+    /// The descriptor that is readable when `next_event` has an event.
     pub(crate) fn fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel owns the descriptor until it is destroyed.
         unsafe { BorrowedFd::borrow_raw((*self.handle.as_ptr()).fd) }
     }
 
-    /// Never waits, once watched. Gives the tag of a queue that has rung, and so is armed no longer.
+    /// Gives the tag of a queue that has raised an event, and so is no longer armed. Once the descriptor
+    /// is watched, it never waits.
     pub(crate) fn next_event(&self) -> io::Result<usize> {
         let (library, mut queue, mut tag) = (self.context.library(), null_mut(), null_mut());
         // SAFETY: the first call writes only the two pointers. Destroying a queue waits for its
@@ -71,8 +72,8 @@ pub(crate) struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    /// A queue for `depth` completions, which rings `channel` with `tag`. `spread` picks the
-    /// device's interrupt.
+    /// Makes a queue for `depth` completions, whose events go to `channel` with `tag`. `spread` picks one
+    /// of the device's interrupts.
     pub(crate) fn new(
         context: &Arc<DeviceContext>,
         depth: usize,
@@ -80,7 +81,7 @@ impl CompletionQueue {
         tag: usize,
         spread: usize,
     ) -> io::Result<Arc<Self>> {
-        let doorbell = channel.map_or(null_mut(), |channel| channel.handle.as_ptr());
+        let raw_channel = channel.map_or(null_mut(), |channel| channel.handle.as_ptr());
         let (tag, vector) =
             (std::ptr::without_provenance_mut(tag), spread % context.completion_vectors());
         // SAFETY: the context and the channel are alive, and the tag is only handed back.
@@ -89,7 +90,7 @@ impl CompletionQueue {
                 context.as_ptr(),
                 depth as _,
                 tag,
-                doorbell,
+                raw_channel,
                 vector as _,
             )
         })?;
@@ -104,7 +105,7 @@ impl CompletionQueue {
         &self.context
     }
 
-    /// Takes as many completions as there are, and `room` holds.
+    /// Takes the completions that are ready, as many as fit in `room`.
     pub(crate) fn poll<'a>(&self, room: &'a mut [Completion]) -> io::Result<&'a [Completion]> {
         let poll = self.context.operations().poll_cq.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: it writes at most `room.len()` completions, and `Completion` is transparent.
@@ -113,7 +114,7 @@ impl CompletionQueue {
         Ok(&room[..count])
     }
 
-    /// Makes the next completion ring the channel. Those already in the queue do not.
+    /// Makes the next completion raise an event on the channel. Those already in the queue raise none.
     pub(crate) fn arm(&self) -> io::Result<()> {
         let arm = self.context.operations().req_notify_cq.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue is alive.

@@ -1,4 +1,4 @@
-//! The library itself, and its list of devices.
+//! Loads libibverbs, and lists its devices.
 
 use std::ffi::{CStr, OsStr};
 use std::io;

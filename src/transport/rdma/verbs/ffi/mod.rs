@@ -19,7 +19,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 
-pub(crate) use chain::Chain;
+pub(crate) use chain::{Chain, Depths};
 pub(crate) use context::{AsyncEvent, DeviceContext, MemoryRegion, PortState};
 pub(crate) use cq::{Completion, CompletionChannel, CompletionQueue};
 pub(crate) use library::ListedDevice;
@@ -27,7 +27,6 @@ pub(crate) use qp::{DestroyStatus, QpRoute, QueuePair};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-pub(crate) use self::chain::Depths;
 pub(crate) use self::functions::VerbsLibrary;
 use crate::error::{Error, ErrorKind};
 
@@ -40,7 +39,7 @@ unsafe impl<T> Send for RawObject<T> {}
 unsafe impl<T> Sync for RawObject<T> {}
 
 impl<T> RawObject<T> {
-    /// Call it straight after the call that gave `pointer`, while `errno` is still its.
+    /// Turns a null pointer into `errno`. So call it straight after the call that gave `pointer`.
     pub(crate) fn new(pointer: *mut T) -> io::Result<Self> {
         NonNull::new(pointer).map(Self).ok_or_else(io::Error::last_os_error)
     }
@@ -50,7 +49,8 @@ impl<T> RawObject<T> {
     }
 }
 
-/// Most calls return the error number. Some return -1 and set `errno`, or its negative.
+/// Turns a call's code into a result. Most calls return the error number, some return its negative, and
+/// some return -1 and set `errno`.
 pub(crate) fn check(code: libc::c_int) -> io::Result<()> {
     match code {
         0 => Ok(()),
@@ -59,7 +59,8 @@ pub(crate) fn check(code: libc::c_int) -> io::Result<()> {
     }
 }
 
-/// For a handle that gives no access to memory, so that a failure only leaks it.
+/// Logs a failure to destroy a handle. Use it only for a handle that gives no access to memory, so that
+/// the failure is no worse than a leak.
 pub(crate) fn destroyed(what: &str, code: libc::c_int) {
     if let Err(error) = check(code) {
         tracing::warn!(%error, "cannot destroy an RDMA {what}");
@@ -75,7 +76,8 @@ pub(crate) fn watch(fd: BorrowedFd<'_>) -> io::Result<WatchedFd> {
     Ok(unsafe { AsyncFd::register_with_interest(fd.try_clone_to_owned()?, Interest::READABLE) }?)
 }
 
-/// The error of a verbs call. Queues and registrations both count as locked memory.
+/// The error of a verbs call. It names the memlock limit where that may be the cause, since queues and
+/// registrations both count as locked memory.
 pub(crate) fn failed(doing: impl std::fmt::Display, error: &io::Error) -> Error {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
     match (error.raw_os_error(), limit) {

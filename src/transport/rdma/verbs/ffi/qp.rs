@@ -1,4 +1,4 @@
-//! Reliable-connected queue pairs.
+//! Reliable-connected queue pairs: making, connecting, posting to and destroying them.
 
 use std::io;
 use std::ptr::null_mut;
@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::chain::Depths;
 use super::{Chain, CompletionQueue, RawObject, check, sys};
 
-/// Dropping it is a fence: afterwards the device touches no memory on its behalf, unless its `DestroyStatus`
-/// says otherwise.
+/// A queue pair. Dropping it is a fence: afterwards the device touches no memory on its behalf, unless
+/// its `DestroyStatus` says otherwise.
 pub(crate) struct QueuePair {
     handle: RawObject<sys::ibv_qp>,
     completions: Arc<CompletionQueue>,
@@ -26,7 +26,7 @@ impl DestroyStatus {
     }
 }
 
-/// All that connects a queue pair to its peer.
+/// The parameters that connect a queue pair to its peer.
 pub(crate) struct QpRoute {
     pub(crate) port: u8,
     pub(crate) mtu: u32,
@@ -47,7 +47,7 @@ pub(crate) struct QpRoute {
 }
 
 impl Depths {
-    /// Those of a reliable-connected queue pair that completes to `queue`.
+    /// The attributes of a reliable-connected queue pair with these depths, which completes to `queue`.
     pub(crate) fn attributes(self, queue: &CompletionQueue) -> sys::ibv_qp_init_attr {
         let cap = sys::ibv_qp_cap {
             max_send_wr: self.requests as u32,
@@ -98,7 +98,8 @@ impl QueuePair {
         })
     }
 
-    /// On RoCE this waits for the neighbour's address to resolve, which can take seconds.
+    /// Connects the queue pair. On RoCE this waits for the neighbour's address to resolve, which can take
+    /// seconds.
     pub(crate) fn connect(&self, route: &QpRoute) -> io::Result<()> {
         let remote = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
         let global = route.global.map(|(sgid_index, raw)| sys::ibv_global_route {
