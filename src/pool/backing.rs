@@ -1,4 +1,7 @@
-//! A pool's file or device, and what is known to be on its stable storage. All of it blocks.
+//! A pool's file or device, and what is known to be on its stable storage.
+//!
+//! All clients that write one file share its `Backing`, from the server's blocking threads. A commit is a
+//! `store` and then a `sync`, and concurrent commits share one sync. Every call here may block.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -20,13 +23,14 @@ pub(crate) struct Backing {
     direct: OnceLock<Option<File>>,
     /// The start and end of each writable map.
     claims: Mutex<BTreeMap<u64, u64>>,
-    /// How many stores have ended. Each one's number is its ticket.
+    /// How many stores have ended. Each store's number in this sequence is its *ticket* for `sync`.
     stored: AtomicU64,
-    /// How many of them a sync has covered.
+    /// The highest ticket that a sync has covered.
     synced: Mutex<u64>,
-    /// After a failed sync the kernel counts the lost pages as clean, and the next would succeed.
+    /// The first failed sync, which fails all later ones. The kernel counts the lost pages as clean, so
+    /// the next sync would seem to succeed.
     failure: OnceLock<Error>,
-    /// Lets syncs queue without a thread each.
+    /// Syncs wait for this in turn, so that a waiting one takes no thread.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -86,7 +90,8 @@ impl Backing {
         }
     }
 
-    /// Fills `map` from `start` on. Gives how many bytes at its front it has left alone, which must be zeros.
+    /// Fills `map` from the file at `start`. It skips a leading hole, and gives the hole's length. The
+    /// caller must see to it that those bytes of `map` are zeros.
     pub(crate) fn load(&self, start: u64, map: &Memory) -> Result<u64> {
         if self.len()? < start + map.len() {
             return Err(Error::new(
@@ -111,14 +116,14 @@ impl Backing {
         Ok(self.stored.fetch_add(1, Ordering::AcqRel) + 1)
     }
 
-    /// Writes a whole map round the page cache, which spares a copy and the cache's memory. False if
-    /// that cannot be done, for whatever reason.
+    /// Writes a whole map with `O_DIRECT`, which saves a copy and the page cache's memory. False if that
+    /// cannot be done, for whatever reason.
     pub(super) fn store_directly(&self, start: u64, map: &Memory) -> bool {
         let reopen = || {
             let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
             File::options().write(true).custom_flags(libc::O_DIRECT).open(path).ok()
         };
-        // Whole pages, so that none is shared with another map's bytes in the cache.
+        // Write only whole pages, so that none is shared with another map's bytes in the page cache.
         (start | map.len()).is_multiple_of(rustix::param::page_size() as u64)
             && self.check().is_ok()
             && self
@@ -159,7 +164,7 @@ impl Backing {
 
     pub(super) fn fail(&self, error: Error) -> Error {
         tracing::error!(%error, "a pool takes no more commits");
-        // It can still be replaced.
+        // Unlock the file, so that the failed pool can still be replaced.
         self.unlock();
         self.failure.get_or_init(|| error).clone()
     }
@@ -169,7 +174,8 @@ impl Backing {
     }
 }
 
-/// A network file system's errors must not pass for those of our own connection.
+/// The error of a file operation. It never has a network error's kind, so that a network file system's
+/// failure is not taken for one of our own connection.
 pub(super) fn disk(doing: &str, error: &io::Error) -> Error {
     let kind = match error.kind() {
         io::ErrorKind::NotFound => ErrorKind::NotFound,

@@ -1,5 +1,7 @@
-//! A client's requests. Each posts its own receive, and messages keep their order, so a call needs no
-//! task to find its reply.
+//! A pool client's requests and their replies. Any thread may make a call.
+//!
+//! Each call posts its own receive and its send under one lock. Messages keep their order, so every reply
+//! lands in the right call's receive, and no task is needed to match them.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -25,12 +27,13 @@ pub(super) struct Calls {
 
 #[derive(Default)]
 struct CallState {
-    /// That of the last reply that is due.
+    /// The serial number of the last reply that is due.
     serial: u64,
     spare: Vec<Region>,
-    /// What requests share whose replies nobody reads, and how much of it they have used.
+    /// A buffer shared by the requests whose replies nobody reads, and how much of it they have used.
     scratch: Option<(Region, u64)>,
-    /// Cancelling either transfer would give every later call the wrong reply.
+    /// The exchanges of dropped calls. They must run to their ends, since cancelling either transfer
+    /// would give every later call the wrong reply.
     abandoned: VecDeque<Exchange>,
 }
 
@@ -40,11 +43,11 @@ struct Exchange {
     serial: u64,
 }
 
-/// Abandons its exchange if it is dropped.
+/// An exchange that a call waits for. Dropping it moves the exchange to `abandoned`.
 struct Awaited<'a>(&'a Calls, Option<Exchange>);
 
 impl Awaited<'_> {
-    /// Gives the reply's length, and the serial that it must have.
+    /// Waits for the reply. Gives its length, and the serial number that it must have.
     async fn end(mut self) -> Result<(u64, u64)> {
         let Exchange { send, receive, serial } = self.1.as_mut().expect("only ending takes it");
         let ended = futures::try_join!(send, receive).map(|(_, len)| (len, *serial));
@@ -83,12 +86,13 @@ impl Calls {
         self.connection.recv(Blocks::single(buffer, MESSAGE_BYTES, MESSAGE_BYTES))
     }
 
-    /// The server speaks first, which shows that this very connection is attended.
+    /// Waits for the server's first message, which shows that a pool server is serving this very
+    /// connection.
     pub(super) async fn await_greeting(&self) -> Result<()> {
         self.receive(&self.new_buffer()?).timeout(self.engine.config().timeout).await.map(drop)
     }
 
-    /// Also gives the request's length.
+    /// Posts the receive, and sends the request from `at` in `buffer`. Also gives the request's length.
     fn start(
         &self,
         state: &mut CallState,
@@ -97,13 +101,14 @@ impl Calls {
         request: &PoolRequest,
     ) -> Result<(Exchange, u64)> {
         let (len, receive) = (messages::put(buffer, at, request)?, self.receive(buffer));
-        // A disk may take any time. Heartbeats find a server that has gone.
+        // The send has no timeout, since the server's disk may take any time. Heartbeats find a server
+        // that has gone.
         let send = self.connection.send(Blocks::single(buffer, at, len)).timeout(Duration::MAX);
         state.serial += 1;
         Ok((Exchange { send, receive, serial: state.serial }, len))
     }
 
-    /// For a handle that is dropped. The request is short.
+    /// Sends a short request without waiting for its reply, as dropping a handle must.
     pub(super) fn tell(&self, request: &PoolRequest) {
         let state = &mut *self.state.lock();
         while state
@@ -119,11 +124,12 @@ impl Calls {
                 state.scratch = Some((buffer, used + len));
                 Ok(())
             });
-        // That frees it too.
+        // If the request cannot be sent, close the connection. That frees the pool or the map too.
         let _ = told.inspect_err(|_| drop(self.connection.close()));
     }
 
-    /// Cancel-safe, though the request may be carried out.
+    /// Sends a request, and waits for its reply. Cancel-safe, though the request may still be carried
+    /// out.
     pub(super) async fn ask(&self, request: PoolRequest) -> Result<PoolReply> {
         let _place = self.room.acquire().await;
         let excess = || {
@@ -137,7 +143,8 @@ impl Calls {
         let buffer = spare.map_or_else(|| self.new_buffer(), Ok)?;
         let (exchange, _) = self.start(&mut self.state.lock(), &buffer, 0, &request)?;
         let reply = Awaited(self, Some(exchange)).end().await.and_then(|(len, serial)| {
-            // A connection dials again by itself, and the server then counts from the start.
+            // A wrong serial number means that the connection has dialled again, and the server has
+            // started a new session.
             let lost = || {
                 Error::connection_lost("the connection was lost, and its pools and maps with it")
             };

@@ -1,4 +1,4 @@
-//! The client's handles.
+//! A pool client's public handles: `Pools`, `Pool` and `PoolMap`. Each method is a request in `calls`.
 
 use std::fmt;
 use std::ops::{Range, RangeBounds};
@@ -38,7 +38,7 @@ const PARTS: usize = 16;
 #[derive(Clone)]
 pub struct Pools {
     calls: Arc<Calls>,
-    /// The server keeps one listing for each client.
+    /// Lets one `list` run at a time, since the server keeps only one listing for each client.
     listing: Arc<futures::lock::Mutex<()>>,
 }
 
@@ -46,7 +46,7 @@ pub struct Pools {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolInfo {
-    /// The server chose it, so escape it before printing it.
+    /// The pool's name. The server chose it, so escape it before printing it.
     pub name: String,
     /// Its size in bytes.
     pub len: u64,
@@ -57,7 +57,7 @@ pub struct Pool {
     held: Arc<Held>,
     len: u64,
     was_mapped_for_writing: AtomicBool,
-    /// It is not new, or a commit or `write_out` of one of its maps has begun.
+    /// Whether the pool is an existing one, or a commit or `write_out` of one of its maps has begun.
     was_stored: Arc<AtomicBool>,
 }
 
@@ -69,7 +69,7 @@ pub struct PoolMap {
     was_stored: Arc<AtomicBool>,
 }
 
-/// A pool or a map that the server keeps for us.
+/// A pool or a map that the server keeps for us. Dropping it tells the server to free that.
 struct Held {
     calls: Arc<Calls>,
     id: u64,
@@ -158,8 +158,9 @@ impl Pools {
         self.pool(name, |pool, name| PoolRequest::Open { pool, name, access }).await
     }
 
-    /// Opens a new pool of `len` zeros. Nobody else sees it, and it is lost when it is closed, unless
-    /// it has been [published](Pool::publish). It fails already if that would.
+    /// Opens a new pool of `len` zeros. Nobody else sees it, and it is lost when it is closed, unless it
+    /// has been [published](Pool::publish). If an older pool of this name cannot be replaced now, this
+    /// call fails.
     pub async fn create(&self, name: &str, len: u64) -> Result<Pool> {
         self.pool(name, |pool, name| PoolRequest::Create { pool, name, len }).await
     }

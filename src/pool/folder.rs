@@ -1,4 +1,7 @@
-//! The served folder. A pool's name is one entry of it, and no link is ever followed. All of it blocks.
+//! The folder that a pool server serves. A pool's name is one entry of it, and no link is ever followed.
+//!
+//! All clients share the `Folder`, from the server's blocking threads. A new pool is a *draft* under a
+//! reserved name, until publishing renames it.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -16,16 +19,17 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::length_of;
 use crate::{id, limits};
 
-/// No pool's name begins so.
+/// No pool's name may begin with this.
 const RESERVED: &str = ".towline-";
-/// The file of a pool that is not published yet.
+/// The start of the file name of a pool that is not published yet.
 const DRAFT: &str = ".towline-pool-";
 
 type Identity = (u64, u64);
 
 pub(super) struct Folder {
     handle: File,
-    /// Writers of one file share it, under any name. One that has failed stays until it is replaced.
+    /// The files that are open for writing. All writers of a file share one `Backing`, under whatever
+    /// name they opened it. One that has failed stays here until its pool is replaced.
     writers: Mutex<HashMap<Identity, Arc<Backing>>>,
 }
 
@@ -33,11 +37,11 @@ pub(super) struct Folder {
 pub(super) struct OpenedFile {
     backing: Option<Arc<Backing>>,
     pub(super) len: u64,
-    /// If it is open for writing.
+    /// The file's key in `Folder::writers`, if the pool is open for writing.
     identity: Option<Identity>,
-    /// Until it is published: its own name, and the one that it will get.
+    /// Until the pool is published: its temporary name, and the name that it will get.
     draft: Mutex<Option<(String, String)>>,
-    /// Its first write that failed.
+    /// The error of this client's first failed write to the pool.
     pub(super) failure: OnceLock<Error>,
     folder: Arc<Folder>,
 }
@@ -89,7 +93,7 @@ impl Folder {
         // A draft that nobody has locked was left by a server that was killed.
         for name in folder.names()?.filter(|name| name.starts_with(DRAFT)) {
             if folder
-                .look_at(&name)
+                .stat(&name)
                 .and_then(|facts| folder.open_file(&name, &facts, true))
                 .and_then(|file| lock(&file))
                 .is_ok()
@@ -110,21 +114,22 @@ impl Folder {
         let _ = rustix::fs::unlinkat(&self.handle, name, AtFlags::empty());
     }
 
-    fn look_at(&self, name: &str) -> Result<Stat> {
+    fn stat(&self, name: &str) -> Result<Stat> {
         match rustix::fs::statat(&self.handle, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => Err(Error::new(ErrorKind::NotFound, "there is no such pool")),
             facts => facts.map_err(refused),
         }
     }
 
-    /// Opens only what `facts` are about, since opening a FIFO or another device could do anything.
+    /// Opens `name` only if it is the file that `facts` describe, since opening a FIFO or some other
+    /// device could have any effect.
     fn open_file(&self, name: &str, facts: &Stat, writable: bool) -> Result<File> {
         let (wanted, mut flags) = (
             identity(facts)?,
             OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC,
         );
         flags.set(OFlags::RDWR, writable);
-        // It refuses a device that is mounted.
+        // `O_EXCL` refuses a block device that is mounted.
         flags.set(OFlags::EXCL, writable && is_device(facts));
         let file = File::from(
             rustix::fs::openat(&self.handle, name, flags, Mode::empty()).map_err(refused)?,
@@ -141,7 +146,7 @@ impl Folder {
     /// Every pool's name and length, in order.
     pub(super) fn list(&self) -> Result<Vec<(String, u64)>> {
         let row = |name: String| {
-            let facts = check_name(&name).and_then(|()| self.look_at(&name)).ok()?;
+            let facts = check_name(&name).and_then(|()| self.stat(&name)).ok()?;
             let len = match identity(&facts).ok().map(|_| is_device(&facts))? {
                 true => length_of(&self.open_file(&name, &facts, false).ok()?).ok()?,
                 false => facts.st_size as u64,
@@ -160,8 +165,8 @@ impl Folder {
 
     pub(super) fn open_pool(self: &Arc<Self>, name: &str, writable: bool) -> Result<OpenedFile> {
         check_name(name)?;
-        // Under the lock, none of our own clients can replace it between the look and the opening.
-        let (mut writers, facts) = (self.writers.lock(), self.look_at(name)?);
+        // Hold the lock, so that none of our own clients can replace the file between `stat` and opening.
+        let (mut writers, facts) = (self.writers.lock(), self.stat(name)?);
         let identity = identity(&facts)?;
         let backing = match writers.get(&identity).filter(|_| writable) {
             Some(shared) => shared.check().map(|()| Arc::clone(shared))?,
@@ -172,7 +177,8 @@ impl Folder {
         drop(writers);
         let pool = self.opened(backing, len, writable.then_some(identity));
         if writable {
-            // Whoever gave it its name may not have made that durable.
+            // Whoever named the file may not have synced the folder, and a commit is durable only if the
+            // name is.
             self.handle
                 .sync_all()
                 .map_err(|error| disk("a sync of the folder has failed", &error))?;
@@ -199,11 +205,13 @@ impl Folder {
 
     pub(super) fn create_pool(self: &Arc<Self>, name: &str, len: u64) -> Result<OpenedFile> {
         check_name(name)?;
-        // It is better found now than after the upload.
+        // Check now that an older pool can be replaced, so that the client does not find out after the
+        // upload.
         let writers = self.writers.lock();
         let older = self.replaceable(name)?.map(|(facts, _)| facts);
         drop(writers);
-        // Reserving too much would fill the disk for a moment, under the other clients' commits.
+        // Check the free space first. A reservation that fails would fill the disk for a moment, and
+        // could fail other clients' commits.
         let space = rustix::fs::fstatvfs(&self.handle).ok().filter(|space| space.f_blocks > 0);
         if let Some(free) = space
             .map(|space| space.f_bavail.saturating_mul(space.f_frsize))
@@ -241,15 +249,15 @@ impl Folder {
         Ok(pool)
     }
 
-    /// The older pool of this name, locked, if there is one. Hold `writers` for as long as it, or an
-    /// opening could find it locked.
+    /// Opens and locks the older pool of this name, if there is one. Hold `writers` for as long as that
+    /// file, or another client's open could find it locked.
     fn replaceable(&self, name: &str) -> Result<Option<(Stat, File)>> {
-        match self.look_at(name) {
+        match self.stat(name) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Ok(facts) if is_device(&facts) => {
                 Err(Error::invalid("a block device cannot be replaced"))
             }
-            // Its writers' commits would go to a file that has no name.
+            // The lock fails while the pool has writers, whose commits would go to a file without a name.
             facts => facts.and_then(|facts| {
                 let file = self.open_file(name, &facts, true)?;
                 lock(&file).map(|()| Some((facts, file)))
@@ -276,8 +284,8 @@ impl OpenedFile {
         let (own_name, name) =
             draft.as_ref().ok_or_else(|| Error::invalid("the pool has its name already"))?;
         self.check()?;
-        if let Ok(facts) = folder.look_at(name).and_then(|facts| identity(&facts).map(|_| facts)) {
-            // Some file systems have no modes.
+        if let Ok(facts) = folder.stat(name).and_then(|facts| identity(&facts).map(|_| facts)) {
+            // Errors are ignored, since some file systems have no modes.
             let older = format!("/proc/self/fd/{}/{name}", folder.handle.as_raw_fd());
             let (file, owner) = (&self.backing().file, (facts.st_uid, facts.st_gid));
             let _ = permissions::inherit(file, older.as_ref(), facts.st_mode, owner);
@@ -291,12 +299,13 @@ impl OpenedFile {
             .filter(|(facts, _)| facts.st_nlink == 1)
             .and_then(|(facts, _)| writers.remove(&identity(facts).ok()?));
         *draft = None;
-        // Until the name is durable, no other client's commit to the new pool would be.
+        // Sync before unlocking `writers`. Another client's commit to the new pool would not be durable
+        // until the name is.
         let synced = folder
             .handle
             .sync_all()
             .map_err(|error| self.backing().fail(disk("a sync of the folder has failed", &error)));
-        // Freeing the older file's blocks takes a while.
+        // Unlock first, since freeing the older file's blocks takes a while.
         drop(writers);
         drop((older, gone));
         synced
@@ -319,7 +328,7 @@ impl Drop for OpenedFile {
         if let Some(last) = backing.as_ref().filter(is_last) {
             last.unlock();
             writers.remove(&identity);
-            // Closing a deleted file takes a while.
+            // Unlock before the file is closed, since closing a deleted file takes a while.
             drop(writers);
         } else {
             drop(backing);

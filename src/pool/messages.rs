@@ -10,11 +10,12 @@ use crate::{Access, Descriptor, Error, Region, Result};
 /// The private data of a client's connection, and the name that a server publishes.
 pub(super) const MARKER: &str = ".towline-pools-1";
 pub(super) const MESSAGE_BYTES: u64 = 64 << 10;
-/// What fits one message.
+/// This many ranges, or rows of a listing, fit in one message.
 pub(super) const RANGES_PER_COMMIT: usize = 2048;
 pub(super) const ROWS_PER_PAGE: usize = 200;
 
-/// The client numbers its pools and maps, so that it can give up one that it has only asked for.
+/// A client's request. The client numbers its pools and maps itself, so that it can give one up before
+/// the reply has come.
 #[derive(Serialize, Deserialize)]
 pub(super) enum PoolRequest {
     List {
@@ -62,12 +63,12 @@ pub(super) enum PoolRequest {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct PoolReply {
-    /// The replies of a connection count from 0, which is a greeting.
+    /// The reply's number on its connection. Reply 0 is the server's greeting.
     pub(super) serial: u64,
     pub(super) fault: Option<Fault>,
     pub(super) len: u64,
     pub(super) grant: Option<Descriptor>,
-    /// Names and lengths. None means that the list has ended.
+    /// The names and lengths of pools. An empty page ends the listing.
     pub(super) rows: Vec<(String, u64)>,
 }
 
@@ -84,7 +85,7 @@ pub(super) fn put(buffer: &Region, at: u64, message: &impl Serialize) -> Result<
     buffer.copy_in(at, &bytes).map(|()| bytes.len() as u64)
 }
 
-/// Takes one of `len` bytes from the second half.
+/// Decodes a message of `len` bytes from the second half of `buffer`.
 pub(super) fn take<T: DeserializeOwned>(buffer: &Region, len: u64) -> Result<T> {
     let mut bytes = vec![0; len as usize];
     buffer.copy_out(MESSAGE_BYTES, &mut bytes)?;

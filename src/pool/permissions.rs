@@ -1,3 +1,5 @@
+//! Gives a new file the permissions of the file that it replaces. `towline pull` compiles this file too.
+
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, fchown};
@@ -18,14 +20,15 @@ pub(crate) fn inherit(
     mut mode: u32,
     (user, group): (u32, u32),
 ) -> io::Result<()> {
-    // With an ACL, the group's bits are its mask. Alone they would give the whole group those rights.
+    // Copy the ACL too. With an ACL, the mode's group bits are its mask, and without it they would give
+    // the whole group those rights.
     let mut acl = vec![0; 1 << 16];
     match rustix::fs::getxattr(older, ACL, &mut acl[..]) {
         Ok(len) => rustix::fs::fsetxattr(file, ACL, &acl[..len], XattrFlags::empty())?,
-        // The folder may have given the new file one.
+        // The older file has no ACL, so remove any that the new one has inherited from its folder.
         Err(_) => _ = rustix::fs::fremovexattr(file, ACL),
     }
-    // Under another owner, those bits would give that owner's rights away.
+    // If the owner cannot be kept, drop the set-id bit. It would give away the new owner's rights.
     if fchown(file, None, Some(group)).is_err() {
         mode &= !SET_GROUP_ID;
     }

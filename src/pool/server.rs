@@ -1,4 +1,5 @@
-//! The server's thread. It only waits: files are touched on its blocking threads.
+//! The pool server, and its thread, which has a task for each client. That thread only waits: all file
+//! operations run on its blocking threads.
 
 use std::fmt;
 use std::path::Path;
@@ -47,7 +48,8 @@ impl PoolServer {
         let runtime = runtime.map_err(|error| Error::io("cannot start a runtime", &error))?;
         let mut threads = Threads::default();
         let serving = serve(Arc::new(store), listener.clone(), threads.stop.clone());
-        // If the thread cannot start, dropping the runtime here could panic in the caller's own.
+        // If the thread cannot start, the runtime is leaked. Dropping it inside the caller's own runtime
+        // would panic.
         let runtime = std::mem::ManuallyDrop::new(runtime);
         threads.spawn("towline-pools".into(), move || {
             std::mem::ManuallyDrop::into_inner(runtime).block_on(serving)
@@ -67,7 +69,7 @@ async fn serve(store: Arc<Store>, listener: Listener, stop: CancellationToken) {
     while let Some(Ok(connection)) = stop.run_until_cancelled(listener.accept()).await {
         while clients.try_join_next().is_some() {}
         if connection.private_data() == MARKER.as_bytes() {
-            clients.spawn(attend(Arc::clone(&store), connection, stop.clone()));
+            clients.spawn(serve_client(Arc::clone(&store), connection, stop.clone()));
         }
     }
     while clients.join_next().await.is_some() {}
@@ -79,19 +81,20 @@ async fn blocking<T: Send + 'static>(
     spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::engine_stopped()))
 }
 
-async fn attend(store: Arc<Store>, connection: Connection, stop: CancellationToken) {
+async fn serve_client(store: Arc<Store>, connection: Connection, stop: CancellationToken) {
     let (engine, session) = (store.engine.clone(), Arc::new(Mutex::new(Session::new(store))));
-    let talking = async {
-        talk(&connection, &blocking(move || engine.alloc(2 * MESSAGE_BYTES)).await?, &session).await
+    let serving = async {
+        answer(&connection, &blocking(move || engine.alloc(2 * MESSAGE_BYTES)).await?, &session)
+            .await
     };
-    if let Some(Err(error)) = stop.run_until_cancelled(talking).await {
+    if let Some(Err(error)) = stop.run_until_cancelled(serving).await {
         tracing::debug!(%error, "a client of the pools has gone");
     }
     connection.close().await;
     let _ = spawn_blocking(move || drop(session)).await;
 }
 
-async fn talk(
+async fn answer(
     connection: &Connection,
     buffer: &Region,
     session: &Arc<Mutex<Session>>,
@@ -101,7 +104,7 @@ async fn talk(
         loop {
             let len = connection.recv(Blocks::single(buffer, MESSAGE_BYTES, MESSAGE_BYTES)).await?;
             let (request, session) = (messages::take(buffer, len), Arc::clone(session));
-            let step = blocking(move || session.lock().obey(request?)).await;
+            let step = blocking(move || session.lock().carry_out(request?)).await;
             let reply = tokio::spawn(async {
                 match step? {
                     Step::Done(reply) => Ok(reply),
@@ -133,6 +136,6 @@ async fn talk(
 
 async fn sync(pool: Arc<OpenedFile>, ticket: u64) -> Result<()> {
     let turn = Arc::clone(&pool.backing().turn).lock_owned().await;
-    // The pool is dropped there too, since closing it may block.
+    // The pool is dropped on the blocking thread too, since closing it may block.
     blocking(move || (pool.backing().sync(ticket), turn).0).await
 }

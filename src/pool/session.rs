@@ -1,4 +1,5 @@
-//! What the server keeps for one client, and how it carries out each request. All of it blocks.
+//! What the server keeps for one client, and how it carries out each request. It runs on blocking
+//! threads.
 //!
 //! Requests are carried out one at a time, so two commits of one range cannot pass each other. Only
 //! the wait for a sync is left for later.
@@ -22,16 +23,16 @@ static ZEROS: [u8; 64 << 10] = [0; _];
 pub(super) struct Store {
     pub(super) engine: Engine,
     pub(super) folder: Arc<Folder>,
-    /// The bytes of all maps, and their number.
+    /// The total length of all maps, and their number.
     pub(super) mapped: Mutex<(u64, usize)>,
 }
 
 pub(super) struct Session {
     store: Arc<Store>,
-    /// Before the pools, which must outlive their claims.
+    /// Declared before `pools`, so that a map's range claim is dropped before its pool is.
     maps: HashMap<u64, ServerMap>,
     pools: HashMap<u64, (Arc<OpenedFile>, Option<Grant>)>,
-    /// Of maps that have ended, oldest first. Fresh pages cost more than clearing these.
+    /// The regions of maps that have ended, oldest first. Clearing one costs less than fresh pages do.
     spare: Vec<Region>,
     listing: std::vec::IntoIter<(String, u64)>,
 }
@@ -51,7 +52,7 @@ pub(super) enum Step {
     Sync(Arc<OpenedFile>, u64),
 }
 
-/// A map's part of the limits, until it is dropped.
+/// Counts a map against the server's limits, until it is dropped.
 struct MapShare(Arc<Store>, u64);
 
 impl MapShare {
@@ -90,7 +91,7 @@ fn granted(grant: &Grant) -> PoolReply {
     PoolReply { grant: Some(grant.descriptor()), ..PoolReply::default() }
 }
 
-/// All fences begin before any is awaited, so that a frozen client delays them only once.
+/// Frees the maps. All fences begin before any is awaited, so that a frozen client delays them only once.
 fn free(maps: impl Iterator<Item = (u64, ServerMap)>) {
     let maps: Vec<_> = maps.collect();
     block_on(join_all(maps.iter().map(|(_, map)| map.region.deregister())));
@@ -102,7 +103,7 @@ impl Session {
         Self { store, maps, pools, spare, listing }
     }
 
-    pub(super) fn obey(&mut self, request: PoolRequest) -> Result<Step> {
+    pub(super) fn carry_out(&mut self, request: PoolRequest) -> Result<Step> {
         let mut reply = PoolReply::default();
         match request {
             PoolRequest::List { restart } => {
@@ -151,7 +152,7 @@ impl Session {
         self.pools.get(&id).map(|(opened, _)| opened).ok_or_else(|| gone("pool"))
     }
 
-    /// Gives its length.
+    /// Opens a pool under the client's number `id`, and gives the pool's length.
     fn add(
         &mut self,
         id: u64,
@@ -215,7 +216,8 @@ impl Session {
     fn unmap(&mut self, id: u64) {
         let Some(map) = self.maps.remove(&id) else { return };
         if block_on(map.grant.revoke()).is_err() {
-            // The client may still reach it, so it must not become another map.
+            // The fence failed, so the client may still reach the region. It must not be reused for
+            // another map.
             return;
         }
         self.spare.push(map.region);
@@ -245,7 +247,8 @@ impl Session {
 
     fn commit(&self, id: u64, ranges: &[(u64, u64)]) -> Result<Step> {
         let (ServerMap { offset, region, .. }, opened) = self.writable(id)?;
-        // The ranges are in order and apart, so that a request cannot ask for more work than its map has bytes.
+        // The ranges must be in order and disjoint, so that a request cannot write more bytes than its
+        // map has.
         let mut ends = ranges.iter().scan(0, |end, &(at, len)| {
             Some(fits(at, len, region.len()) && std::mem::replace(end, at + len) <= at)
         });

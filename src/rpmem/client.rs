@@ -1,4 +1,4 @@
-//! One rpmem client, as the server sees it. It has a thread to itself, and asks one thing at a time.
+//! Serves one rpmem client. Each client has a thread to itself, and sends one command at a time.
 
 use std::sync::Arc;
 
@@ -12,14 +12,15 @@ use crate::memory::{Memory, fits};
 
 struct RpmemMap<'a> {
     exposed: ExposedMemory,
-    /// Last, so that the next client gets the file only once this one cannot reach its map.
+    /// It is the last field, so that the next client gets the file only once this one cannot reach its
+    /// map.
     _exclusive: MutexGuard<'a, ()>,
 }
 
 pub(super) struct Client<'a> {
     served: &'a Served,
     map: Option<RpmemMap<'a>>,
-    /// A failed write is not followed by a success.
+    /// Whether a write to the file has failed. Every later commit of this client then fails too.
     has_failed: bool,
     endpoint: CmEndpoint,
 }
@@ -29,9 +30,9 @@ impl<'a> Client<'a> {
         Self { served, map: None, has_failed: false, endpoint }
     }
 
-    /// Ends when the client has gone, or must be disconnected.
-    pub(super) fn attend(&mut self) -> Result<()> {
-        while let Some(bytes) = self.endpoint.receive(&self.served.stop, self.served.patience)? {
+    /// Answers commands until the client has gone. After an error it must be disconnected.
+    pub(super) fn serve(&mut self) -> Result<()> {
+        while let Some(bytes) = self.endpoint.receive(&self.served.stop, self.served.timeout)? {
             let request = RpmemRequest::decode(&bytes)
                 .map_err(|opcode| Error::protocol(format_args!("unknown opcode {opcode}")))?;
             let response = match request {
@@ -41,7 +42,7 @@ impl<'a> Client<'a> {
                     self.map = None;
                     Response::Close(true)
                 }
-                // Its response has no status.
+                // The response to `Map` has no status, so a failure can only disconnect the client.
                 RpmemRequest::Map { len } => self.map(len)?,
                 RpmemRequest::Unmap { len, address } => {
                     let whole = self.find(address, len);
@@ -97,7 +98,8 @@ impl<'a> Client<'a> {
         fits(offset, len, memory.len()).then_some((offset, len))
     }
 
-    /// The request came behind the client's WRITE, on one queue pair, so those bytes are in place.
+    /// Makes a range durable. The command followed the client's WRITE on the same queue pair, so the
+    /// written bytes are in place.
     fn commit(&mut self, address: u64, len: i32) -> Result<()> {
         let (Some(map), Some(range)) = (&self.map, self.find(address, len)) else {
             return Err(Error::new(

@@ -14,7 +14,7 @@ pub(super) enum RpmemRequest {
     Commit { len: i32, address: u64 },
 }
 
-/// The flags say whether it succeeded.
+/// The server's answer to a request. Each `bool` says whether the request succeeded.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Response {
     Open { size: i32 },
@@ -25,7 +25,7 @@ pub(super) enum Response {
 }
 
 impl RpmemRequest {
-    /// The error is an opcode that is no request's.
+    /// Decodes a request. The error is the opcode, if no request has it.
     pub(super) fn decode(bytes: &[u8; BYTES]) -> Result<Self, u32> {
         let (len, address) =
             (i32::from_be_bytes(field(bytes, 4)), u64::from_be_bytes(field(bytes, 8)));

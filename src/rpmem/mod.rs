@@ -1,4 +1,7 @@
 //! A server for the clients of Mellanox's rpmem protocol.
+//!
+//! It needs no engine. One thread accepts clients through rdma_cm, and each client gets a thread of its
+//! own. They share `Served`, and only one of them may have the file mapped at a time.
 
 mod client;
 mod cm;
@@ -35,7 +38,8 @@ use crate::{Config, EngineId, Error, ErrorKind, Result, limits};
 #[must_use = "dropping it stops the server"]
 pub struct RpmemServer {
     address: SocketAddr,
-    /// Closing it wakes every thread, so it goes before they are joined.
+    /// Closing this pipe wakes every thread. It is declared before `_threads`, so that it closes before
+    /// they are joined.
     _stop: std::io::PipeWriter,
     _threads: Threads,
 }
@@ -43,26 +47,26 @@ pub struct RpmemServer {
 /// What the clients share.
 struct Served {
     backing: Backing,
-    /// Held by whoever has the file mapped.
+    /// It is locked by the client that has the file mapped.
     mapped: Mutex<()>,
     most_mapped: u64,
-    /// Only because memory must belong to an engine.
+    /// There is no engine, but every `Memory` needs an allocator.
     allocator: Arc<Allocator>,
     allow_list: Arc<AllowList>,
     room: Semaphore,
-    /// How long a client may be silent before it is looked for.
-    patience: Duration,
+    /// How long a client may be silent before it is probed.
+    timeout: Duration,
     stop: OwnedFd,
 }
 
 fn open(path: &Path) -> Result<Backing> {
-    // Before opening, which for a FIFO or another device could do anything.
+    // Check the type before opening, since opening a FIFO or some other device could have any effect.
     let kind = path.metadata().map_err(|error| Error::io("cannot find it", &error))?.file_type();
     if !kind.is_file() && !kind.is_block_device() {
         return Err(Error::invalid("it is neither a regular file nor a block device"));
     }
     let mut options = File::options();
-    // It refuses a device that is mounted.
+    // `O_EXCL` refuses a block device that is mounted.
     options.custom_flags(if kind.is_file() { 0 } else { libc::O_EXCL });
     let backing = Backing::new(
         options
@@ -72,7 +76,7 @@ fn open(path: &Path) -> Result<Backing> {
             .map_err(|error| Error::io("cannot open it", &error))?,
         true,
     )?;
-    // Whoever gave it its name may not have made that durable.
+    // Whoever named the file may not have synced the folder, and a commit is durable only if the name is.
     let folder = path.canonicalize().ok().and_then(|path| File::open(path.parent()?).ok());
     folder
         .iter()
@@ -111,7 +115,7 @@ impl RpmemServer {
             allocator: Allocator::new(EngineId(0)),
             allow_list: Arc::default(),
             room: Semaphore::new(limits::RPMEM_CLIENTS),
-            patience: config.peer_timeout / 2,
+            timeout: config.peer_timeout / 2,
             stop: stop.into(),
         };
         served.allow_list.set(config.allow.clone())?;
@@ -124,10 +128,10 @@ impl RpmemServer {
         threads.spawn("towline-rpmem".into(), move || {
             let served = &served;
             std::thread::scope(move |scope| {
-                while let Some(caller) = acceptor.next(&served.stop) {
-                    let from = unmapped(caller.address());
+                while let Some(request) = acceptor.next(&served.stop) {
+                    let from = unmapped(request.address());
                     let _ = served
-                        .admit(scope, caller, from)
+                        .admit(scope, request, from)
                         .inspect_err(|error| tracing::debug!(%from, %error, "turned away"));
                 }
             })
@@ -142,28 +146,28 @@ impl RpmemServer {
 }
 
 impl Served {
-    /// Dropping the caller rejects it.
+    /// Starts a thread for the client. On an error the request is dropped, which rejects the client.
     fn admit<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
-        caller: CmRequest,
+        request: CmRequest,
         from: SocketAddr,
     ) -> Result<()> {
-        let pass = self.allow_list.admit(from.ip(), "")?;
+        let permit = self.allow_list.admit(from.ip(), "")?;
         let place = self
             .room
             .try_acquire()
             .map_err(|_| Error::new(ErrorKind::Refused, "there are too many clients"))?;
-        let attend = move || {
-            let _held = (pass, place);
+        let serve = move || {
+            let _held = (permit, place);
             if let Err(error) =
-                caller.accept().and_then(|endpoint| Client::new(self, endpoint).attend())
+                request.accept().and_then(|endpoint| Client::new(self, endpoint).serve())
             {
                 tracing::warn!(%from, %error, "an rpmem client is disconnected");
             }
         };
         let thread =
-            std::thread::Builder::new().name("towline-rpmem".into()).spawn_scoped(scope, attend);
+            std::thread::Builder::new().name("towline-rpmem".into()).spawn_scoped(scope, serve);
         thread.map(drop).map_err(|error| Error::io("cannot start a thread", &error))
     }
 }

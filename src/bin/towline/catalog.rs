@@ -6,7 +6,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use crate::terminal::printable;
 
-/// A pool server publishes a name that begins so.
+/// A pool server publishes a marker whose name begins with this. Listings hide it.
 const RESERVED: &str = ".towline-";
 
 pub struct Catalog {
@@ -30,7 +30,7 @@ impl Catalog {
         }
     }
 
-    /// Each length, and each name in a form that is safe to print.
+    /// The length and name of each file and pool. The names are safe to print.
     pub async fn rows(&self) -> Result<Vec<(u64, String)>> {
         let row = |Published { name, descriptor, .. }| match name {
             Some(name) if name.starts_with(RESERVED) && descriptor.is_empty() => None,
@@ -46,7 +46,8 @@ impl Catalog {
         Ok(rows)
     }
 
-    /// An accent can be one character or two, and file systems differ in which they keep.
+    /// Finds `name`, in either Unicode normal form. An accented character can be one code point or two,
+    /// and file systems differ in which they keep.
     pub async fn find(&self, name: &str) -> Result<Found> {
         for spelling in [name.to_owned(), name.nfc().collect(), name.nfd().collect()] {
             match self.find_exactly(&spelling).await {

@@ -1,4 +1,5 @@
-//! `towline info`
+//! `towline info`: shows which drivers, transports, GPUs and interfaces work on this host, and the
+//! settings.
 
 use anyhow::Result;
 use indicatif::HumanBytes;
@@ -126,7 +127,7 @@ fn row(name: impl std::fmt::Display, trial: towline::Result<()>, if_it_works: &s
     }
 }
 
-/// The setting, or else the system's default.
+/// The congestion control algorithm in use: the setting, or else the system's default.
 pub fn congestion_control(config: &Config) -> String {
     config.tcp_congestion.clone().unwrap_or_else(|| {
         let system = std::fs::read_to_string("/proc/sys/net/ipv4/tcp_congestion_control");

@@ -1,4 +1,4 @@
-//! Where the engine's tracing goes.
+//! Sends the engine's log to standard error, at the level that `TOWLINE_LOG` gives.
 
 use std::io::IsTerminal;
 
@@ -6,7 +6,8 @@ use anyhow::{Result, anyhow};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-/// A client is silent by default, so that its failure is one line. It does warn of a misspelt setting.
+/// Starts logging. A client is silent by default, so that its failure is one line. It still warns of a
+/// misspelt setting.
 pub fn start(is_server: bool, is_diagnosis: bool) -> Result<()> {
     let typed = std::env::var_os("TOWLINE_LOG").unwrap_or_default();
     let level = match typed.to_string_lossy().trim() {
@@ -23,7 +24,7 @@ pub fn start(is_server: bool, is_diagnosis: bool) -> Result<()> {
     let targets =
         Targets::new().with_target("towline", level).with_target("towline::config", of_settings);
     let subscriber = tracing_subscriber::registry().with(lines.with_filter(targets));
-    // Only a server, since two processes on one host cannot share the console's port.
+    // Only a server starts tokio-console, since two processes on one host cannot share its port.
     #[cfg(all(feature = "console", tokio_unstable))]
     let subscriber = subscriber.with(is_server.then(console_subscriber::spawn));
     #[cfg(all(feature = "console", not(tokio_unstable)))]

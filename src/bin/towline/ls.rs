@@ -1,4 +1,4 @@
-//! `towline ls`
+//! `towline ls`: lists a peer's files and pools.
 
 use anyhow::Result;
 use towline::{Config, Engine};

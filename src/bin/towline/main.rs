@@ -50,7 +50,7 @@ enum Command {
 }
 
 impl Command {
-    /// Whether a signal is how it is meant to end.
+    /// Whether the command runs until a signal ends it.
     fn is_server(&self) -> bool {
         matches!(self, Command::Serve(_) | Command::Bench(bench::Options { listen: Some(_), .. }))
     }
@@ -127,13 +127,13 @@ fn run(command: Command) -> Result<()> {
     runtime.shutdown_background();
     if let (Some(signal), false) = (ended?, is_server) {
         terminal::complain("interrupted");
-        // A shell stops its loop only if the command died of the signal.
+        // Die of the signal, since a shell stops its loop only if the command did.
         signal_hook::low_level::emulate_default_handler(signal)?;
     }
     Ok(())
 }
 
-/// The usual soft limit of 1,024 would be about 170 peers.
+/// Raises the limit on open files. The usual soft limit of 1,024 would allow only about 170 peers.
 fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;

@@ -1,4 +1,5 @@
-//! A file that appears whole or not at all.
+//! The output of `towline pull`: a file that appears whole or not at all. It is written without a name,
+//! or under a temporary one, and is renamed into place at the end.
 
 use std::fs::{File, Metadata, Permissions};
 use std::io::{self, Write};
@@ -13,19 +14,21 @@ use tokio::task::spawn_blocking;
 
 use crate::{permissions, version};
 
-/// Before the umask.
+/// The mode of a new file, before the umask.
 const NEW_FILE_MODE: u32 = 0o666;
-/// Until it gets the mode of the file that it replaces.
+/// The mode of a file that will replace another, until it gets that file's mode.
 const PRIVATE_MODE: u32 = 0o600;
 const MAX_LINKS: usize = 40;
 
 pub struct OutputFile {
     file: Arc<File>,
-    /// `None` for a device, a pipe or a descriptor, which is written directly: renaming over it would destroy it.
+    /// The path to rename the file to. `None` for a device, a pipe or a descriptor, which is written
+    /// directly because renaming over it would destroy it.
     replaces: Option<PathBuf>,
-    /// Only where the file system has no unnamed files, which leave nothing even after a kill.
+    /// A temporary name. It is used only if the file system has no unnamed files, which are better
+    /// because they leave nothing behind even after a kill.
     temporary: Option<TempPath>,
-    /// The file that it replaces.
+    /// The metadata of the file that this one replaces.
     older: Option<Metadata>,
 }
 
@@ -65,7 +68,7 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
 }
 
 impl OutputFile {
-    /// Blocks, for a pipe until it has a reader.
+    /// Opens the output. It blocks, and for a pipe it does so until there is a reader.
     pub fn create(path: &Path, len: u64) -> io::Result<Self> {
         let direct =
             |file| Ok(Self { file: Arc::new(file), replaces: None, temporary: None, older: None });
@@ -76,7 +79,8 @@ impl OutputFile {
         };
         let own_output = PathBuf::from(format!("/proc/{}/fd/1", std::process::id()));
         if path.as_os_str() == "-" || target == Some(own_output) {
-            // Opening it afresh would lose the position that it shares with the shell.
+            // Duplicate standard output. Opening it afresh would lose the position that it shares with
+            // the shell.
             return direct(io::stdout().as_fd().try_clone_to_owned()?.into());
         }
         let older = match path.metadata() {
@@ -87,7 +91,7 @@ impl OutputFile {
         if let Some(older) = older.as_ref().filter(|older| !older.is_file() || is_descriptor) {
             return direct(File::options().write(true).append(older.is_file()).open(path)?);
         }
-        // A link is itself replaced, since its target may be a blob that other snapshots share.
+        // A link is replaced, not followed, since its target may be a blob that other snapshots share.
         let (directory, mode) =
             (directory_of(path), if older.is_some() { PRIVATE_MODE } else { NEW_FILE_MODE });
         let (file, temporary) = match unnamed_in(directory, mode) {
@@ -97,7 +101,7 @@ impl OutputFile {
                 .map(|named| named.into_parts())
                 .map(|(f, p)| (f, Some(p)))?,
         };
-        // A full disk is better found now than after the download.
+        // Reserve the space, so that a full disk is found before the download and not after it.
         if let Err(error @ rustix::io::Errno::NOSPC) =
             rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 0, len)
         {
@@ -106,7 +110,7 @@ impl OutputFile {
         Ok(Self { file: Arc::new(file), replaces: Some(path.into()), temporary, older })
     }
 
-    /// Hands the buffer back for reuse, with its hash.
+    /// Appends `bytes`. Gives their hash, and the buffer for reuse.
     pub async fn append(&self, bytes: Vec<u8>) -> io::Result<(u128, Vec<u8>)> {
         let file = Arc::clone(&self.file);
         spawn_blocking(move || (&*file).write_all(&bytes).map(|()| (version::hash(&bytes), bytes)))
@@ -118,7 +122,8 @@ impl OutputFile {
         if let Some(older) = &self.older {
             permissions::inherit(&self.file, &path, older.mode(), (older.uid(), older.gid()))?;
         }
-        // Otherwise a crash could leave the name on a file whose contents never reached the disk.
+        // Sync before renaming, or a crash could leave the name on a file whose contents never reached
+        // the disk.
         let file = Arc::clone(&self.file);
         spawn_blocking(move || file.sync_all()).await??;
         let temporary = match self.temporary {

@@ -1,4 +1,5 @@
-//! `towline pull`
+//! `towline pull`: copies a peer's file or pool to a local file, and checks that it got one version
+//! whole.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -64,7 +65,7 @@ fn destination(name: &str, out: Option<PathBuf>) -> Result<PathBuf> {
             );
             return Ok(out);
         }
-        // Not standard output.
+        // A file that is named `-` is written as `./-`, and not to standard output.
         None if name == "-" => ".".into(),
         None => PathBuf::new(),
     };

@@ -1,4 +1,4 @@
-//! `towline push`
+//! `towline push`: uploads a file to a new pool, and publishes that once it is whole and durable.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -21,7 +21,7 @@ use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
 
 use crate::version::{self, CHUNK};
 
-/// This many maps of this size are filled at a time, while as many are written to the disk.
+/// The length of one map. `WINDOWS` maps are filled at a time, while as many are written to the disk.
 const WINDOW: u64 = 2 * CHUNK;
 const WINDOWS: u64 = 3;
 /// The file is read in pieces that stay in the cache while they are hashed.
@@ -43,13 +43,13 @@ struct Source {
     file: File,
     len: u64,
     modified: SystemTime,
-    /// That of each chunk as it was sent, by its offset.
+    /// The hash of each chunk as it was sent, by its offset.
     hashes: Mutex<BTreeMap<u64, u128>>,
 }
 
 impl Source {
     fn open(path: &Path) -> Result<Self> {
-        // Before opening, which for a FIFO would wait for a writer.
+        // Check the type before opening, since opening a FIFO would wait for a writer.
         let kind = path.metadata()?.file_type();
         ensure!(kind.is_file() || kind.is_block_device(), "it is not a regular file");
         let mut file = File::open(path)?;
@@ -57,7 +57,7 @@ impl Source {
         Ok(Self { modified, len, file, hashes: Mutex::default() })
     }
 
-    /// Shows `visit` each piece of a chunk with its offset, and gives the chunk's hash. It blocks.
+    /// Calls `visit` with each piece of a chunk and its offset, and gives the chunk's hash. It blocks.
     fn read_chunk(
         &self,
         start: u64,
@@ -122,7 +122,7 @@ pub async fn run(Options { file, address, name }: Options) -> Result<()> {
         .await?;
         source.check_unchanged().await?;
         pool.publish().await?;
-        // The pool is whole and durable, whatever becomes of this.
+        // The pool is whole and durable by now, so a failure to close it does not matter.
         let _ = pool.close().await;
         anyhow::Ok(())
     };
@@ -165,19 +165,18 @@ async fn upload(
     store(filled).await
 }
 
-/// The server's room for maps may be taken for a while, also by our own other windows.
+/// Maps `range`, and tries again while the server is at its limit on maps, which our own other windows
+/// may be using. It gives up after `timeout` without progress.
 async fn map_when_there_is_room(
     pool: &Pool,
     range: Range<u64>,
-    patience: Duration,
+    timeout: Duration,
     bar: &ProgressBar,
 ) -> Result<PoolMap> {
     let (mut since, mut done) = (Instant::now(), bar.position());
     loop {
         match pool.map(range.clone(), Access::Write).await {
-            Err(error)
-                if error.kind() == ErrorKind::LimitExceeded && since.elapsed() < patience =>
-            {
+            Err(error) if error.kind() == ErrorKind::LimitExceeded && since.elapsed() < timeout => {
                 tokio::time::sleep(PAUSE).await
             }
             mapped => return Ok(mapped?),

@@ -1,4 +1,4 @@
-//! `towline serve`
+//! `towline serve`: publishes files, serves a folder of pools, or serves one file to rpmem clients.
 
 use std::path::{Path, PathBuf};
 
@@ -37,7 +37,8 @@ pub async fn run(options: Options) -> Result<()> {
         ))?;
         return std::future::pending().await;
     }
-    // Dropped after the engine, so that a peer hears that we stopped, and not of a revoked grant.
+    // The grants are dropped after the engine, so that a peer hears that we have stopped, and not that a
+    // grant was revoked.
     let mut grants = Vec::new();
     let engine = Engine::new(Config::from_env()?)?;
     for path in &options.files {
@@ -65,13 +66,13 @@ pub async fn run(options: Options) -> Result<()> {
         files.into_iter().chain(pools).collect::<Vec<_>>().join(" and "),
         listener.local_addr()
     ))?;
-    // Left unread, notifications would take up memory, to their limit.
+    // Discard notifications, which would otherwise take up memory until they reach their limit.
     let notifications = engine.notifications();
     while notifications.recv().await.is_some() {}
     bail!("the engine has stopped")
 }
 
-/// Also gives its present length.
+/// Publishes a file under its own name, and also gives its present length.
 fn publish(engine: &Engine, path: &Path) -> Result<(PublishedFile, u64)> {
     let metadata = path.metadata()?;
     ensure!(!metadata.is_dir(), "it is a directory; name the files in it, or use --pools");

@@ -1,4 +1,4 @@
-//! Output for people.
+//! Output for people: result lines, one-line errors, progress bars, and the escaping of a peer's text.
 
 use std::fmt;
 use std::io::{self, Write};
@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Whoever read our output has had enough, as `head` does. That is not a failure.
+/// The reader of our output has closed it, as `head` does. That is not a failure.
 #[derive(Debug)]
 pub struct ReaderLeft;
 

@@ -10,12 +10,12 @@ use futures::{StreamExt, TryStreamExt};
 /// The length of every chunk but the last.
 pub const CHUNK: u64 = 4 << 20;
 pub const CHANGED: &str = "the file has changed while it was being read";
-/// How many are hashed again at once.
+/// How many chunks are hashed again at once.
 const AT_ONCE: usize = 4;
 
 pub use xxhash_rust::xxh3::xxh3_128 as hash;
 
-/// `hash_now` gives the present hash of the bytes at an offset, of a length.
+/// Fails if a chunk's hash has changed. `hash_now` gives the present hash of an offset and a length.
 pub async fn confirm(
     len: u64,
     hashes: Vec<u128>,

@@ -20,14 +20,15 @@ const RECEIVE: u64 = 0;
 const SEND: u64 = 1;
 const SEND_DEPTH: u32 = 8;
 
-/// Registered memory. Dropping it is a fence.
+/// Memory that is registered with the device. Dropping it ends the device's access.
 pub(crate) struct ExposedMemory {
     region: MemoryRegion,
     memory: Arc<Memory>,
 }
 
 impl ExposedMemory {
-    /// Ordering is not relaxed, since a command must not pass the WRITE before it.
+    /// Registers `memory` without relaxed ordering, since a command must not overtake the WRITE before
+    /// it.
     fn new(context: &Arc<DeviceContext>, memory: Arc<Memory>, remote: u32) -> io::Result<Self> {
         let access = sys::IBV_ACCESS_LOCAL_WRITE | remote;
         // SAFETY: the memory outlives the registration, and is never behind a reference.
@@ -45,16 +46,16 @@ impl ExposedMemory {
     }
 }
 
-/// Dropping it destroys the queue pair before any of its fields.
+/// One client's connection. Dropping it destroys the queue pair before any of the fields.
 pub(crate) struct CmEndpoint {
     queue: Arc<CompletionQueue>,
     completions: Arc<CompletionChannel>,
-    /// A command, and then a response.
+    /// The first half receives a command, and the second holds the response.
     mailbox: ExposedMemory,
-    /// It has the client's own protection domain, so that no other client's queue pair takes its keys.
+    /// Each client has its own protection domain, so that its keys work on no other client's queue pair.
     context: Arc<DeviceContext>,
     id: Arc<CmId>,
-    /// Sends that have not completed.
+    /// The number of sends that have not completed.
     sending: u32,
     is_established: bool,
 }
@@ -118,7 +119,8 @@ impl CmEndpoint {
         check(unsafe { post(self.pair(), &raw mut request, &raw mut bad) })
     }
 
-    /// Sends the response, or without one an empty WRITE, which only a live client's device answers.
+    /// Sends the response. Without one it sends an empty WRITE, which completes only if the client's
+    /// device is still there.
     fn post_send(&mut self, has_response: bool) -> Result<()> {
         let (mut place, mut bad) = (self.half_of_mailbox(SEND), null_mut());
         let opcode = if has_response { sys::IBV_WR_SEND } else { sys::IBV_WR_RDMA_WRITE };
@@ -144,7 +146,7 @@ impl CmEndpoint {
     }
 
     fn next_completion(&self) -> Result<Option<sys::ibv_wc>> {
-        // It is armed first, so that whatever this poll misses makes the channel readable.
+        // Arm first, so that any completion that this poll misses makes the channel readable.
         self.queue.arm().map_err(lost)?;
         Ok(self
             .queue
@@ -154,12 +156,12 @@ impl CmEndpoint {
             .map(|completion| completion.0))
     }
 
-    /// The next command. `None` once the client has disconnected, or `stop` is readable or has closed.
-    /// A client that is silent for `patience` is looked for.
+    /// The next command. `None` once the client has disconnected, or `stop` is readable or has closed. A
+    /// client that is silent for `timeout` is probed with an empty WRITE.
     pub(crate) fn receive(
         &mut self,
         stop: impl AsFd,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Option<[u8; COMMAND_BYTES]>> {
         let mut command = None;
         loop {
@@ -178,13 +180,13 @@ impl CmEndpoint {
                     }
                 }
             }
-            // The last response must have left before its place is used again.
+            // The last response must have been sent before its half of the mailbox is used again.
             let is_ready = command.is_some() && self.sending == 0;
             let channel = &self.id.channel;
 
             match wait(
                 [stop.as_fd(), channel.fd(), self.completions.fd()],
-                Some(if is_ready { Duration::ZERO } else { patience }),
+                Some(if is_ready { Duration::ZERO } else { timeout }),
             ) {
                 [true, ..] => return Ok(None),
                 [_, true, _] => match channel.next_event() {
@@ -194,7 +196,7 @@ impl CmEndpoint {
                 _ if is_ready => return Ok(command),
                 [_, _, true] => _ = self.completions.next_event().map_err(lost)?,
                 _ if self.sending > 0 || !self.is_established => {
-                    return Err(lost(format_args!("the client has not answered for {patience:?}")));
+                    return Err(lost(format_args!("the client has not answered for {timeout:?}")));
                 }
                 _ => self.post_send(false)?,
             }

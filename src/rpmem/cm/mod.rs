@@ -27,7 +27,8 @@ const ESTABLISHED: c_int = 9;
 const DEVICE_REMOVAL: c_int = 11;
 const BACKLOG: c_int = 64;
 
-/// These begin as `rdma/rdma_cma.h` declares them. Only the library makes them, except `Terms`.
+/// This struct and the next two declare only the first fields of those in `rdma/rdma_cma.h`. That is
+/// enough, because only the library allocates them.
 #[repr(C)]
 pub(crate) struct RawChannel {
     fd: c_int,
@@ -92,7 +93,8 @@ impl CmChannel {
         unsafe { BorrowedFd::borrow_raw((*self.handle.as_ptr()).fd) }
     }
 
-    /// Never waits. It acknowledges the event at once, or destroying its id would block.
+    /// Takes the next event, without waiting. It acknowledges the event at once, since destroying an id
+    /// blocks until its events are acknowledged.
     fn next_event(&self) -> io::Result<(c_int, *mut RawId)> {
         let mut event = null_mut();
         // SAFETY: the first call writes only `event`, which lives until the second.
@@ -124,7 +126,7 @@ impl CmId {
             let storage = end(&*self.handle.as_ptr());
             SocketAddrAny::read((&raw const storage).cast(), size_of_val(&storage) as _)
         };
-        // No allow-list has this one, which stands for a family that is not IP.
+        // An address that is not IP becomes 0.0.0.0, which no client has.
         SocketAddr::try_from(address).unwrap_or(([0; 4], 0).into())
     }
 }
@@ -146,13 +148,14 @@ fn wait<const N: usize>(fds: [BorrowedFd; N], limit: Option<Duration>) -> [bool;
 
 pub(crate) struct CmListener(CmId);
 
-/// A client that has asked to connect. Dropping it rejects it.
+/// A client that has asked to connect. Dropping the request rejects the client.
 pub(crate) struct CmRequest(Option<CmId>);
 
 impl CmListener {
     pub(crate) fn bind(config: &Config, address: SocketAddr) -> Result<Self> {
         let missing = |why: String| Error::unsupported(format!("rpmem needs RDMA, and {why}"));
-        // It must be the very library that librdmacm will link to.
+        // The handles must come from the very libibverbs that librdmacm links to, so open that by its
+        // usual name.
         let verbs = VerbsLibrary::open(&config.rdma_library)
             .and_then(|_| VerbsLibrary::open("libibverbs.so.1".as_ref()))
             .map_err(|why| missing(format!("libibverbs cannot be loaded: {why}")))?;
@@ -190,7 +193,7 @@ impl CmListener {
         self.0.address(|id| id.source)
     }
 
-    /// `None` once `stop` is readable or has closed.
+    /// Waits for the next request. `None` once `stop` is readable or has closed.
     pub(crate) fn next(&self, stop: impl AsFd) -> Option<CmRequest> {
         let channel = &self.0.channel;
         while !wait([stop.as_fd(), channel.fd()], None)[0] {
@@ -204,13 +207,13 @@ impl CmListener {
                 tracing::debug!(kind, "rdma_cm event");
                 continue;
             }
-            let mut caller = CmRequest(
+            let mut request = CmRequest(
                 RawObject::new(raw)
                     .ok()
                     .map(|handle| CmId { handle, channel: Arc::clone(channel) }),
             );
-            match caller.move_out() {
-                Ok(()) => return Some(caller),
+            match request.move_to_own_channel() {
+                Ok(()) => return Some(request),
                 Err(error) => tracing::warn!(%error, "cannot take an rpmem client"),
             }
         }
@@ -219,8 +222,8 @@ impl CmListener {
 }
 
 impl CmRequest {
-    /// Gives it a channel of its own, so that its events reach its own thread.
-    fn move_out(&mut self) -> io::Result<()> {
+    /// Moves the id to a channel of its own, so that its events reach its client's thread.
+    fn move_to_own_channel(&mut self) -> io::Result<()> {
         let id = self.0.as_mut().ok_or(io::ErrorKind::InvalidData)?;
         let own = CmChannel::new(&id.channel.cm, &id.channel.verbs)?;
         // SAFETY: both live, and no event of the id is unacknowledged.

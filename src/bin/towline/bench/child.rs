@@ -11,7 +11,7 @@ use super::target::BANNER;
 pub struct Child(std::process::Child);
 
 impl Child {
-    /// Also gives the address where it listens.
+    /// Starts the target process, and gives the address where it listens.
     pub fn start(transport: Transport) -> Result<(String, Self)> {
         let mut command =
             Command::new(std::env::current_exe().context("cannot find this program")?);
@@ -23,7 +23,8 @@ impl Child {
             "--transport",
             &transport.to_string(),
         ]);
-        // Its complaints join its output, so that a failure to start becomes our one line.
+        // The child's errors go to the same pipe as its output, so that a failure to start can become our
+        // own one-line error.
         let (output, input) = io::pipe()?;
         command
             .stdin(Stdio::piped())
@@ -50,7 +51,7 @@ impl Drop for Child {
     }
 }
 
-/// In the child: ends when the parent has, however that happened.
+/// In the child: ends when standard input closes, which happens however the parent ends.
 pub async fn orphaned() {
     let _ = tokio::task::spawn_blocking(|| io::copy(&mut io::stdin(), &mut io::sink())).await;
 }

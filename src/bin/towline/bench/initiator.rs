@@ -13,7 +13,7 @@ use super::target::{MARKER, Reply, Request};
 use super::workload::{Layout, Memory, Op, Workload};
 
 /// How long the target may take to fill or verify its blocks.
-const PATIENCE: Duration = Duration::from_secs(120);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 /// Bounds the memory of a long run of short transfers.
 const MAX_SAMPLES: usize = 1 << 24;
 
@@ -56,7 +56,7 @@ impl Initiator {
     ) -> Result<Duration> {
         let layout = || Layout { workload, shrink, seed: fastrand::u64(..) };
         let (here, there) = (layout(), layout());
-        // A single transfer is verified by itself first: repeats would hide one that skips a block.
+        // Verify a single transfer first, since repeats would hide a transfer that skips a block.
         self.verified_round(op, here, there, Duration::ZERO).await?;
         let mut samples = self.verified_round(op, here, there, duration).await?;
         let middle = samples.len() / 2;
@@ -102,7 +102,7 @@ impl Initiator {
 
 async fn ask(peer: &Connection, replies: &Notifications, request: Request) -> Result<Descriptor> {
     peer.notify(rmp_serde::to_vec_named(&request)?).await?;
-    match tokio::time::timeout(PATIENCE, replies.recv()).await {
+    match tokio::time::timeout(REPLY_TIMEOUT, replies.recv()).await {
         Ok(Some(Notification::Arrived { payload, .. })) => {
             rmp_serde::from_slice::<Reply>(&payload)?
                 .map_err(|why| anyhow!("the target says: {why}"))

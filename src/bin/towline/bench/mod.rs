@@ -1,4 +1,4 @@
-//! `towline bench`
+//! `towline bench`: times transfers between an initiator and a target, and checks every byte.
 
 mod child;
 mod initiator;
@@ -68,12 +68,13 @@ fn seconds(text: &str) -> Result<Duration> {
         .ok_or_else(|| anyhow!("it takes a number from 0 to 3600, such as 0.5"))
 }
 
-/// Those of `all` that were chosen, each once, or all of them if none was.
+/// The values of `all` that were chosen, each once, or all of them if none was.
 fn chosen<T: Copy + PartialEq>(all: &[T], chosen: &[T]) -> Vec<T> {
     all.iter().copied().filter(|value| chosen.is_empty() || chosen.contains(value)).collect()
 }
 
-/// That a transport works here does not mean that the peer has it, or that the pool can be pinned.
+/// Whether the error means that a transport cannot be used after all. It may work here while the peer
+/// lacks it, or while the pool cannot be pinned.
 fn is_lack_of_transport(error: &anyhow::Error) -> bool {
     use ErrorKind::{LimitExceeded, Unreachable, Unsupported};
     error.downcast_ref().is_some_and(|error: &towline::Error| {

@@ -17,7 +17,7 @@ pub struct Row {
     workload: Workload,
     op: Op,
     blocks: u64,
-    /// Of one transfer: all its blocks together.
+    /// The bytes of one transfer, which is all its blocks together.
     bytes: u64,
     seconds: f64,
 }

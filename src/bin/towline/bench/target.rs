@@ -12,7 +12,7 @@ use crate::terminal::say;
 /// Published so that a client can tell a benchmark target from any other engine.
 pub const MARKER: &str = "towline bench 1";
 pub const BANNER: &str = "waiting for `towline bench` on ";
-/// Each has a pool of its own, so that they cannot spoil each other's bytes.
+/// The most clients at once. Each has a pool of its own, so that they cannot spoil each other's bytes.
 const CLIENTS: usize = 8;
 
 #[derive(Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub enum Request {
         layout: Layout,
         seed: u64,
     },
-    /// It comes first.
+    /// Asks the target to allocate the client's pool. It is a client's first request.
     Pool {
         memory: Memory,
     },
@@ -35,7 +35,8 @@ pub enum Request {
 pub type Reply = Result<Descriptor, String>;
 
 pub async fn run(config: Config, address: &str) -> Result<()> {
-    // Dropped after the engine, so that a peer hears that we stopped, and not of a revoked grant.
+    // The pools are dropped after the engine, so that a peer hears that we have stopped, and not that a
+    // grant was revoked.
     let mut pools = HashMap::new();
     let engine = Engine::new(config)?;
     let _marker = engine.alloc(0)?.grant(.., Access::Read)?.publish(MARKER)?;
@@ -44,8 +45,8 @@ pub async fn run(config: Config, address: &str) -> Result<()> {
     while let Some(notification) = notifications.recv().await {
         match notification {
             Notification::Arrived { peer, connection, payload, .. } => {
-                let reply: Reply =
-                    obey(&engine, &mut pools, peer, &payload).map_err(|error| format!("{error:#}"));
+                let reply: Reply = carry_out(&engine, &mut pools, peer, &payload)
+                    .map_err(|error| format!("{error:#}"));
                 connection.notify(rmp_serde::to_vec_named(&reply)?).detach().await;
             }
             Notification::PeerLost { peer, .. } => drop(pools.remove(&peer)),
@@ -55,7 +56,7 @@ pub async fn run(config: Config, address: &str) -> Result<()> {
     bail!("the engine has stopped")
 }
 
-fn obey(
+fn carry_out(
     engine: &Engine,
     pools: &mut HashMap<EngineId, (Region, Grant)>,
     peer: EngineId,

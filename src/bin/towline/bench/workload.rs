@@ -48,7 +48,7 @@ impl Memory {
             Memory::Gpu => engine.alloc_on_gpu(0, POOL)?,
             Memory::Lent => {
                 let mut pages = memmap2::MmapMut::map_anon(POOL as usize)?;
-                // As NumPy does for a large array.
+                // Ask for huge pages, as NumPy does for a large array.
                 let _ = pages.advise(memmap2::Advice::HugePage);
                 // SAFETY: the mapping is the owner, and nothing else touches it.
                 unsafe { engine.lend_host(pages.as_mut_ptr(), pages.len(), pages) }?
