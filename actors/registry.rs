@@ -1,8 +1,9 @@
-//! The engine's links by peer, from the middle of their handshakes to their ends.
+//! The engine's links by peer, from the middle of their handshakes until they end. Handshake tasks and
+//! connection actors share it, under one lock. It has two jobs:
 //!
-//! It finds the links that a new one supersedes. It also keeps two
-//! engines that dial each other to one link: the one with the lower id lets the first that it
-//! registers stand, whichever way that was dialled, and has the second share it.
+//! - It finds the links that a new link supersedes, so that none of their bytes lands after it starts.
+//! - It keeps two engines that dial each other to one link. The engine with the lower id decides: the
+//!   first link that it registers stands, whichever end dialled it, and the second session shares it.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,7 +28,7 @@ pub(super) struct LinkRegistry {
 struct Links {
     links: HashMap<EngineId, Vec<Arc<LinkRecord>>>,
 
-    /// Incoming sockets that may yet become links.
+    /// The ids of incoming sockets whose handshakes may still make them links.
     undecided: HashSet<u128>,
 }
 
@@ -36,9 +37,9 @@ pub(super) struct LinkRecord {
     id: u128,
     peer: EngineId,
     share: Share,
-    /// For a link that we accepted.
+    /// The dialler's session number, if we accepted the link.
     session: Option<u64>,
-    /// For a link that we dialled: the peer's session that has come to share it.
+    /// If we dialled the link: the number of the peer's session that has come to share it.
     sharer: OnceLock<u64>,
 
     handle: OnceLock<Weak<ConnectionHandle>>,
@@ -46,12 +47,13 @@ pub(super) struct LinkRecord {
     gone: CancellationToken,
 }
 
-/// A link's place, given up when this is dropped. Drop it only once no byte of the link can land.
+/// Keeps a link in the registry until it is dropped. Drop it only once no byte of the link can land.
 pub(super) struct LinkEntry {
     registry: Arc<LinkRegistry>,
     record: Arc<LinkRecord>,
 }
 
+/// Keeps a socket's id in `Links::undecided` until it is dropped.
 pub(super) struct Undecided<'a>(&'a LinkRegistry, u128);
 
 impl LinkRecord {
@@ -88,11 +90,13 @@ impl LinkRegistry {
         Undecided(self, id)
     }
 
-    /// Also gives the link, dialled the other way, that this one should share if there is one.
+    /// Adds a link. If there is a link dialled the other way that should be shared in its place, this
+    /// also gives that link's id.
     pub(super) fn register(self: &Arc<Self>, mut record: LinkRecord) -> (LinkEntry, Option<u128>) {
         let state = &mut *self.state.lock();
         let links = state.links.entry(record.peer).or_default();
-        // One sharer at most, or a link would not know every session that supersedes it.
+        // At most one of the peer's sessions may share a link, because the link records only one session
+        // that can supersede it.
         let is_free = |link: &LinkRecord| {
             link.sharer.get().is_none_or(|&sharer| Some(sharer) == record.session)
         };
@@ -118,7 +122,7 @@ impl LinkRegistry {
         (LinkEntry { registry: Arc::clone(self), record }, existing)
     }
 
-    /// The connection of a link, once it has one. Nothing if it never will.
+    /// Waits until the link `id` has a connection, and gives that. `None` if it never will have one.
     pub(super) async fn await_connection(
         &self,
         peer: EngineId,
@@ -149,7 +153,8 @@ impl LinkEntry {
         self.record.id
     }
 
-    /// The connection's actor must call `check_current` after this, and when it is nudged.
+    /// Records the link's connection. Its actor must call `check_current` after this, and whenever it is
+    /// woken.
     pub(super) fn attach(&self, handle: &Arc<ConnectionHandle>) {
         let _state = self.registry.state.lock();
         let _ = self.record.handle.set(Arc::downgrade(handle));
@@ -163,9 +168,9 @@ impl LinkEntry {
         }
     }
 
-    /// Ends the peer's earlier links of the same session, and the one that it names, but not one that it
-    /// is about to share. When the future
-    /// ends, no byte of theirs can land.
+    /// Ends the peer's earlier links of the same session, and the link `named`. It spares the link
+    /// `shared`, which the peer is about to share. When the future ends, no byte of the ended links can
+    /// land.
     pub(super) fn supersede(
         &self,
         named: Option<u128>,
@@ -182,7 +187,7 @@ impl LinkEntry {
         });
         let ended = replaced.map(|link| {
             link.superseded.store(true, Ordering::Relaxed);
-            // One without an actor yet ends before it reads anything, so there is nothing to wait for.
+            // A link that has no actor yet will end before it reads anything, so nobody need wait for it.
             let handle = link.handle.get()?.upgrade()?;
             handle.shared.wake();
             Some(link.gone.clone().cancelled_owned())

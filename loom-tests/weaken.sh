@@ -28,6 +28,6 @@ must_fail() {
 grep -rnoE 'Ordering::(Acquire|Release|AcqRel|SeqCst)' src/sync | while IFS=: read -r file line ordering; do
   must_fail "$file" "${line}s/$ordering/Ordering::Relaxed/" "$ordering on line $line"
 done
-must_fail src/sync/poll_loop.rs '/rings no bell/{n;s/source.poll()/false/}' "the poll after arming"
+must_fail src/sync/poll_loop.rs '/raises no event/{n;s/source.poll()/false/}' "the poll after arming"
 must_fail src/sync/pipeline.rs 's/state.pump(done).map(|()| true)/Ok(true)/' "posting when credit returns"
 must_fail src/sync/pipeline.rs 's/drop(queue);/std::mem::forget(queue);/' "destroying the queue before its work is given out"

@@ -1,4 +1,4 @@
-//! The one error type.
+//! The error type of every call. Its kind is for programs, and its message is for people.
 
 use std::sync::Arc;
 use std::{fmt, io};
@@ -159,10 +159,10 @@ impl Error {
         self.peer.as_deref()
     }
 
-    /// Whether the descriptor is known to have been void before any of the transfer reached the peer.
+    /// Whether the descriptor is known to have been stale before any of the transfer reached the peer.
     ///
-    /// It is false if a revocation may have cut the transfer short, and for a `Revoked` transfer of more
-    /// than one slice.
+    /// It is false if a revocation may have cut the transfer short. It is also false for a `Revoked`
+    /// transfer that was long enough to be sent in several parts.
     pub fn was_stale_on_arrival(&self) -> bool {
         self.was_stale
     }

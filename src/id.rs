@@ -1,4 +1,4 @@
-//! Random identifiers.
+//! The ids of engines and grants. Each is 128 random bits, so none is reused or can be guessed.
 
 use std::fmt;
 
@@ -22,7 +22,7 @@ impl fmt::Debug for EngineId {
     }
 }
 
-/// Knowing it is the right to use the grant, so it is never reused and never printed.
+/// Identifies a grant. Whoever knows the id may use the grant, so it is never reused and never printed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct GrantId(pub(crate) u128);
 

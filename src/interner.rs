@@ -1,4 +1,6 @@
-//! Numbers the distinct values in a sequence that mostly repeats its last one.
+//! Numbers the distinct values in a sequence, such as the regions of a batch's blocks.
+//!
+//! A key mostly repeats the one before it, so that case needs no hashing.
 
 use std::hash::Hash;
 
@@ -6,7 +8,7 @@ use std::hash::Hash;
 pub(crate) struct Interner<K, V> {
     values: Vec<V>,
     last: Option<(K, u32)>,
-    /// Stays empty, and unallocated, while there is only one value.
+    /// The index of each key before `last`. It is not allocated while there is only one value.
     earlier: foldhash::HashMap<K, u32>,
 }
 

@@ -1,4 +1,5 @@
-//! One listening socket: accepts, and starts a handshake for each socket that comes.
+//! One listening socket. Its task runs on the accept actor's thread, and starts a handshake task for each
+//! incoming socket. A handshake that succeeds hands its link to the accept actor.
 
 use std::io;
 use std::net::SocketAddr;
@@ -24,7 +25,7 @@ use crate::{id, limits};
 const BACKLOG: u32 = 4096;
 fn listen_at(config: &Config, address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
     let socket = crate::net::socket::configured(config, address)?;
-    // Lets a restarted engine have its port at once. It does not let two engines share one.
+    // A restarted engine can then bind its port at once. Two engines still cannot share a port.
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     let listener = socket.listen(BACKLOG)?;
@@ -40,7 +41,7 @@ async fn bind(config: &Config, address: &Address) -> Result<(TcpListener, Socket
     for candidate in address.resolve(config).await? {
         let range = config.port_range.clone().filter(|_| candidate.port() == 0);
         let mut ports: Vec<u16> = range.clone().map_or(vec![candidate.port()], Vec::from_iter);
-        // Engines that start together then do not all try the same port first.
+        // Start at a random port, so that engines that start together do not all try the same one first.
         let first = id::random()? as usize % ports.len();
         ports.rotate_left(first);
         for port in ports {
@@ -65,7 +66,8 @@ async fn bind(config: &Config, address: &Address) -> Result<(TcpListener, Socket
     result.map_err(|error| Error::io(format_args!("cannot listen on {address}"), &error))
 }
 
-/// Closing alone would leave the port open for as long as any forked child lives.
+/// Shuts the socket down when it is dropped. Closing it would not free the port while a forked child
+/// still has the descriptor.
 struct ShutDownOnDrop(TcpListener);
 
 impl Drop for ShutDownOnDrop {
@@ -82,7 +84,7 @@ pub(super) async fn run(
     reply: oneshot::Sender<Result<Arc<ListenerHandle>>>,
 ) {
     let stopped = CancellationToken::new();
-    // Declared before the socket, so that it fires only once the port is free.
+    // The guard is declared before the socket, so that it fires only once the port is free.
     let _stopped = stopped.clone().drop_guard();
     let (socket, address) = match bind(&context.env.config, &address).await {
         Ok((socket, address)) => (ShutDownOnDrop(socket), address),
@@ -127,7 +129,8 @@ async fn accept_all(
             let _ = write_now(&stream, true, &Answer::refusal(&error));
             continue;
         }
-        // Taken only now, so that an idle listener holds none.
+        // The permit is taken after `accept`, so that an idle listener holds none. While there is none,
+        // `crowded` ends the handshakes whose peers have stayed silent.
         let half_open = loop {
             match tokio::time::timeout(
                 limits::ACCEPT_PAUSE,

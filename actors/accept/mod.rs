@@ -1,7 +1,8 @@
 //! The accept actor: the parent of every listener and connection, and the session cache.
 //!
-//! An engine has one, on a thread of its own. It takes `AcceptRequest`s one at a time, and never waits for
-//! a peer: dials and handshakes are tasks of their own.
+//! An engine has one, on a thread of its own, and only that actor touches this state. It takes
+//! `AcceptRequest`s one at a time, and never waits for a peer: dials and handshakes are tasks of their
+//! own.
 
 mod listener;
 
@@ -30,7 +31,7 @@ use crate::runtime::task;
 use crate::wire::handshake::check_lengths;
 
 struct ChildConnection {
-    /// Those under which it may be in the cache.
+    /// The addresses under which the session cache may list this connection.
     addresses: Vec<Address>,
     handle: Weak<ConnectionHandle>,
     closer: Closer,
@@ -40,13 +41,15 @@ struct ChildConnection {
 
 pub(super) struct Accept {
     context: Arc<EngineContext>,
-    /// By serial number, so that an old connection's end can never evict its successor.
+    /// Keyed by serial number and not by address, so that an old connection's end cannot evict its
+    /// successor.
     children: HashMap<u64, ChildConnection>,
     cache: HashMap<Address, u64>,
     exits: FuturesUnordered<BoxFuture<'static, u64>>,
     next_serial: u64,
     listeners: TaskTracker,
-    /// Gives each address a session number that only its peer learns.
+    /// Hashes each address to a session number. The key is random, so one peer cannot guess the number
+    /// that another is given.
     sessions: RandomState,
 }
 
@@ -124,7 +127,8 @@ impl Accept {
         }
     }
 
-    /// Callers share the actor, and so they share its dial.
+    /// The cached connection to `address`, or a new one. Concurrent callers get the same connection
+    /// actor, and so they share its dial.
     async fn session(&mut self, address: Address) -> Result<Arc<ConnectionHandle>> {
         let cached =
             self.cache.get(&address).and_then(|serial| self.children[serial].handle.upgrade());
@@ -154,7 +158,8 @@ impl Accept {
             (address.to_string(), tag.unwrap_or_else(|| self.context.env.config.tag.clone()));
         let permit = check_lengths(&tag, &data).and_then(|()| self.context.admit());
         let permit = permit.map_err(|error| error.with_peer(&peer.as_str().into()))?;
-        // The cache's connections to one address succeed each other. Any other stands alone.
+        // A peer ends our earlier links of the same session. So all cached connections to one address
+        // share a session number, and every other connection gets its own.
         let session = self.sessions.hash_one((&address, (!cached).then_some(self.next_serial)));
         let dial = Arc::new(Dial { address, session, tag, data });
         Ok(self.start(peer, LinkOrigin::Dialled { dial, shares: cached }, permit).await)

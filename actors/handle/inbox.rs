@@ -1,9 +1,14 @@
-//! The engine's queue of notifications, from every connection. Credit bounds it, so that adding
-//! to it never waits.
+//! The engine's queue of notifications and lost peers, from every connection.
 //!
-//! A letter goes to the oldest claim on its payload, and otherwise into the queue. There it waits for
-//! a stream to read it, or for a later claim. In a program that only makes claims, the letters of
-//! abandoned requests would use up the credit. So there they return it at once, and the newest are kept.
+//! Connection actors add items, and any thread may take them, under one lock. Adding never waits, because
+//! a peer needs credit to send a notification, and the credit returns only when it is read.
+//!
+//! A *claim* is what an `Arrival` holds: a wait for one payload. A new item goes to the oldest claim on
+//! its payload, and otherwise into the queue. There it waits for a `Notifications` stream to read it, or
+//! for a later claim.
+//!
+//! In a program that only makes claims, the items of abandoned requests would use up the credit. So in
+//! such a program queued items return their credit at once, and only the newest are kept.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
@@ -25,9 +30,9 @@ pub(crate) struct InboxItem {
     pub(crate) content: InboxContent,
     /// The hash of its payload, if it has one.
     key: Option<u64>,
-    /// Its place in the queue, also when a claim gives it back.
+    /// Its position in the queue. An item that a dropped claim gives back returns to that position.
     serial: u64,
-    room: Option<Room>,
+    charge: Option<Charge>,
 }
 
 pub(crate) enum InboxContent {
@@ -35,17 +40,18 @@ pub(crate) enum InboxContent {
     Lost(Error),
 }
 
-/// The letter's share of the bounds, returned when it is read.
-enum Room {
+/// What an item counts against the inbox's limits. Dropping the item gives it back.
+enum Charge {
     Credit { cost: u64, from: Arc<ConnectionHandle>, total: Arc<AtomicU64> },
     Loss { _permit: OwnedSemaphorePermit },
 }
 
-impl Drop for Room {
+impl Drop for Charge {
     fn drop(&mut self) {
-        let Room::Credit { cost, from, total } = self else { return };
+        let Charge::Credit { cost, from, total } = self else { return };
         total.fetch_sub(*cost, Ordering::Relaxed);
-        // Below half, the actor refills by itself whenever a notification arrives.
+        // While less than half the window is unread, the actor refills credit whenever a notification
+        // arrives. So it needs waking only when the total falls below half.
         let (before, half) =
             (from.unread.fetch_sub(*cost, Ordering::Relaxed), limits::NOTIFICATION_WINDOW / 2);
         if before >= half && before - *cost < half {
@@ -56,15 +62,16 @@ impl Drop for Room {
 
 struct Wanted {
     payload: Vec<u8>,
-    /// `None` takes it from any peer.
+    /// The connection whose peer must have sent the item, or `None` for any peer.
     from: Option<Arc<ConnectionHandle>>,
 }
 
 impl Wanted {
-    /// The peer may answer on another of its connections to us.
+    /// Compares engine ids where it can, since the peer may answer on another of its connections to us.
     fn matches(&self, item: &InboxItem) -> bool {
         let InboxContent::Delivered(sender, delivery) = &item.content else { return false };
-        // A session outlives its peer, and what the last engine sent says nothing of the next.
+        // A session outlives its peer's engine. What an earlier engine sent must not match a claim on the
+        // present one.
         let is_sender = |ours: &Arc<ConnectionHandle>| {
             ours.peer_id().map_or_else(|| Arc::ptr_eq(ours, sender), |peer| peer == item.peer)
         };
@@ -80,20 +87,21 @@ pub(crate) struct Inbox {
     losses: Arc<Semaphore>,
 }
 
-/// Letters and claims have serial numbers, and are found by their key and that number.
+/// Items and claims have serial numbers, and are found by their payload's hash and that number.
 #[derive(Default)]
 struct InboxState {
     next_serial: u64,
     queue: BTreeMap<u64, InboxItem>,
     queued_keys: BTreeSet<(u64, u64)>,
     claims: BTreeMap<(u64, u64), (Wanted, oneshot::Sender<InboxItem>)>,
-    /// The cost of each queued letter that has returned its credit, by serial.
+    /// The cost of each queued item that has returned its credit already, by serial number.
     unclaimed: BTreeMap<u64, u64>,
     unclaimed_cost: u64,
     readers: Readers,
     is_closed: bool,
 }
 
+/// How the program has read the inbox so far. Once it has used a stream, that is final.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Readers {
     #[default]
@@ -102,7 +110,7 @@ enum Readers {
     Stream,
 }
 
-fn under(key: u64) -> std::ops::RangeInclusive<(u64, u64)> {
+fn with_key(key: u64) -> std::ops::RangeInclusive<(u64, u64)> {
     (key, 0)..=(key, u64::MAX)
 }
 
@@ -121,17 +129,19 @@ impl InboxState {
 
     fn put(&mut self, mut item: InboxItem) {
         if let (Some(key), InboxContent::Delivered(_, delivery)) = (item.key, &item.content) {
-            let claim =
-                self.claims.extract_if(under(key), |_, (wanted, _)| wanted.matches(&item)).next();
+            let claim = self
+                .claims
+                .extract_if(with_key(key), |_, (wanted, _)| wanted.matches(&item))
+                .next();
             if let Some((_, (_, claimant))) = claim {
-                // A claim leaves the map before its receiver is dropped.
+                // The send cannot fail, because a claim leaves the map before its receiver is dropped.
                 return drop(claimant.send(item));
             }
             self.queued_keys.insert((key, item.serial));
             if self.readers == Readers::OnlyClaims {
                 let cost = notification_cost(&delivery.payload);
                 self.unclaimed.insert(item.serial, cost);
-                (self.unclaimed_cost, item.room) = (self.unclaimed_cost + cost, None);
+                (self.unclaimed_cost, item.charge) = (self.unclaimed_cost + cost, None);
             }
         }
         self.queue.insert(item.serial, item);
@@ -142,17 +152,17 @@ impl InboxState {
         }
     }
 
-    fn add(&mut self, peer: EngineId, content: InboxContent, key: Option<u64>, room: Room) {
+    fn add(&mut self, peer: EngineId, content: InboxContent, key: Option<u64>, charge: Charge) {
         let serial = self.new_serial();
-        self.put(InboxItem { peer, content, key, serial, room: Some(room) });
+        self.put(InboxItem { peer, content, key, serial, charge: Some(charge) });
     }
 }
 
-/// The right to the next letter with one payload.
+/// The right to the next item with a given payload. Dropping it puts an unread item back.
 pub(crate) struct InboxClaim {
     inbox: Arc<Inbox>,
     place: (u64, u64),
-    /// It fails once the engine has stopped.
+    /// Receives the item. It fails once the engine has stopped.
     pub(crate) item: oneshot::Receiver<InboxItem>,
 }
 
@@ -161,7 +171,7 @@ impl Drop for InboxClaim {
         let Self { inbox, place, item } = self;
         inbox.change(|state| {
             state.claims.remove(place);
-            // The stream has a letter of its own for a loss.
+            // A loss is not put back, because `report_loss` queues a separate item for the stream.
             if let Ok(unread @ InboxItem { content: InboxContent::Delivered(..), .. }) =
                 item.try_recv()
             {
@@ -178,7 +188,8 @@ impl Inbox {
         Arc::new(Self { state, changed, hasher, unread, losses })
     }
 
-    /// No waker runs under the lock, since one might drop a claim.
+    /// Changes the state, and wakes the readers. No waker runs under the lock, since it might drop a
+    /// claim, which takes the lock too.
     fn change(&self, change: impl FnOnce(&mut InboxState)) {
         wakers::postponed(|| change(&mut self.state.lock()));
         self.changed.notify_waiters();
@@ -193,21 +204,23 @@ impl Inbox {
             (notification_cost(&delivery.payload), self.hasher.hash_one(&delivery.payload));
         self.unread.fetch_add(cost, Ordering::Relaxed);
         from.unread.fetch_add(cost, Ordering::Relaxed);
-        let room = Room::Credit { cost, from: Arc::clone(from), total: Arc::clone(&self.unread) };
+        let charge =
+            Charge::Credit { cost, from: Arc::clone(from), total: Arc::clone(&self.unread) };
         let content = InboxContent::Delivered(Arc::clone(from), delivery);
-        self.change(|state| state.add(peer, content, Some(key), room));
+        self.change(|state| state.add(peer, content, Some(key), charge));
     }
 
-    /// An engine whose notifications nobody reads stops recording losses at the limit.
+    /// Queues the loss of a peer. At the limit of unread losses, further ones are dropped.
     pub(crate) fn report_loss(&self, peer: EngineId, error: Error) {
         if let Ok(_permit) = Arc::clone(&self.losses).try_acquire_owned() {
             self.change(|state| {
-                state.add(peer, InboxContent::Lost(error), None, Room::Loss { _permit })
+                state.add(peer, InboxContent::Lost(error), None, Charge::Loss { _permit })
             });
         }
     }
 
-    /// What they wait for may have been on the connection that was lost, whichever one they came from.
+    /// Fails every claim that names `peer`, on whichever connection it was made. The item that it waits
+    /// for may have been on the connection that was lost.
     pub(crate) fn fail_claims_on(&self, peer: EngineId, error: &Error) {
         let is_on_peer =
             |wanted: &Wanted| wanted.from.as_ref().is_some_and(|from| from.peer_id() == Some(peer));
@@ -216,7 +229,7 @@ impl Inbox {
                 state.claims.extract_if(.., |_, (wanted, _)| is_on_peer(wanted))
             {
                 let content = InboxContent::Lost(error.clone());
-                drop(claimant.send(InboxItem { peer, content, key: None, serial, room: None }));
+                drop(claimant.send(InboxItem { peer, content, key: None, serial, charge: None }));
             }
         });
     }
@@ -239,7 +252,7 @@ impl Inbox {
         state.take(oldest)
     }
 
-    /// `None` once the engine has stopped and the queue is empty. Cancel-safe.
+    /// The oldest item, or `None` once the engine has stopped and the queue is empty. Cancel-safe.
     pub(crate) async fn next(&self) -> Option<InboxItem> {
         loop {
             let (changed, was_closed) = (self.changed.notified(), self.state.lock().is_closed);
@@ -250,7 +263,7 @@ impl Inbox {
         }
     }
 
-    /// Claims the oldest letter with this payload, whether it is queued already or comes later.
+    /// Claims the oldest item with this payload, whether it is queued already or comes later.
     pub(crate) fn claim(
         self: &Arc<Self>,
         payload: Vec<u8>,
@@ -261,10 +274,10 @@ impl Inbox {
         let place = (key, state.new_serial());
         if state.readers == Readers::NoneYet {
             state.readers = Readers::OnlyClaims;
-            // Those that came before the first claim return their credit too.
+            // Queue the earlier items again, so that they return their credit too.
             std::mem::take(&mut state.queue).into_values().for_each(|item| state.put(item));
         }
-        let mut queued = state.queued_keys.range(under(key)).map(|&(_, serial)| serial);
+        let mut queued = state.queued_keys.range(with_key(key)).map(|&(_, serial)| serial);
         let found = queued.find(|serial| wanted.matches(&state.queue[serial]));
         match found.and_then(|serial| state.take(serial)) {
             Some(found) => drop(claimant.send(found)),

@@ -1,3 +1,5 @@
+//! Models of the slice counter and the lease gate. Each test covers one race.
+
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Waker};
@@ -49,7 +51,7 @@ impl Transfer {
         self.counter.advance(1, |_| self.decided());
     }
 
-    /// As a lane does it.
+    /// Completes a slice under a lease, as a lane does.
     fn complete_under_lease(&self, slice: usize) {
         let Some(lease) = self.counter.gate().enter() else { return };
         self.memory[slice].set(1);
@@ -119,7 +121,8 @@ fn notification_against_cancel() {
     });
 }
 
-/// Dropping the handle cancels and leaves. Whoever deregisters the memory next must find it quiet.
+/// Dropping the handle cancels the transfer without waiting. Whoever deregisters the memory next must
+/// still find it quiet.
 #[test]
 fn drop_against_completion() {
     model(|| {

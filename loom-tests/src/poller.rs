@@ -1,4 +1,4 @@
-//! The poller's credit and sleep, against a device whose completions come from another thread.
+//! Models of a send queue's credit and a poller's sleep, against a device that runs on another thread.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ struct Hardware {
     destroyed: bool,
     completions: VecDeque<u64>,
     armed: bool,
-    rung: bool,
+    has_event: bool,
 }
 
 impl Device {
@@ -43,7 +43,7 @@ impl Device {
         if let Some(chain) = state.running.take() {
             self.memory.set(self.memory.get() + 1);
             state.completions.push_back(chain);
-            state.rung |= std::mem::take(&mut state.armed);
+            state.has_event |= std::mem::take(&mut state.armed);
             self.changed.notify_all();
         }
     }
@@ -90,7 +90,7 @@ struct Poller {
     device: Arc<Device>,
     pipeline: Arc<Pipeline<QueuePair>>,
     done: Vec<Slice>,
-    /// It sleeps no more once this many slices are done.
+    /// The poller stops sleeping once this many slices are done.
     expected: usize,
 }
 
@@ -127,7 +127,7 @@ impl Completions for Poller {
 
     async fn sleep(&mut self) {
         let mut state = self.device.state.lock().unwrap();
-        while self.done.len() < self.expected && !std::mem::take(&mut state.rung) {
+        while self.done.len() < self.expected && !std::mem::take(&mut state.has_event) {
             state = self.device.changed.wait(state).unwrap();
         }
     }
@@ -160,7 +160,8 @@ fn credit_return_against_sleep() {
     });
 }
 
-/// Each slice comes out once, on one side or the other, and the device is done with it by then.
+/// Each slice comes out once, from the poller or from the teardown, and the device is done with it by
+/// then.
 #[test]
 fn completion_against_teardown() {
     model(|| {
@@ -183,7 +184,7 @@ fn completion_against_teardown() {
     });
 }
 
-/// A slice that is swept half-way comes out only when what was posted of it has completed.
+/// A slice that is stopped half-way comes out only when the part that was posted has completed.
 #[test]
 fn completion_against_recall() {
     model(|| {

@@ -1,4 +1,4 @@
-//! Two processes around one piece of shared memory.
+//! Models of a ring's position and a pull offer's slot. Two threads stand for the two processes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -61,7 +61,7 @@ fn bytes_that_are_withdrawn_are_not_being_read() {
 }
 
 #[test]
-fn a_copy_that_counts_came_before_the_seizure() {
+fn a_copy_that_counts_came_before_the_invalidation() {
     model(|| {
         let (shared, puller) = beside(|shared| {
             let copied = shared.slot.begin(TAG).then(|| shared.racing.load(Relaxed));

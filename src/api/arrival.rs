@@ -1,3 +1,5 @@
+//! `Arrival`, the wait for one notification. It holds a claim in the engine's inbox.
+
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,20 +15,20 @@ use crate::id::EngineId;
 use crate::protocol::Delivery;
 use crate::runtime::wakers;
 
-/// The wait for one notification, which is known by its payload.
+/// The wait for the notification with a given payload.
 ///
-/// It comes from [`Engine::arrival`](crate::Engine::arrival) or [`Connection::arrival`]. `Ok` means
-/// that all the bytes of the transfer that it was attached to have moved. If that transfer has failed,
-/// it gives the peer's error. It has no timeout of its own.
+/// It comes from [`Engine::arrival`](crate::Engine::arrival) or [`Connection::arrival`]. `Ok` means that
+/// all the bytes of the notification's transfer have moved. If that transfer has failed, the result is
+/// the peer's error. An arrival has no timeout of its own.
 ///
-/// It also finds a notification that came earlier, unless a [stream](crate::Notifications) has read
-/// that. While it lives, no stream gets its notification. Dropping it leaves that for a stream or a
-/// later arrival. So give each attempt at a request a payload of its own.
+/// It also finds a notification that came earlier, unless a [stream](crate::Notifications) has read that.
+/// While it lives, no stream gets its notification. Dropping it leaves the notification for a stream or a
+/// later arrival, so give each attempt at a request a payload of its own.
 #[must_use = "an arrival does nothing unless it is awaited"]
 pub struct Arrival {
-    /// `None` once it has ended.
+    /// `None` once the arrival has ended.
     claim: Option<InboxClaim>,
-    /// Ends when the one connection that it waits on is lost.
+    /// Ends when the arrival's connection is lost. It never ends for an arrival from any peer.
     loss: BoxFuture<'static, Error>,
 }
 
@@ -43,7 +45,7 @@ pub struct Sender {
 impl Connection {
     /// Waits for the notification with exactly this payload from this peer.
     ///
-    /// It also fails once this connection has no link to the peer. Other peers' losses do not end it.
+    /// It also fails once this connection has lost the peer. Other peers' losses do not end it.
     pub fn arrival(&self, payload: impl AsRef<[u8]>) -> Arrival {
         Arrival::new(&self.0.inbox(), payload.as_ref(), Some(&self.0))
     }
@@ -63,7 +65,8 @@ impl Arrival {
         let Some(claim) = &mut self.claim else {
             return Poll::Ready(Err(Error::invalid("the arrival has ended already")));
         };
-        // A notification is delivered before its connection's loss, so it is looked for afterwards.
+        // Check for the loss first. Every notification is delivered before its connection is lost, so in
+        // this order none can be missed.
         let lost = self.loss.poll_unpin(cx);
         let outcome =
             match (Pin::new(&mut tokio::task::unconstrained(&mut claim.item)).poll(cx), lost) {

@@ -1,3 +1,5 @@
+//! `Batch` and `Blocks`, the lists of blocks that a caller builds for a transfer. Both wrap a `Plan`.
+
 use std::fmt;
 
 use super::gpu_event::GpuEvent;
@@ -8,7 +10,7 @@ use crate::wire::descriptor::Descriptor;
 /// The blocks of one READ or WRITE, and optionally a notification.
 ///
 /// A batch may mix regions and grants. Its blocks move in no particular order, so where two
-/// destinations overlap, each byte is either's.
+/// destinations overlap, each byte may come from either block.
 ///
 /// Adding never fails. A bad block fails the transfer, before any byte moves, with an error that
 /// gives the block's index.

@@ -1,4 +1,4 @@
-//! What a dialler says of itself, and a listener's decision on it.
+//! `ConnectOptions`, which a dialler sends, and `ConnectRequest`, on which a screened listener decides.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -50,17 +50,17 @@ impl fmt::Debug for ConnectOptions {
 pub struct ConnectRequest(pub(crate) PendingRequest);
 
 impl ConnectRequest {
-    /// Where it comes from.
+    /// The address that the peer connects from.
     pub fn address(&self) -> SocketAddr {
         self.0.from
     }
 
-    /// Its engine.
+    /// The id of the peer's engine.
     pub fn peer_id(&self) -> EngineId {
         self.0.peer
     }
 
-    /// Exactly as the peer gave it, so escape it before printing it.
+    /// The tag exactly as the peer gave it, so escape it before printing it.
     pub fn tag(&self) -> &str {
         &self.0.tag
     }

@@ -1,3 +1,5 @@
+//! `Connection`, a handle to one connection actor. Every transfer and query starts here, as a job for it.
+
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::Ordering;
@@ -21,7 +23,7 @@ use crate::wire::descriptor::{Access, Descriptor, Published};
 /// A cheap, cloneable handle to one peer. Either end can start transfers.
 ///
 /// One from [`Engine::session`](crate::Engine::session) reconnects when it is next used. An accepted
-/// one ends when the peer is lost, and the peer's next link is a new connection. Dropping handles
+/// one ends when the peer is lost, and the peer comes back as a new connection. Dropping handles
 /// closes nothing.
 ///
 /// Transfers start at the call, from any thread, and run side by side in no particular order. To
@@ -116,7 +118,7 @@ impl Connection {
         let (mut rows, mut next) = (Vec::<Published>::new(), Some(0));
         while let Some(from) = next {
             let page = self.ask(Query::List { from }).await?;
-            // A query that met a restart is asked again, of an engine that has another table.
+            // After a restart the query is sent again, to a new engine with a different table.
             let answered_by =
                 page.rows.first().map(|row| row.descriptor.engine).or_else(|| self.peer_id());
             if rows.last().is_some_and(|row| Some(row.descriptor.engine) != answered_by) {
@@ -190,8 +192,8 @@ impl Connection {
         self.0.peer_id()
     }
 
-    /// Whether it is connected, and a trial has shown that the peer is on this host. There is one only
-    /// if both ends allow [`Transport::Local`].
+    /// Whether it is connected, and a test has shown that the peer is on this host. That test is made
+    /// only if both ends allow [`Transport::Local`].
     pub fn is_local(&self) -> bool {
         self.0
             .shared
@@ -216,7 +218,7 @@ impl Connection {
         self.0.peer_data.lock().data.clone()
     }
 
-    /// Where it is in its life.
+    /// Its present state.
     pub fn state(&self) -> ConnectionState {
         *self.0.state.borrow()
     }
@@ -259,7 +261,7 @@ impl Connection {
     /// Ends the connection for good, for all clones, once all that either end has started has ended.
     ///
     /// It begins at the call. From then on neither end can start anything but a receive. It fails
-    /// if the link is lost first, or nothing moves for `TOWLINE_PEER_TIMEOUT`; the connection has
+    /// if the peer is lost first, or nothing moves for `TOWLINE_PEER_TIMEOUT`; the connection has
     /// ended then too. The transfers report through their own handles.
     ///
     /// Cancel-safe: call it again to wait again.
@@ -277,7 +279,8 @@ impl Connection {
     /// Ends the connection at once and for good, for all clones, and takes it out of the session cache.
     ///
     /// Unfinished transfers fail with [`Cancelled`](ErrorKind::Cancelled), and later ones with
-    /// [`Closed`](ErrorKind::Closed). It begins at the call. When the future ends, no byte can land through it.
+    /// [`Closed`](ErrorKind::Closed). It begins at the call. When the future ends, no byte can
+    /// land through it.
     ///
     /// Cancel-safe: call it again to wait again.
     pub fn close(&self) -> impl Future<Output = ()> + Send + use<> {
@@ -287,7 +290,7 @@ impl Connection {
     }
 }
 
-/// Handles are equal if they are of one connection.
+/// Two handles are equal if they refer to the same connection.
 impl PartialEq for Connection {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)

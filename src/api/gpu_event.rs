@@ -1,3 +1,5 @@
+//! `GpuEvent`, which orders transfers and grants behind a GPU's kernels. `device::events` watches it.
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -21,7 +23,7 @@ impl GpuEvent {
         self.0.is_reached().map(drop)
     }
 
-    /// `None` if nothing needs to wait for it any more.
+    /// The status to wait on, or `None` if the event has been reached already.
     pub(crate) fn unless_reached(&self) -> Option<Arc<EventStatus>> {
         (!matches!(self.0.is_reached(), Ok(true))).then(|| Arc::clone(&self.0))
     }

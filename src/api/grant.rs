@@ -1,3 +1,5 @@
+//! `Grant`, the owner's handle to an entry in the engine's table of grants. Revoking closes its gate.
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -14,7 +16,7 @@ use crate::wire::descriptor::{Access, Descriptor};
 /// Peers come by it through its [`descriptor`](Self::descriptor) or, once it is published, by name
 /// or address.
 ///
-/// Dropping it revokes it, and returns once the memory is quiet. For that it may block while a copy
+/// Dropping it revokes it, and returns once no peer can reach the memory. It may block while a copy
 /// ends, or while the queue pairs of a peer that holds its keys are cut off. Awaiting
 /// [`revoke`](Self::revoke) blocks no thread.
 #[must_use = "dropping a grant revokes it"]

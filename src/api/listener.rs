@@ -1,3 +1,5 @@
+//! `Listener`, a handle to a listening socket, which a task of the accept actor owns.
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -26,7 +28,7 @@ impl Listener {
         self.0.address
     }
 
-    /// An address to give to peers. If it listens on every interface, that is on the best of
+    /// An address to give to peers. For a listener on every interface, it is an address of the first of
     /// [`Interface::chosen`].
     pub fn advertised_addr(&self) -> Result<SocketAddr> {
         let bound = self.local_addr();
@@ -62,8 +64,8 @@ impl Listener {
         self.0.accept().await.map(Connection::new)
     }
 
-    /// Stops listening. Live connections go on, but end if they lose a lane. It begins at the call, and the port is free when
-    /// the future ends.
+    /// Stops listening. It begins at the call, and the port is free when the future ends. Live
+    /// connections go on, but end if they must replace one of their sockets.
     ///
     /// Cancel-safe: call it again to wait again.
     pub fn stop(&self) -> impl Future<Output = ()> + Send + use<> {

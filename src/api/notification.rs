@@ -1,3 +1,5 @@
+//! `Notification` and `Notifications`, the public view of the engine's inbox.
+
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,7 +15,7 @@ use crate::error::Error;
 use crate::id::EngineId;
 use crate::protocol::Delivery;
 
-/// News from a peer, or of one.
+/// Something that a peer has sent, or the loss of a peer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Notification {
@@ -50,7 +52,7 @@ pub enum Notification {
     },
 }
 
-fn open(item: InboxItem) -> Notification {
+fn from_item(item: InboxItem) -> Notification {
     let peer = item.peer;
     match item.content {
         InboxContent::Lost(error) => Notification::PeerLost { peer, error },
@@ -66,13 +68,13 @@ fn open(item: InboxItem) -> Notification {
 
 /// The [`Stream`] of an engine's notifications. It ends after the engine has stopped.
 ///
-/// It gives the news of every peer. To wait for one request, use an [`Arrival`](crate::Arrival).
+/// It gives the notifications of every peer. To wait for one request, use an [`Arrival`](crate::Arrival).
 ///
 /// Each peer may have about 4 MiB of notifications unread. Beyond that its transfers that notify
 /// wait, and then time out.
 pub struct Notifications {
     inbox: Arc<Inbox>,
-    /// The lock is never taken. It only makes this `Sync`.
+    /// The lock is never taken. It is there only to make the type `Sync`.
     stream: Mutex<BoxStream<'static, InboxItem>>,
 }
 
@@ -87,12 +89,12 @@ impl Notifications {
     ///
     /// Cancel-safe.
     pub async fn recv(&self) -> Option<Notification> {
-        self.inbox.next().await.map(open)
+        self.inbox.next().await.map(from_item)
     }
 
     /// The next notification, if one is queued. It never blocks.
     pub fn try_recv(&self) -> Option<Notification> {
-        self.inbox.try_next().map(open)
+        self.inbox.try_next().map(from_item)
     }
 }
 
@@ -100,7 +102,7 @@ impl Stream for Notifications {
     type Item = Notification;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Notification>> {
-        self.stream.get_mut().poll_next_unpin(cx).map(|item| item.map(open))
+        self.stream.get_mut().poll_next_unpin(cx).map(|item| item.map(from_item))
     }
 }
 

@@ -1,3 +1,5 @@
+//! `PeerEvents`, one subscriber to the events that connection actors broadcast.
+
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};

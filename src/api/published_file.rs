@@ -1,3 +1,5 @@
+//! `PublishedFile`, the owner's handle to a name that follows a path. `FollowedFile` does the work.
+
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;

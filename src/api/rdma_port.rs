@@ -1,4 +1,4 @@
-//! What this machine has for RDMA, for diagnosis.
+//! `RdmaPort` and `RdmaGid`, which describe the host's RDMA devices for diagnosis.
 
 use std::net::IpAddr;
 
@@ -13,7 +13,7 @@ use crate::transport::rdma::verbs::survey::{SurveyedPort, survey};
 pub struct RdmaPort {
     /// The device's name.
     pub device: String,
-    /// From 1. It is 0 for a device that was left out or could not be opened.
+    /// The port's number, from 1. It is 0 for a device that was left out or could not be opened.
     pub port: u8,
     /// The index of the GID that an engine prefers, or why it would not use the port. Towards a
     /// given peer it may pick another.

@@ -1,3 +1,5 @@
+//! `Region`, a shared handle to registered memory, and `Allocation`, its bytes after deregistration.
+
 use std::fmt;
 use std::fs::File;
 use std::ops::{Deref, DerefMut, Range, RangeBounds};
@@ -13,7 +15,7 @@ use crate::wire::descriptor::Access;
 
 /// Registered memory, private until [granted](Self::grant). Clones share it.
 ///
-/// A peer may write it at any time, so it never gives out a slice. The memory lives until it is
+/// A peer may write it at any time, so it never gives out a `&[u8]`. The memory lives until it is
 /// deregistered, or until the last region, grant, batch and transfer that use it are gone.
 #[derive(Clone)]
 pub struct Region {
@@ -33,7 +35,8 @@ impl Region {
     }
 
     /// Its first byte. The pointer is valid while this handle lives: for lent and GPU memory until the
-    /// region is deregistered, and for allocated host memory until [`into_allocation`](Self::into_allocation).
+    /// region is deregistered, and for allocated host memory until
+    /// [`into_allocation`](Self::into_allocation).
     pub fn as_ptr(&self) -> *mut u8 {
         self.memory.base()
     }
@@ -62,7 +65,8 @@ impl Region {
         self.memory.export()
     }
 
-    /// Copies `bytes` to `offset`. If a peer writes there at the same time, each byte is either's.
+    /// Copies `bytes` to `offset`. If a peer writes there at the same time, each byte may come from
+    /// either.
     pub fn copy_in(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         self.memory.copy_in(offset, bytes)
     }
@@ -155,7 +159,7 @@ impl fmt::Debug for Region {
     }
 }
 
-/// The bytes of a deregistered [`Region`], now an ordinary slice that no peer can reach.
+/// The bytes of a deregistered [`Region`], now an ordinary `[u8]` that no peer can reach.
 #[derive(Debug)]
 pub struct Allocation(Pages);
 

@@ -1,3 +1,5 @@
+//! `BlockTable`, which lets a batch name its blocks by index.
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -103,7 +105,8 @@ impl BlockTable<Descriptor> {
 }
 
 impl Batch {
-    /// Adds a block for each pair of a local index and a remote one. The two must have one length.
+    /// Adds a block for each pair of a local index and a remote one. Their two blocks must be equally
+    /// long.
     pub fn push_indexed(
         &mut self,
         local: &BlockTable<Region>,

@@ -35,7 +35,7 @@ pub enum Transport {
     Tcp,
 }
 
-/// How an engine drives its TCP lanes.
+/// How an engine waits for its sockets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum IoDriver {
@@ -113,8 +113,8 @@ impl Config {
         Ok(config)
     }
 
-    /// Takes `value` as the variable `name` would, whose case and `TOWLINE_` prefix do not matter.
-    /// An empty value changes nothing, and neither does an error.
+    /// Sets one setting, as if the variable `name` had this value. The case of `name` and its `TOWLINE_`
+    /// prefix do not matter. After an empty value or an error, the configuration is as it was.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let upper = name.trim().to_ascii_uppercase();
         let wanted = format!("TOWLINE_{}", upper.strip_prefix("TOWLINE_").unwrap_or(&upper));

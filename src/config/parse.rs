@@ -1,4 +1,6 @@
-//! Values as people type them. The text arrives trimmed and, unless it names things, in lower case.
+//! The parsers of the settings' values. Each gives `None` for a text that it does not understand.
+//!
+//! The text arrives trimmed. It is also in lower case, unless it holds names, paths or a secret.
 
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -75,7 +77,8 @@ pub(super) fn allow_list(text: &str) -> Option<Option<Vec<Allow>>> {
     (!rules.is_empty()).then_some(Some(rules))
 }
 
-/// What was not UTF-8 has been replaced by now, and a secret must not lose bits unnoticed.
+/// Bytes that were not UTF-8 have been replaced by now. Such a text is refused, so that a secret does not
+/// lose bits unnoticed.
 pub(super) fn secret(text: &str) -> Option<Option<Secret>> {
     (!text.contains(char::REPLACEMENT_CHARACTER) && text != super::show::HIDDEN)
         .then(|| Some(Secret::new(text)))
@@ -87,7 +90,7 @@ fn number_and_unit(text: &str) -> Option<(f64, &str)> {
     (number >= 0.0).then_some((number, unit))
 }
 
-/// Every unit is a power of 1,024, as it is wherever memory is measured.
+/// Every unit is a power of 1,024, as is usual for memory, so `kb` means the same as `kib`.
 pub(super) fn size(text: &str) -> Option<u64> {
     let (number, unit) = number_and_unit(text)?;
     let shift = match unit {

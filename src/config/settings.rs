@@ -12,7 +12,7 @@ use super::show::Show;
 use super::{AddressFamily, IoDriver, Transport};
 use crate::limits;
 
-/// Everything that is known about one setting, so that code and variables obey the same rule.
+/// How one setting is read, checked and shown. Fields set in code and variables get the same check.
 pub(super) struct Setting {
     pub(super) variable: &'static str,
     pub(super) accepts: &'static str,
@@ -21,8 +21,9 @@ pub(super) struct Setting {
     pub(super) show: fn(&Config) -> String,
 }
 
-/// Makes `Config`, its defaults and `SETTINGS`. A row has the variable, the field and its default. Then it
-/// has whether the text's case matters, the parser, the check, and what an error says that it takes.
+/// Makes `Config`, its defaults and `SETTINGS` from one table. A row has the variable, the field and its
+/// default. Then come whether the text keeps its case, the parser, the check, and the description of
+/// valid values that an error gives.
 macro_rules! settings {
     (@lowercase $text:ident) => { &$text.to_ascii_lowercase() };
     (@verbatim $text:ident) => { $text };

@@ -1,4 +1,4 @@
-//! Values in a form that their variables take.
+//! Prints the settings' values in a form that `parse` reads back.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -8,7 +8,7 @@ use super::allow::Allow;
 use super::secret::Secret;
 use super::{AddressFamily, IoDriver, Transport};
 
-/// Stands for a secret, and is refused as one.
+/// Is printed in place of a secret. The parser refuses it, so that copied output cannot become a secret.
 pub(super) const HIDDEN: &str = "(hidden)";
 
 pub(super) trait Show {

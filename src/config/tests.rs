@@ -1,3 +1,5 @@
+//! Tests that settings are parsed, checked and printed as the manual says.
+
 use std::time::Duration;
 
 use super::*;

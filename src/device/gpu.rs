@@ -1,4 +1,4 @@
-//! What programs are told of a GPU.
+//! The public descriptions of a GPU and of a GPU allocation.
 
 /// A GPU that this process can use.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -8,7 +8,7 @@ pub struct Gpu {
     pub index: u32,
     /// Its model.
     pub name: String,
-    /// As sysfs spells it, such as `0000:3b:00.0`.
+    /// Its PCI address as sysfs spells it, such as `0000:3b:00.0`.
     pub pci_address: String,
 }
 

@@ -27,13 +27,13 @@ use crate::error::{Error, Result};
 /// already. The error says what is missing.
 type LoadVendor = fn(only_if_loaded: bool) -> Result<Arc<dyn Vendor>>;
 
-/// A process numbers its GPUs as the first of these that has any does.
+/// The vendors, in order of preference. GPU indices are those of the first vendor that has a GPU.
 const VENDORS: &[LoadVendor] = &[cuda::load];
 
 pub(crate) trait Vendor: Send + Sync {
     fn list(&self) -> Result<Vec<Gpu>>;
 
-    /// The one that the calling thread works on. It must not start the driver.
+    /// The device that the calling thread works on. It must not start the driver.
     fn current(&self) -> Option<u32>;
 
     /// The device that an address is on, if any. It must not start the driver.
@@ -42,14 +42,14 @@ pub(crate) trait Vendor: Send + Sync {
     fn open(self: Arc<Self>, index: u32) -> Result<Arc<dyn Device>>;
 }
 
-/// Any thread may call these, and they may block.
+/// One open device. Any thread may call its methods, and they may block.
 pub(crate) trait Device: Send + Sync {
     fn allocation_around(&self, address: u64) -> Result<Range<u64>>;
 
-    /// Zeroed device memory, of more than no bytes.
+    /// Allocates zeroed device memory. `len` must not be 0.
     fn allocate(self: Arc<Self>, len: u64) -> Result<DeviceAllocation>;
 
-    /// Host memory that the device copies to and from at full speed.
+    /// Allocates host memory that the device copies to and from at full speed.
     fn allocate_pinned(self: Arc<Self>, len: u64) -> Result<DeviceAllocation>;
 
     /// Makes the copies, in any order. When it returns none is running, and with `Ok` all the
@@ -78,12 +78,12 @@ pub(crate) trait Device: Send + Sync {
         owner: Box<dyn Any + Send>,
     ) -> Result<Box<dyn DeviceEvent>>;
 
-    /// What lets another process `import` the allocation around `address`.
+    /// A handle with which another process can `import` the allocation that holds `address`.
     fn export(&self, address: u64) -> Result<IpcHandle>;
 
     fn import(self: Arc<Self>, handle: &[u8; 64]) -> Result<DeviceAllocation>;
 
-    /// Readies whole pages for a NIC, and gives their dma-buf if there can be one.
+    /// Prepares whole pages for a NIC to reach, and gives their dma-buf if there can be one.
     fn expose(&self, pages: Range<u64>) -> Result<OwnedFd>;
 }
 
@@ -93,7 +93,7 @@ pub(crate) struct DeviceAllocation {
     pub(crate) owner: Box<dyn Any + Send>,
 }
 
-/// Copies, as three lists of one length.
+/// A list of copies, as three lists of equal length.
 #[derive(Default)]
 pub(crate) struct CopyList {
     pub(crate) from: Vec<u64>,
@@ -109,7 +109,7 @@ impl CopyList {
     }
 }
 
-/// Starts drivers in turn, until one has a GPU. If none has, the first tells why.
+/// Starts drivers in turn, until one has a GPU. If none has, the result is that of the first.
 fn first_with_gpus(
     vendors: impl Iterator<Item = Result<Arc<dyn Vendor>>>,
 ) -> Result<(Arc<dyn Vendor>, Vec<Gpu>)> {

@@ -1,5 +1,5 @@
-//! What all of one engine's memory shares: the engine's id, recycled block lists, and the two threads
-//! that let go of memory so that no I/O thread and no caller's executor has to.
+//! What all of one engine's memory shares: the engine's id, recycled block lists, and two background
+//! threads. Freeing can be slow, so those threads do it in place of an I/O thread or a caller's executor.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::runtime::{BackgroundThread, KeepAlive};
 
 pub(crate) struct Allocator {
     pub(crate) engine: EngineId,
-    /// A batch knows its engine only through its regions, so it finds these here.
+    /// They are kept here because a batch can reach its engine only through its regions.
     pub(super) spare_lists: Arc<SpareLists>,
     /// Unpins and unmaps. It runs none of the program's code, so anyone may wait for it.
     own: BackgroundThread,
@@ -29,13 +29,14 @@ impl Allocator {
         Ok([self.own.keep()?, self.foreign.keep()?])
     }
 
-    /// Runs `work` on the first thread, and then drops what it gives on the second.
+    /// Runs `work` on the `own` thread, and then drops its result on the `foreign` one.
     pub(crate) fn release<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Option<T> + Send + 'static,
     ) {
         if self.foreign.is_this_thread() {
-            // A destructor may wait for this, and would then be waiting for itself.
+            // We are inside one of the program's destructors, which may wait for this release. Queued
+            // behind that destructor, the release would never end.
             return drop(work());
         }
         let foreign = self.foreign.clone();

@@ -4,12 +4,14 @@
 use std::ffi::c_void;
 
 pub(super) const CACHE_LINE: usize = 64;
-/// Asking for the source this far ahead made 32 KiB blocks about a third faster.
+/// Prefetching the source this far ahead made 32 KiB blocks about a third faster.
 #[cfg(target_arch = "x86_64")]
 const STREAM_AHEAD: usize = 2048;
 
-/// The compiler may assume that `ptr::copy` does not race. It can assume nothing about a foreign
-/// function that it cannot identify, which to Rust is then a loop of relaxed one-byte atomics.
+/// Copies bytes that another thread or process may be writing.
+///
+/// The compiler may assume that `ptr::copy` does not race. So this calls `memmove` through a pointer that
+/// the compiler cannot see through. To Rust, the call is then a loop of relaxed one-byte atomics.
 ///
 /// # Safety
 ///
@@ -22,7 +24,8 @@ pub(crate) unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) {
     unsafe { (&raw const MEMMOVE).read_volatile()(to.cast(), from.cast(), len) };
 }
 
-/// Writes whole cache lines without reading them first. Dropping it puts those writes in order.
+/// Copies with non-temporal stores, which write whole cache lines without reading them first. Dropping it
+/// runs the store fence that orders them before later writes.
 pub(super) struct Streaming;
 
 impl Streaming {
@@ -67,8 +70,8 @@ impl Drop for Streaming {
     }
 }
 
-/// All the loads come first: one that follows a store to the same place in another page waits for it,
-/// which made the copy up to 15 times slower.
+/// Copies one cache line. All the loads come first, because a load that follows a store to the same
+/// offset in another page waits for that store. That made the copy up to 15 times slower.
 ///
 /// # Safety
 ///
@@ -99,7 +102,7 @@ unsafe fn stream_line(from: *const u8, to: *mut u8) {
     }
 }
 
-/// How far it is to the first whole cache line, and how many there are.
+/// The distance from `start` to the first whole cache line, and the number of whole lines.
 #[cfg(target_arch = "x86_64")]
 #[inline]
 fn whole_lines(start: *const u8, len: usize) -> (usize, usize) {
@@ -107,8 +110,8 @@ fn whole_lines(start: *const u8, len: usize) -> (usize, usize) {
     (head, len.saturating_sub(head) / CACHE_LINE)
 }
 
-/// Asks for a span's first four cache lines, and its last. Past those the processor's own prefetcher
-/// takes over.
+/// Prefetches a span's first four cache lines, and its last. The processor's own prefetcher finds the
+/// rest.
 #[inline]
 pub(super) fn prefetch(span: &libc::iovec) {
     let start = span.iov_base.cast::<u8>();
@@ -116,8 +119,8 @@ pub(super) fn prefetch(span: &libc::iovec) {
     prefetch_line(start.wrapping_add(span.iov_len).wrapping_sub(1));
 }
 
-/// Asks for the lines that a streamed copy to this span will write only in part. NumPy's arrays, and
-/// whatever else is from malloc, begin 16 bytes into a line.
+/// Prefetches the lines that a streamed copy to this span will write only in part. That is common:
+/// NumPy's arrays, like other large blocks from malloc, begin 16 bytes into a line.
 #[inline]
 pub(super) fn prefetch_edges(span: &libc::iovec) {
     let start = span.iov_base.cast::<u8>();

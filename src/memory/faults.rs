@@ -10,15 +10,15 @@ use std::os::fd::AsRawFd;
 
 use crate::error::{Error, ErrorKind, Result};
 
-/// The most that one call takes of each list.
+/// The most iovecs that one system call takes in a list.
 const MOST_SPANS: usize = 1024;
 
-/// Gathers copies, and makes them with few calls.
+/// Collects copies, and has the kernel make them in few system calls.
 pub(super) struct CheckedCopy {
     from: Vec<libc::iovec>,
     to: Vec<libc::iovec>,
     len: usize,
-    /// Otherwise it is the source that may fault.
+    /// If this is false, it is the source that may fault.
     destination_may_fault: bool,
 }
 
@@ -42,7 +42,7 @@ impl CheckedCopy {
 
     pub(super) fn finish(&mut self) -> Result<()> {
         let copied = match self.within_process() {
-            // Some sandboxes refuse those calls.
+            // Some sandboxes refuse `process_vm_readv` and `process_vm_writev`.
             Err(error) if error.raw_os_error() != Some(libc::EFAULT) => self.through_pipe(),
             copied => copied,
         };
@@ -58,8 +58,8 @@ impl CheckedCopy {
         })
     }
 
-    /// The side that may fault is the call's local one. The kernel pins the other side's pages, which
-    /// it could not do for a driver's.
+    /// Copies with `process_vm_*`, aimed at this process. The side that may fault is passed as the local
+    /// one, because the kernel pins the remote side's pages and cannot pin those that a driver maps.
     fn within_process(&mut self) -> io::Result<()> {
         let pid = rustix::process::getpid().as_raw_pid();
         while self.len > 0 {
@@ -90,7 +90,7 @@ impl CheckedCopy {
             self.len -= held;
             while held > 0 {
                 let (to, count) = (self.to.as_ptr(), self.to.len() as _);
-                // SAFETY: and for the destinations.
+                // SAFETY: the callers of `push` vouch for the destinations.
                 let taken = checked(unsafe { libc::readv(outlet.as_raw_fd(), to, count) })?;
                 skip(&mut self.to, taken);
                 held -= taken;
@@ -100,7 +100,7 @@ impl CheckedCopy {
     }
 }
 
-/// A call that stops short has met a fault, and the next one reports it.
+/// Turns a call's result into a length. A short count means a fault, which the next call reports.
 fn checked(result: isize) -> io::Result<usize> {
     match result {
         1.. => Ok(result as usize),

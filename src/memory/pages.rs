@@ -12,12 +12,12 @@ use rustix::process::{Resource, getrlimit};
 use rustix_futex_sync::Mutex;
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
-/// Linux 6.1. Not every libc declares it.
+/// It needs Linux 6.1, and not every libc declares it.
 const MADV_COLLAPSE: libc::c_int = 25;
 
-/// A file in no file system, which nobody can shrink: a mapping of it never raises SIGBUS.
+/// Makes a memory file that nobody can shrink, so that a mapping of it never raises SIGBUS.
 pub(crate) fn sealed_file(name: &str, len: u64) -> io::Result<File> {
-    // Passing this limit would raise SIGXFSZ.
+    // Exceeding this limit would raise SIGXFSZ.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| len > limit) {
         return Err(io::Error::other("the file size limit (ulimit -f) is too low"));
     }
@@ -37,14 +37,16 @@ pub(crate) struct Pages {
 impl Pages {
     pub(crate) fn private(len: usize) -> io::Result<Self> {
         let map = MmapMut::map_anon(len)?;
-        // Scattered blocks miss the TLB otherwise. It is only a hint, so a refusal is no error.
+        // Without huge pages, scattered blocks miss the TLB. This is only a hint, so a refusal is no
+        // error.
         let _ = map.advise(Advice::HugePage);
         Ok(Self { map, start: 0, len })
     }
 
     /// Maps all of a `sealed_file` of `len` bytes. Any other file, which a peer may send, is an error.
     pub(crate) fn of_file(file: &File, len: usize, writable: bool) -> io::Result<Self> {
-        // Those of hugetlbfs take seals too, and raise SIGBUS when its pool is empty.
+        // Seals are not enough: a hugetlbfs file takes them too, and raises SIGBUS when its pool is
+        // empty.
         let seals = rustix::fs::fcntl_get_seals(file)?;
         if !seals.contains(SealFlags::SHRINK)
             || seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE)
@@ -54,7 +56,8 @@ impl Pages {
         {
             return Err(io::Error::other("it is not a sealed memory file of the right size"));
         }
-        // The kernel does not align a file's mapping for huge pages, so it goes into a larger one.
+        // The kernel does not align a file's mapping for huge pages. So reserve a larger range, and map
+        // the file at an aligned address within it.
         let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { 1 };
         let mut map = MmapMut::map_anon(len.saturating_add(alignment - 1))?;
         let start = map.as_ptr().addr().wrapping_neg() % alignment;
@@ -62,7 +65,8 @@ impl Pages {
         let (at, flags) = (map[start..].as_mut_ptr().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
         // SAFETY: it replaces only pages of `map`, which nothing points into and which unmaps them.
         if unsafe { libc::mmap(at, len, rights, flags, file.as_raw_fd(), 0) } == libc::MAP_FAILED {
-            // An older kernel has now left a hole, which another thread may fill.
+            // After this failure an older kernel leaves a hole in `map`. Another thread may map something
+            // there, so `map` must never be unmapped.
             std::mem::forget(map);
             return Err(io::Error::last_os_error());
         }
@@ -70,7 +74,7 @@ impl Pages {
         Ok(Self { map, start, len })
     }
 
-    /// For pages of which few may ever be touched.
+    /// Turns huge pages off, for a mapping of which little may ever be touched.
     pub(crate) fn without_huge_pages(self) -> Self {
         let _ = self.map.advise(Advice::NoHugePage);
         self
@@ -80,23 +84,23 @@ impl Pages {
         self.map.as_mut_ptr().wrapping_add(self.start)
     }
 
-    /// Only for pages that no other process writes.
+    /// Call it only for pages that no other process writes.
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.map[self.start..][..self.len]
     }
 
-    /// As `bytes`.
+    /// Call it only for pages that no other process writes.
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         &mut self.map[self.start..][..self.len]
     }
 }
 
-/// Gives a memory file huge pages when the engine first touches them, as private memory has. Most
-/// hosts give it none by themselves, which made 256-byte blocks almost twice as slow.
+/// Gives a memory file huge pages when the engine first touches them, as private memory gets them. Most
+/// hosts give such files none by default, which made 256-byte blocks almost twice as slow.
 pub(super) struct Promotion {
     done: Box<[AtomicBool]>,
     left: AtomicUsize,
-    /// A second thread's faults would make the kernel give up.
+    /// Lets one thread promote at a time. A second thread's page faults would make the kernel give up.
     turn: Mutex<()>,
 }
 
@@ -106,7 +110,7 @@ impl Promotion {
         Self { left: done.len().into(), done, turn: Mutex::new(()) }
     }
 
-    /// The pages that `spans` touch and that are not done. `base` is the start of page 0.
+    /// The huge pages that `spans` touch and that are not promoted yet. `base` is the start of page 0.
     pub(super) fn lacking(&self, base: *mut u8, spans: &[libc::iovec]) -> Vec<usize> {
         if self.left.load(Ordering::Relaxed) == 0 {
             return Vec::new();
@@ -120,13 +124,13 @@ impl Promotion {
         touched.filter(is_lacking).collect()
     }
 
-    /// The pages at `base` must be kept mapped.
+    /// Promotes one huge page. The caller must keep the pages at `base` mapped.
     pub(super) fn promote(&self, base: *mut u8, page: usize) {
         let (_turn, start) = (self.turn.lock(), base.wrapping_add(page * HUGE_PAGE).cast());
         if self.done[page].load(Ordering::Relaxed) || self.left.load(Ordering::Relaxed) == 0 {
             return;
         }
-        // SAFETY: neither call changes a byte. The second needs one page to be there.
+        // SAFETY: neither call changes a byte. The first faults a page in, since collapsing needs one.
         let code = unsafe {
             libc::madvise(start, 1, libc::MADV_POPULATE_READ);
             libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE)

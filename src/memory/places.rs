@@ -1,7 +1,8 @@
-//! The places of a transfer's blocks, in storage that its engine recycles.
+//! The list of a transfer's block offsets, in storage that its engine recycles.
 //!
-//! malloc returns lists of megabytes to the kernel. Faulting each new one in again cost more than
-//! filling it, and it comes before the transfer can start.
+//! malloc returns lists of megabytes to the kernel. Faulting each new list in again cost more than
+//! filling it, and delays the start of the transfer. So large lists go back to `SpareLists`, which all
+//! threads share.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -62,7 +63,7 @@ impl Deref for Places {
 
 impl Drop for Places {
     fn drop(&mut self) {
-        // A clone has a home too, however short it is.
+        // A clone inherits `home` but not the capacity, so it may be too small to keep.
         let worth_keeping = self.places.capacity() >= RECYCLED_BLOCKS;
         let Some(home) = self.home.as_ref().filter(|_| worth_keeping) else { return };
         let mut spare = home.0.lock();

@@ -1,4 +1,7 @@
 //! The checked list of blocks behind a batch or a message.
+//!
+//! The caller's thread builds a `Plan`. Once its transfer has started, any thread may read it, and none
+//! changes it.
 
 use std::sync::Arc;
 
@@ -25,7 +28,7 @@ pub(crate) struct Plan {
     grants: Interner<GrantId, Descriptor>,
     /// The GPU events that must end before the local blocks are touched.
     events: Vec<Arc<EventStatus>>,
-    /// Blocks that were empty or bad.
+    /// The number of blocks that were empty or bad, and so are not in `places`.
     left_out: usize,
     bytes: u64,
     /// The first bad block. It fails the whole transfer before anything moves.
@@ -95,7 +98,7 @@ impl Plan {
         self.refuse(ErrorKind::OutOfBounds, why);
     }
 
-    /// Counts a bad block.
+    /// Counts a bad block. The first one becomes the transfer's error.
     #[cold]
     pub(crate) fn refuse(&mut self, kind: ErrorKind, why: std::fmt::Arguments) {
         let block = self.pushed();
@@ -146,12 +149,13 @@ impl Plan {
         self.events.iter().all(|event| matches!(event.is_reached(), Ok(true)))
     }
 
-    /// The grants that the peer has made behind a GPU event.
+    /// The grants that the peer has ordered behind a GPU event.
     pub(crate) fn grants_after_events(&self) -> impl Iterator<Item = GrantId> {
         self.grants.values().iter().filter(|grant| grant.follows_event).map(|grant| grant.grant)
     }
 
-    /// Whether the processor can copy the local blocks, and nothing at either end must be waited for.
+    /// Whether the transfer can run at once: the processor can copy the local blocks, and neither end has
+    /// a GPU event to wait for.
     pub(crate) fn is_at_hand(&self) -> bool {
         self.regions.values().iter().all(|memory| memory.is_plain())
             && self.events.is_empty()
@@ -176,7 +180,7 @@ impl Plan {
         Ok(())
     }
 
-    /// Spares the round trip where the descriptors already show that `peer` would refuse.
+    /// Fails if the descriptors already show that `peer` would refuse, which saves a round trip.
     pub(crate) fn check_remote(&self, peer: EngineId, wanted: Access) -> Result<()> {
         for Descriptor { engine, access, .. } in self.grants.values() {
             if *engine != peer {
@@ -197,7 +201,7 @@ impl Plan {
     pub(crate) fn overlaps_itself(&self) -> bool {
         let (regions, grants) = (self.regions.values(), self.grants.values());
         let near = regions.iter().map(|memory| (memory.base() as u64, memory.len()));
-        // A file has the address 0, and no place in memory.
+        // A file's descriptor has the address 0, and cannot overlap memory.
         let in_memory = |&(address, _): &(u64, u64)| address != 0;
         let far = grants.iter().map(|grant| (grant.address, grant.len)).filter(in_memory);
         if self.bytes == 0 || !any_overlap(near.collect(), far.collect()) {
@@ -213,13 +217,13 @@ impl Plan {
         any_overlap(near, far)
     }
 
-    /// The stretch of a message that starts at `offset`. The message must hold it.
+    /// The `len` bytes of a message that start at `offset`. The message must hold them.
     pub(crate) fn stretch(&self, offset: u64, len: u64) -> Cut {
         let block = self.places.partition_point(|place| place.remote <= offset) - 1;
         self.list().cut(block, offset - self.places[block].remote, len)
     }
 
-    /// Appends the local side of `cut`.
+    /// Appends the local blocks of `cut` to `scatter`.
     pub(crate) fn place(&self, cut: Cut, scatter: &mut Scatter) {
         let regions = self.regions.values();
         cut.groups(self.list())

@@ -1,4 +1,5 @@
-//! Whether this process may touch a range of its addresses. A copy through a wrong one would crash.
+//! Checks that lent memory is mapped with the rights that it needs, since a copy would crash otherwise.
+//! It also finds out whether the pages belong to a file, and so may fault or stall later.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -16,14 +17,15 @@ struct Mapping {
     end: u64,
     readable: bool,
     writable: bool,
-    /// That of its file, or 0.
+    /// The device of the mapped file, or 0 for anonymous memory.
     device: u64,
-    /// Whether its name is one of `UNFAILING`.
+    /// Whether its name begins with one of `UNFAILING`.
     is_unfailing: bool,
 }
 
-/// How the names begin of the files that nobody can truncate, and that no file system's size limits:
-/// shared anonymous memory, System V's, our own sealed files, and the pages that CUDA pins.
+/// The name prefixes of mapped files that never raise SIGBUS, because nobody can truncate them and no
+/// file system's size limits them: shared anonymous memory, System V's, our own sealed files, and the
+/// pages that CUDA pins.
 const UNFAILING: [&str; 5] =
     ["/dev/zero", "[anon_shmem:", "/SYSV", "/memfd:towline-region", "/dev/nvidia"];
 
@@ -33,13 +35,14 @@ fn is_unfailing(name: &[u8]) -> bool {
 
 #[derive(Default)]
 pub(super) struct Checked {
-    /// Some of it is a file that is not only in memory.
+    /// Some of the range maps a file that is not only in memory, so a page fault may wait for a disk.
     pub(super) may_stall: bool,
-    /// Some of it is a file, so that touching it may come to raise SIGBUS.
+    /// Some of the range maps a file, so touching it may one day raise SIGBUS.
     pub(super) may_fault: bool,
 }
 
-/// Without `/proc` nothing can be refused, and every page may fault.
+/// Checks that the range is readable, and writable if `written`. Without `/proc` it cannot tell, so it
+/// accepts the range and assumes that every page may fault.
 pub(super) fn check(start: u64, len: u64, written: bool) -> Result<Checked> {
     let mut checked = Checked::default();
     let Some(maps) = File::open("/proc/self/maps").ok().filter(|_| len > 0) else {
@@ -48,7 +51,8 @@ pub(super) fn check(start: u64, len: u64, written: bool) -> Result<Checked> {
     let lines = BufReader::new(&maps).split(b'\n').map_while(io::Result::ok);
     let (mut listed, mut next) = (lines.filter_map(|line| parse(&line)), start);
     while next < start + len {
-        let found = ask(&maps, next).unwrap_or_else(|_| listed.find(|mapping| mapping.end > next));
+        let found =
+            mapping_at(&maps, next).unwrap_or_else(|_| listed.find(|mapping| mapping.end > next));
         let Some(mapping) = found.filter(|mapping| mapping.start <= next) else {
             return Err(Error::invalid(format!("address {next:#x} is not mapped")));
         };
@@ -78,12 +82,13 @@ fn is_in_memory(device: u64) -> bool {
     known.iter().flatten().any(|known| known.dev() == device)
 }
 
-/// From Linux 6.11 one call replaces reading the list, which takes a millisecond in a large process.
-fn ask(maps: &File, address: u64) -> io::Result<Option<Mapping>> {
+/// Asks the kernel for the mapping at `address`. From Linux 6.11 this one call replaces reading the whole
+/// list, which takes a millisecond in a large process.
+fn mapping_at(maps: &File, address: u64) -> io::Result<Option<Mapping>> {
     const PROCMAP_QUERY: libc::Ioctl = 0xc068_6611_u32 as _;
     let (mut query, mut name) = ([0u64; 13], [0u8; libc::PATH_MAX as usize]);
     (query[0], query[2]) = (size_of_val(&query) as u64, address);
-    // The room for the name and that for a build id share a word.
+    // The buffer sizes for the name and for a build id share one word.
     let rooms = [name.len() as u32, 0].map(u32::to_ne_bytes);
     query[10] = u64::from_ne_bytes(crate::wire::field(rooms.as_flattened(), 0));
     query[11] = name.as_mut_ptr().expose_provenance() as u64;
@@ -128,7 +133,7 @@ fn parse(line: &[u8]) -> Option<Mapping> {
     })
 }
 
-/// Whether reading would raise SIGBUS. Before Linux 5.14 it cannot tell.
+/// Whether reading `address` would raise SIGBUS. Before Linux 5.14 it cannot tell, and says no.
 fn would_fault(address: u64) -> bool {
     let page = address as usize & !(rustix::param::page_size() - 1);
     // SAFETY: it changes no byte, and the kernel checks the address.

@@ -15,7 +15,7 @@ use crate::device::OpenDevice;
 use crate::error::{Error, Result};
 use crate::limits;
 
-/// Spare buffers, oldest first.
+/// A pool of spare buffers, oldest first. Any thread may use it.
 pub(crate) struct BufferPool {
     spare: Mutex<Vec<Arc<Memory>>>,
     most_spare_bytes: u64,
@@ -68,7 +68,7 @@ const SLICE: u64 = limits::SLICE_BYTES as u64;
 pub(crate) struct Staging {
     allocator: Arc<Allocator>,
     plain: Arc<BufferPool>,
-    /// For each GPU: its pinned buffers, and how many have been asked for.
+    /// For each GPU: its pinned buffers, and how many have been requested so far.
     pinned: Mutex<HashMap<u32, (Arc<BufferPool>, usize)>>,
 }
 

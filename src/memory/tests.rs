@@ -1,4 +1,5 @@
-//! Copies through a second vendor, whose addresses are not even canonical, so that following one crashes.
+//! Tests copies through a fake GPU vendor. Its addresses are not canonical, so the test crashes if the
+//! processor follows one.
 
 #![allow(unsafe_code)]
 
@@ -81,7 +82,7 @@ impl Device for Opaque {
             Some(offset) => bytes.as_mut_ptr().wrapping_add(offset as usize),
             None => std::ptr::with_exposed_provenance_mut(address as usize),
         };
-        // Last first, since no order is promised.
+        // Copy in reverse, since `Device::copy` promises no order.
         for at in (0..len.len()).rev() {
             // SAFETY: the caller vouches for the ranges.
             unsafe { std::ptr::copy(real(from[at]), real(to[at]), len[at]) };
@@ -130,7 +131,7 @@ struct Bench {
 }
 
 impl Bench {
-    /// The vendor comes after one whose driver is missing.
+    /// The fake vendor is listed after one whose driver is missing, which must be skipped.
     fn new() -> Self {
         let devices = Devices::of(&[|_| unsupported(), |_| Ok(OPAQUE.with(Arc::clone))]);
         Self { device: OPAQUE.with(Arc::clone), devices, allocator: Allocator::new(EngineId(1)) }
@@ -138,7 +139,7 @@ impl Bench {
 
     fn lend(&self, offset: u64, len: u64) -> Result<Arc<Memory>> {
         let start = std::ptr::without_provenance_mut((FIRST_ADDRESS + offset) as usize);
-        // SAFETY: the device's memory lives as long as its accelerator.
+        // SAFETY: the fake device's memory lives as long as this thread.
         unsafe {
             Memory::lent(&self.allocator, Some(&self.devices), (start, len), true, Box::new(()))
         }

@@ -1,4 +1,4 @@
-//! One end of a connection: its protocol, and what an actor and a lane would do around it.
+//! One simulated end of a connection: its `Protocol`, and what an actor and a lane would do around it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -29,7 +29,7 @@ impl End {
     pub(super) fn new(id: u128, len: u64) -> Self {
         let (grants, (tell, events)) = (Grants::new(EngineId(id)), flume::unbounded());
         let memory = Arc::new(Memory::allocate(&grants.allocator, len).expect("it is small"));
-        // Finding the defaults reads /proc, which would take most of the time.
+        // Finding the defaults reads /proc, which would take most of a run's time, so it is done once.
         static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(Config::default);
         let protocol = Protocol::new(Arc::clone(&grants), &CONFIG);
         Self {
@@ -94,7 +94,8 @@ impl End {
         self.events.try_iter().for_each(|event| self.protocol.handle_event(event, now));
     }
 
-    /// Carries out a request, and gives what it read. A write's payload may be cut short.
+    /// Carries out a request frame, and gives the bytes that it read. A write's payload may be
+    /// incomplete.
     pub(super) fn serve(&self, frame: &[u8]) -> Result<Vec<u8>, ErrorKind> {
         let header = Header::decode(frame.first_chunk().ok_or(ErrorKind::Protocol)?)
             .map_err(|error| error.kind())?;

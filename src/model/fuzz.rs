@@ -110,7 +110,7 @@ fn handshake(input: &[u8]) {
             ..Interface::default()
         };
         let peer = SocketAddr::from(([10, 0, 0, 2], 7));
-        // A peer can send our lanes to its own port on our own subnets, and nowhere else.
+        // A peer must be able to send our lanes only to its own port, on our own subnets.
         for TcpRoute { to, .. } in routes(vec![own.clone()], &CONFIG, (ours.ip(), peer), &offered) {
             assert!(
                 to.port() == 7 && to != ours && own.networks().any(|net| net.contains(&to.ip()))
@@ -152,7 +152,7 @@ fn handshake_seeds() -> Vec<Vec<u8>> {
     ]
 }
 
-/// An end with a job of every kind under way takes the input as its peer's messages.
+/// Feeds the input, as a peer's control messages, to an end that has a job of every kind under way.
 fn control(mut input: &[u8]) {
     let (mut end, mut now) = (End::new(1, LEN), Instant::now());
     let grant = end.grant(0, LEN);
@@ -264,7 +264,8 @@ fn control_seeds() -> Vec<Vec<u8>> {
     seeds
 }
 
-/// Grant ids are random, so a key of 16 bytes of 0x11 or 0x22 stands for the first or the second.
+/// Serves the input as a request frame, and checks that no byte outside the grants is touched. Grant ids
+/// are random, so 16 bytes of 0x11 or of 0x22 in the input stand for the first or the second grant.
 fn frames(input: &[u8]) {
     let end = End::new(1, LEN);
     let (grants, mut frame): ([IssuedGrant; 2], _) =
@@ -297,7 +298,7 @@ fn descriptors(input: &[u8]) {
         return;
     };
     assert_eq!(Descriptor::from_bytes(&descriptor.to_bytes()).ok(), Some(descriptor));
-    // The bytes that a descriptor ignores say what to do with it.
+    // The last bytes of the input choose the block to write.
     let (offset, len) =
         (u64::from_le_bytes(crate::wire::field(input, 52)), u64::from(input[60]) + 1);
     assert!(descriptor.offset_of(offset, len).is_none_or(|at| at + len <= descriptor.len));

@@ -1,4 +1,4 @@
-//! A link whose every message waits until the simulation lets it arrive.
+//! A simulated link. Every message and frame waits in a queue until the simulation delivers it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
@@ -12,11 +12,11 @@ use crate::wire::descriptor::Access;
 use crate::wire::{codec, fault};
 
 enum Frame {
-    CheckedRequest(u64, Vec<u8>),
+    Request(u64, Vec<u8>),
     Answer(u64, Result<Vec<u8>, ErrorKind>),
 }
 
-/// Each pair is indexed by the side that sends.
+/// Each array is indexed by the side that sends.
 #[derive(Default)]
 struct SimulatedLane {
     unsent: [VecDeque<Slice>; 2],
@@ -54,7 +54,7 @@ impl Network {
         }
     }
 
-    /// An error ends the link.
+    /// Delivers the next control message from the side `from`. An error ends the link.
     pub(super) fn deliver_control(
         &mut self,
         from: usize,
@@ -80,7 +80,7 @@ impl Network {
         if slice.job.remote_access() == Access::Write {
             scatter.copy_out(&mut frame, slice.cut.bytes() as usize);
         }
-        lane.frames[side].push_back(Frame::CheckedRequest(self.next_tag, frame));
+        lane.frames[side].push_back(Frame::Request(self.next_tag, frame));
         lane.unanswered[side].insert(self.next_tag, slice);
     }
 
@@ -89,7 +89,7 @@ impl Network {
         let Some(frame) = lane.frames[from].pop_front() else { return };
         to.protocol.observe(Activity::Heard { shard: number, at: now }, now);
         match frame {
-            Frame::CheckedRequest(tag, frame) => {
+            Frame::Request(tag, frame) => {
                 lane.frames[1 - from].push_back(Frame::Answer(tag, to.serve(&frame)))
             }
             Frame::Answer(tag, answer) => {
@@ -110,11 +110,11 @@ impl Network {
         }
     }
 
-    /// Its frames are lost, the first of them perhaps half-way, and its slices go again.
+    /// Replaces a lane. Its frames are lost, though the first may land in part, and its slices go again.
     pub(super) fn replace_lane(&mut self, lane: usize, ends: &[End; 2]) {
         let lane = &mut self.lanes[lane];
         for side in 0..2 {
-            if let Some(Frame::CheckedRequest(_, frame)) = lane.frames[side].front() {
+            if let Some(Frame::Request(_, frame)) = lane.frames[side].front() {
                 let _ = ends[1 - side].serve(&frame[..frame.len() - 1]);
             }
             lane.frames[side].clear();

@@ -27,7 +27,7 @@ struct Slot {
     grant: IssuedGrant,
     /// What the peer last looked up, which may be stale.
     known: Descriptor,
-    /// Its value, unless a write is running or has failed since that was settled.
+    /// The value of all its bytes. `None` while a write is running, and after one has failed.
     holds: Option<u8>,
     busy: bool,
 }
@@ -48,7 +48,7 @@ struct SimulatedTransfer {
     /// The peer's slot, while the grant that the transfer names is the slot's own.
     slot: Option<usize>,
     was_stale: bool,
-    /// What a read must find.
+    /// The value that a read must find, if that is known.
     source: Option<u8>,
     outcome: Option<Result<()>>,
 }
@@ -177,7 +177,7 @@ impl World {
 
     fn restart(&mut self, side: usize) {
         self.lose_link(&Error::connection_lost("a restart"));
-        // Side 2 is the dead, whose messages may still have been received.
+        // Side 2 stands for a dead engine. Its transfers are kept, since its messages may have arrived.
         self.transfers
             .iter_mut()
             .filter(|transfer| transfer.side == side)
@@ -241,7 +241,8 @@ impl World {
         Ok(())
     }
 
-    /// `slow` is one way that mostly holds its messages back.
+    /// Takes one random step. `slow` names a side and one of its queues, which mostly holds its messages
+    /// back.
     fn step(&mut self, slow: (usize, usize)) -> Result<()> {
         let (side, way) = (self.random.usize(..2), self.random.usize(..=2 * LANES));
         match self.random.u16(..1000) {
@@ -319,7 +320,7 @@ impl World {
         }
     }
 
-    /// One end disconnects, and the network delivers all that there is.
+    /// One end disconnects, and the network delivers everything that is left.
     fn finish(&mut self) {
         self.ends[0].protocol.leave();
         let error = (0..1000).find_map(|_| {

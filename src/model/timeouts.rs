@@ -1,4 +1,4 @@
-//! Timeouts end on time. The clock here is the test's own, so the times are exact.
+//! Tests that timeouts end on time. The clock is the test's own, so the times are exact.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

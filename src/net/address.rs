@@ -1,4 +1,4 @@
-//! `host:port`, as people type it.
+//! Parses `host:port` as people type it, and resolves it to the socket addresses that the settings allow.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -58,7 +58,7 @@ impl Address {
         self.usable(tokio::net::lookup_host((self.host.as_str(), self.port)).await, config)
     }
 
-    /// The best one.
+    /// Resolves on this thread, and gives only the best address.
     pub(crate) fn resolve_blocking(&self, config: &Config) -> Result<SocketAddr> {
         Ok(self.usable(
             std::net::ToSocketAddrs::to_socket_addrs(&(self.host.as_str(), self.port)),
@@ -75,7 +75,7 @@ impl Address {
             Error::new(ErrorKind::Unreachable, format!("cannot resolve {}: {why}", self.host))
         };
         let mut found: Vec<SocketAddr> = found.map_err(|error| unresolved(&error))?.collect();
-        // `[::]` serves both families.
+        // The unspecified address is always kept, since `[::]` serves both families.
         found.retain(|address| {
             address.ip().is_unspecified() || family_rank(config, address.ip()).is_some()
         });
@@ -102,7 +102,7 @@ fn normal_ipv6(text: &str) -> Option<String> {
     }
 }
 
-/// A dual-stack listener sees an IPv4 peer as `::ffff:a.b.c.d`.
+/// Turns `::ffff:a.b.c.d`, which is how a dual-stack listener sees an IPv4 peer, into an IPv4 address.
 pub(crate) fn unmapped(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {
         ip @ IpAddr::V4(_) => SocketAddr::new(ip, address.port()),

@@ -1,4 +1,6 @@
 //! Decides which addresses and tags may connect, and counts their live links against each rule's limit.
+//!
+//! All of an engine's listeners share one `AllowList`, and any thread may replace its rules.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -21,7 +23,7 @@ struct Rules {
     admitted: Slab<(IpAddr, String)>,
 }
 
-/// Counts against the rules that match it, until it is dropped.
+/// One admitted link. It counts against the rules that match it, until it is dropped.
 pub(crate) struct AllowPermit(Arc<AllowList>, usize);
 
 fn not_listed(what: impl fmt::Display) -> Error {
@@ -29,7 +31,7 @@ fn not_listed(what: impl fmt::Display) -> Error {
 }
 
 impl Rules {
-    /// The first rule that matches decides. Without a list there is none.
+    /// The first rule that matches, which is the one that decides. `None` if no list is set.
     fn rule_for(&self, address: IpAddr, tag: &str) -> Result<Option<&Allow>> {
         let Some(rules) = &self.rules else { return Ok(None) };
         let rule = rules.iter().find(|rule| rule.matches(address, tag));
@@ -51,7 +53,7 @@ impl AllowList {
         self.0.lock().rules.is_some()
     }
 
-    /// What can be told before the peer has said anything.
+    /// Checks the address alone, which can be done before the peer has sent anything.
     pub(crate) fn check_address(&self, address: IpAddr) -> Result<()> {
         let listed = |rules: &Vec<Allow>| rules.iter().any(|rule| rule.network.contains(&address));
         self.0
@@ -63,7 +65,7 @@ impl AllowList {
             .ok_or_else(|| not_listed(address))
     }
 
-    /// What can be told without counting connections.
+    /// Checks the address and the tag, but not the rule's limit on connections.
     pub(crate) fn check(&self, address: IpAddr, tag: &str) -> Result<()> {
         self.0.lock().rule_for(address, tag).map(drop)
     }

@@ -1,4 +1,4 @@
-//! This machine's network interfaces, and which of them an engine uses.
+//! The host's network interfaces, and which of them an engine uses.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 pub struct Interface {
     /// Such as `eth0`.
     pub name: String,
-    /// Each with the length of its prefix. Link-local IPv6 addresses are left out.
+    /// Its addresses, each with the length of its prefix. Link-local IPv6 addresses are left out.
     pub addresses: Vec<(IpAddr, u8)>,
     /// Whether it can carry packets now.
     pub up: bool,
@@ -101,14 +101,14 @@ fn with_default_route() -> Vec<String> {
     let v4 = rows("route")
         .into_iter()
         .filter(|row| row.len() > 7 && is_zero(&row[1]) && is_zero(&row[7]));
-    // IPv6 always has a default route through loopback, which rejects.
+    // Skip loopback, where IPv6 always has a default route that rejects every packet.
     let v6 = rows("ipv6_route")
         .into_iter()
         .filter(|row| row.len() > 9 && is_zero(&row[1]) && row[9] != "lo");
     v4.map(|row| row[0].clone()).chain(v6.map(|row| row[9].clone())).collect()
 }
 
-/// The family's place in the order, if it is allowed.
+/// The position of the address's family in `TOWLINE_ADDRESS_FAMILIES`, or `None` if it is not allowed.
 pub(crate) fn family_rank(config: &Config, address: IpAddr) -> Option<usize> {
     let family =
         if address.to_canonical().is_ipv4() { AddressFamily::Ipv4 } else { AddressFamily::Ipv6 };

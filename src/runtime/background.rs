@@ -1,4 +1,6 @@
 //! A thread for work that must hold up neither an I/O thread nor a caller's executor.
+//!
+//! Any thread may queue work. The queue has no limit of its own.
 
 use std::collections::VecDeque;
 use std::io;
@@ -26,12 +28,12 @@ struct WorkQueue {
     queue: VecDeque<Box<dyn FnOnce() + Send>>,
     thread: Option<ThreadId>,
     /// How much work has been queued so far, and how much of that has ended.
-    given: u64,
+    queued: u64,
     ended: u64,
     is_kept: bool,
 }
 
-/// While it lives the thread does too, so that no work depends on starting one.
+/// Keeps the thread running until it is dropped, so that no work depends on starting a new thread.
 pub(crate) struct KeepAlive(BackgroundThread);
 
 impl Drop for KeepAlive {
@@ -62,8 +64,8 @@ impl BackgroundThread {
         Ok(())
     }
 
-    /// Work runs at once if no thread can be started. So does work that comes from the thread itself,
-    /// so that it can be waited for there.
+    /// Queues `work`. It runs on the calling thread instead if no thread can be started, or if the caller
+    /// is the background thread itself, which could otherwise wait for its own queue.
     pub(crate) fn run(&self, work: impl FnOnce() + Send + 'static) {
         let mut state = self.0.state.lock();
         if state.thread == Some(std::thread::current().id()) || self.start(&mut state).is_err() {
@@ -71,7 +73,7 @@ impl BackgroundThread {
             return work();
         }
         state.queue.push_back(Box::new(work));
-        state.given += 1;
+        state.queued += 1;
         self.0.changed.notify_all();
     }
 
@@ -84,12 +86,12 @@ impl BackgroundThread {
         self.0.state.lock().queue.len()
     }
 
-    /// Blocks until the work that was given so far has ended.
+    /// Blocks until the work that was queued so far has ended.
     pub(crate) fn catch_up(&self) {
         let state = self.0.state.lock();
         if state.thread != Some(std::thread::current().id()) {
-            let given = state.given;
-            drop(self.0.changed.wait_while(state, |state| state.ended < given));
+            let queued = state.queued;
+            drop(self.0.changed.wait_while(state, |state| state.ended < queued));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! How callers wait for a gate: by awaiting a fence, or by dropping a handle.
+//! The two ways in which a caller closes a gate and waits until it is quiet: by awaiting a future, as
+//! `revoke` does, or by blocking, as dropping a handle does.
 
 use std::sync::Arc;
 
@@ -6,7 +7,7 @@ use super::wakers;
 use crate::error::{Error, Result};
 use crate::sync::Gate;
 
-/// For a quiet gate: whether the memory behind it is really out of every device's reach.
+/// Call it on a quiet gate. It fails if a device could not be stopped, and so may still reach the memory.
 pub(crate) fn check(gate: &Gate) -> Result<()> {
     if gate.is_broken() { Err(Error::fence_failed()) } else { Ok(()) }
 }
@@ -20,7 +21,7 @@ pub(crate) fn begin(gate: &Arc<Gate>) -> impl Future<Output = Result<()>> + Send
     }
 }
 
-/// Closes the gate, has its holders cut their peers off, and blocks until it is quiet.
+/// Closes the gate urgently, so that lease holders wait for no peer, and blocks until it is quiet.
 pub(crate) fn block(gate: &Arc<Gate>) {
     if !gate.is_quiet() {
         gate.close_urgently();

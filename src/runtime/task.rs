@@ -31,7 +31,7 @@ pub(super) fn spawn_local(name: &str, task: impl Future<Output = ()> + 'static) 
     tokio::task::spawn_local(task)
 }
 
-/// For an actor that has a thread to itself.
+/// Makes a runtime for an actor that has a thread to itself.
 pub(crate) fn runtime() -> Result<DetachedRuntime> {
     DetachedRuntime::start(|runtime| runtime.thread_name("towline-blocking").enable_all())
 }

@@ -45,7 +45,7 @@ impl<T: Send> TaskSet<T> {
         ResultSender(self.sender.downgrade())
     }
 
-    /// The future first runs in the next `poll`.
+    /// Adds a local future. It first runs in the next `poll`.
     pub(crate) fn push(&self, future: impl Future<Output = Option<T>> + 'static) {
         self.running.push(future.boxed_local());
     }
@@ -56,7 +56,7 @@ impl<T: Send> TaskSet<T> {
         pool.spawn_blocking(move || sender.send(wakers::holding(call)));
     }
 
-    /// Ready when `take` has something.
+    /// Runs the local futures. It is ready when `take` has results to give.
     pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while let Poll::Ready(Some(result)) = self.running.poll_next_unpin(cx) {
             self.results.extend(result);

@@ -41,7 +41,7 @@ impl Drop for DetachedRuntime {
     }
 }
 
-/// Dropping it stops them and waits for them.
+/// A group of threads. Dropping it cancels `stop`, and joins them.
 #[derive(Default)]
 pub(crate) struct Threads {
     pub(crate) stop: CancellationToken,
@@ -63,7 +63,8 @@ impl Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         self.stop.cancel();
-        // A lender or a waker may hold the last handle, and drop it on one of these very threads.
+        // The owner of lent memory, or a waker, may hold the engine's last handle and drop it on one of
+        // these very threads. Joining them from there would deadlock.
         let this_thread = std::thread::current().id();
         if self.handles.iter().all(|handle| handle.thread().id() != this_thread) {
             self.handles.drain(..).for_each(|handle| drop(handle.join()));

@@ -1,4 +1,4 @@
-//! One thread's io_uring. All that knows of tokio-uring is here.
+//! One I/O thread's io_uring, which only that thread uses. No other module knows of tokio-uring.
 //!
 //! Only waits go through the ring. A trip through tokio-uring costs two system calls and a turn of the
 //! runtime, so calls that cannot block are made directly.
@@ -20,8 +20,8 @@ const RING_ENTRIES: u32 = 256;
 /// Every socket may have an operation pending in each direction.
 const COMPLETION_ENTRIES: u32 = 4096;
 
-/// tokio-uring submits operations only when its thread parks. These counts tell a task that spins
-/// whether any is waiting for that.
+/// Counts operations. tokio-uring submits them only when its thread parks, so a task that spins needs to
+/// know whether any is waiting for that.
 #[derive(Default)]
 pub(crate) struct Uring {
     queued: Cell<u64>,
@@ -47,11 +47,12 @@ impl Uring {
         let mut ring = tokio_uring::uring_builder();
         ring.setup_cqsize(COMPLETION_ENTRIES);
         let trial = ring.build(RING_ENTRIES)?;
-        // Without these, pending receives each take a kernel thread, and completions can be lost.
+        // Without these features, each pending receive takes a kernel thread, and completions can be
+        // lost.
         if !(trial.params().is_feature_fast_poll() && trial.params().is_feature_nodrop()) {
             return Err(io::Error::other("the kernel is older than 5.7"));
         }
-        // Where only `io_uring_enter` is refused, tokio-uring would wait for ever.
+        // A sandbox may refuse only `io_uring_enter`, and tokio-uring would then wait for ever.
         trial.submit()?;
         drop(trial);
         let runtime = tokio_uring::Runtime::new(
@@ -63,20 +64,20 @@ impl Uring {
         })
     }
 
-    /// A sandbox may allow rings and refuse their socket calls.
+    /// Tries one receive, since a sandbox may allow rings but refuse their socket operations.
     async fn try_socket(&self) -> io::Result<usize> {
         let (near, mut far) = UnixStream::pair()?;
         io::Write::write_all(&mut far, &[0])?;
         self.recv(near.as_fd(), &mut Vec::with_capacity(1), 1).await
     }
 
-    /// Waits for one of `poll`'s `events`. Await it to the end.
+    /// Waits for one of the `poll(2)` flags in `events`. Not cancel-safe.
     pub(crate) async fn poll(&self, socket: BorrowedFd<'_>, events: i16) -> io::Result<()> {
         let entry = opcode::PollAdd::new(Fd(socket.as_raw_fd()), events as u32).build();
         self.run(entry, ()).await.0.map(drop)
     }
 
-    /// Appends up to `room` bytes to `bytes`, which has the capacity. Await it to the end.
+    /// Appends up to `room` bytes to `bytes`, which must have the capacity. Not cancel-safe.
     pub(crate) async fn recv(
         &self,
         socket: BorrowedFd<'_>,

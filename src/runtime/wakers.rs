@@ -27,7 +27,7 @@ thread_local! {
     static HOLDINGS: Cell<usize> = const { Cell::new(0) };
     static POSTPONED: RefCell<Option<Vec<Arc<Guarded>>>> = const { RefCell::new(None) };
     static WAKE_THREAD: RefCell<BackgroundThread> = RefCell::new(BackgroundThread::new(WAKE_THREAD_NAME));
-    /// The data pointer of a waker of our own, which is safe to run anywhere.
+    /// The data pointer of the waker that `poll_with_own` is using. That waker is safe to run anywhere.
     static OWN: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
 }
 
@@ -48,13 +48,14 @@ impl Wake for Guarded {
     }
 }
 
-/// Call it on each I/O thread before its first task.
+/// Sets the thread to which this one hands callers' wakers. Call it on each I/O thread before its first
+/// task.
 pub(crate) fn set_wake_thread(thread: BackgroundThread) {
     WAKE_THREAD.set(thread);
 }
 
-/// Lives for as long as a task of this I/O thread may keep leases across an `await`, or for as long
-/// as a blocking thread works for such a task.
+/// While one of these lives, this thread hands callers' wakers to the wake thread. Keep one for as long
+/// as a task may hold leases across an `await`, or a blocking thread works for such a task.
 pub(crate) struct HoldsLeases(PhantomData<*const ()>);
 
 impl HoldsLeases {
@@ -70,7 +71,8 @@ impl Drop for HoldsLeases {
     }
 }
 
-/// For `work` that gives up several leases, since the first may wake a caller who needs the last.
+/// Runs `work`, and delays callers' wakers until it returns. Use it when giving up several leases, since
+/// the first may wake a caller who then blocks on the last.
 pub(crate) fn postponed<T>(work: impl FnOnce() -> T) -> T {
     struct Scope(Option<Vec<Arc<Guarded>>>);
 
@@ -90,13 +92,14 @@ pub(crate) fn is_postponing() -> bool {
     POSTPONED.try_with(|list| list.borrow().is_some()) == Ok(true)
 }
 
-/// For a blocking thread's `work`, whose result a task may be awaiting with leases in hand.
+/// Runs `work` under a `HoldsLeases`. It is for a blocking thread, whose result a task may be awaiting
+/// while it holds leases.
 pub(crate) fn holding<T>(work: impl FnOnce() -> T) -> T {
     let _holding = HoldsLeases::new();
     work()
 }
 
-/// Calls `poll` with a waker that keeps the rule.
+/// Calls `poll` with a waker that follows this module's rule.
 pub(crate) fn poll_guarded<T>(cx: &mut Context<'_>, poll: impl FnOnce(&mut Context<'_>) -> T) -> T {
     if cx.waker().data() == OWN.get() && !OWN.get().is_null() {
         return poll(cx);

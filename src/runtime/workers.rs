@@ -1,4 +1,6 @@
 //! The I/O threads. Each has a runtime of its own, and a task stays on the thread that it starts on.
+//!
+//! Any thread may start a task on a worker, through that worker's mailbox.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -71,7 +73,7 @@ impl Workers {
         self.next.fetch_add(1, Ordering::Relaxed) % self.mailboxes.len()
     }
 
-    /// `worker` wraps around.
+    /// Starts a task on the worker with this index, modulo the number of workers.
     pub(crate) async fn spawn<F: Future<Output = ()> + 'static>(
         &self,
         worker: usize,
@@ -79,7 +81,7 @@ impl Workers {
         start: impl FnOnce(Rc<Driver>) -> F + Send + 'static,
     ) {
         let order = SpawnOrder { name, start: Box::new(|driver| start(driver).boxed_local()) };
-        // Workers outlive everyone who sends orders.
+        // The send cannot fail, because the workers outlive everyone who starts tasks.
         let _ = self.mailboxes[worker % self.mailboxes.len()].send_async(order).await;
     }
 }

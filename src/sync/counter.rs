@@ -1,4 +1,5 @@
-//! The slice counter: how a transfer ends exactly once.
+//! The slice counter, which makes a transfer end exactly once. Any thread may finish a slice or fail the
+//! transfer, and one task waits for the outcome.
 //!
 //! | State | Reached when | What can still happen |
 //! |---|---|---|
@@ -18,7 +19,7 @@ use super::shim::{AtomicU64, Mutex};
 
 pub(crate) struct Counter<E> {
     remaining: AtomicU64,
-    /// Set before the gate closes.
+    /// It is set before the gate closes, so whoever finds the gate quiet finds an outcome.
     outcome: Mutex<Option<Result<(), E>>>,
     gate: Arc<Gate>,
 }
@@ -40,8 +41,8 @@ impl<E: Clone> Counter<E> {
         }
     }
 
-    /// Fixes the outcome without waking the waiter, and returns the one that stands. Only the
-    /// first caller's `on_first` runs, and it does so before anyone can see the outcome.
+    /// Fixes the outcome without waking the waiter, and returns the outcome that holds. Only the first
+    /// caller's `on_first` runs, and it does so before anyone can see the outcome.
     pub(crate) fn decide(
         &self,
         proposed: Result<(), E>,

@@ -1,5 +1,8 @@
 //! The lease gate: the one mechanism behind revoke, deregister, cancel and completion.
 //!
+//! A *gate* guards some memory, and a *lease* on it is the right to touch that memory. Any thread may
+//! take a lease or close the gate. A *fence* closes the gate, and waits until the last lease is gone.
+//!
 //! | State | `enter` | Who may touch the memory behind the gate |
 //! |---|---|---|
 //! | open | gives a lease | lease holders |
@@ -41,7 +44,7 @@ impl Gate {
     }
 
     pub(crate) fn enter(self: &Arc<Self>) -> Option<Lease> {
-        // Entering publishes nothing. It only has to be atomic with closing.
+        // Taking a lease publishes no data, so it is relaxed. It only has to be atomic with closing.
         let add_lease = |state| (state & CLOSED == 0).then_some(state + ONE_LEASE);
         self.state.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add_lease).ok()?;
         Some(Lease(Arc::clone(self)))
@@ -65,7 +68,8 @@ impl Gate {
         self.state.load(Ordering::Relaxed) & URGENT != 0
     }
 
-    /// Call it under a lease, so that whoever finds the gate quiet also finds it broken.
+    /// Records that a device could not be stopped. Call it under a lease, so that whoever finds the gate
+    /// quiet also finds it broken.
     pub(crate) fn mark_broken(&self) {
         self.state.fetch_or(BROKEN, Ordering::Relaxed);
     }
@@ -78,7 +82,7 @@ impl Gate {
         self.state.load(Ordering::Relaxed) & CLOSED != 0
     }
 
-    /// Only a hint: it orders nothing.
+    /// Whether any lease exists. It is only a hint, and orders no memory accesses.
     pub(crate) fn is_leased(&self) -> bool {
         self.state.load(Ordering::Relaxed) >= ONE_LEASE
     }
@@ -114,11 +118,11 @@ impl Gate {
     }
 }
 
-/// Keeps a gate from becoming quiet.
+/// The right to touch the memory behind a gate. It keeps the gate from becoming quiet.
 pub(crate) struct Lease(Arc<Gate>);
 
 impl Lease {
-    /// Whether somebody waits for it to be given up.
+    /// Whether the gate has closed, so that somebody waits for this lease to be dropped.
     pub(crate) fn is_recalled(&self) -> bool {
         self.0.is_closed()
     }

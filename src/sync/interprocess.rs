@@ -1,5 +1,6 @@
-//! What two processes agree on through shared memory. Either may stop at any step, or lie, and
-//! neither ever waits here for the other.
+//! The atomics through which two processes share a ring and its pull offers.
+//!
+//! Either process may stop at any step, or write anything. Neither ever waits here for the other.
 
 use std::sync::atomic::Ordering;
 
@@ -10,8 +11,8 @@ use super::shim::AtomicU64;
 #[repr(C, align(128))]
 pub(crate) struct RingPosition {
     position: AtomicU64,
-    /// `ASKED` and `MUTED`. Every change is a read-modify-write, so one end sees what the other did
-    /// before.
+    /// The bits `ASKED` and `MUTED`. Every change is a read-modify-write, so each end sees what the other
+    /// did before its own change.
     wakeups: AtomicU64,
 }
 
@@ -21,7 +22,7 @@ const ASKED: u64 = 1;
 const MUTED: u64 = 2;
 
 impl RingPosition {
-    /// True if the other end must be woken.
+    /// Publishes a new position. True if the other end must be woken.
     pub(crate) fn advance(&self, position: u64) -> bool {
         self.position.store(position, Ordering::Release);
         self.wakeups.fetch_and(!ASKED, Ordering::Release) == ASKED
@@ -31,8 +32,8 @@ impl RingPosition {
         self.position.load(Ordering::Acquire)
     }
 
-    /// After this, either `read` shows the next advance or that advance wakes us. It gives false while
-    /// wake-ups are muted, and whoever unmutes them then does the reading.
+    /// Asks to be woken. Afterwards, either `read` shows the next advance or that advance wakes us. It
+    /// gives false while wake-ups are muted, and whoever unmutes them then does the reading.
     pub(crate) fn ask(&self) -> bool {
         self.wakeups.fetch_or(ASKED, Ordering::Acquire) & MUTED == 0
     }
@@ -41,7 +42,8 @@ impl RingPosition {
         self.wakeups.fetch_or(MUTED, Ordering::Relaxed);
     }
 
-    /// It also asks, so the caller must `read` afterwards.
+    /// Turns wake-ups on again, and asks for one. The caller must `read` afterwards, since an advance
+    /// before this woke nobody.
     pub(crate) fn unmute(&self) {
         self.wakeups.swap(ASKED, Ordering::Acquire);
     }
@@ -49,7 +51,7 @@ impl RingPosition {
 
 /// The state of one pull offer, which is known by a tag above 0.
 ///
-/// | State | The lender may | The borrower may |
+/// | State | The owner of the bytes may | The puller may |
 /// |---|---|---|
 /// | offered | `withdraw`: the bytes are never read | `begin` |
 /// | in use | wait, or `invalidate` | read the bytes, and then `end` |
@@ -69,18 +71,19 @@ fn in_use(tag: u64) -> u64 {
 }
 
 impl OfferSlot {
-    /// The frame that names the loan publishes this.
+    /// Opens an offer. The frame that names the offer is what publishes this store to the puller.
     pub(crate) fn offer(&self, tag: u64) {
         self.0.store(offered(tag), Ordering::Relaxed);
     }
 
+    /// Starts a copy. False if the offer has been taken back.
     pub(crate) fn begin(&self, tag: u64) -> bool {
         self.0
             .compare_exchange(offered(tag), in_use(tag), Ordering::Relaxed, Ordering::Relaxed)
             .is_ok()
     }
 
-    /// False if the loan was seized.
+    /// Ends a copy. False if the offer was invalidated meanwhile, so that the copy does not count.
     pub(crate) fn end(&self, tag: u64) -> bool {
         self.0.compare_exchange(in_use(tag), OVER, Ordering::Release, Ordering::Relaxed).is_ok()
     }
@@ -89,13 +92,13 @@ impl OfferSlot {
         ![offered(tag), in_use(tag)].contains(&self.0.load(Ordering::Acquire))
     }
 
-    /// False, and does nothing, while the loan is in use.
+    /// Takes back an offer that the puller has not begun. False, with no effect, while it is in use.
     pub(crate) fn withdraw(&self, tag: u64) -> bool {
         let _ = self.0.compare_exchange(offered(tag), OVER, Ordering::Relaxed, Ordering::Relaxed);
         self.is_over(tag)
     }
 
-    /// False if the loan was over already.
+    /// Ends the offer even if it is in use. False if it was over already.
     pub(crate) fn invalidate(&self) -> bool {
         self.0.swap(OVER, Ordering::Acquire) != OVER
     }

@@ -1,4 +1,5 @@
-//! The slice counter, the lease gate, the poller's credit and sleep, and what two processes share.
+//! The state that threads and processes share: the slice counter, the lease gate, a send queue's credit,
+//! a poller's sleep, the atomics of a shared ring, and a lock for tasks.
 //!
 //! `loom-tests` compiles these files against its own `shim`, so they may import nothing else from
 //! this crate, and no runtime.

@@ -20,12 +20,13 @@ pub(crate) struct Cost {
     pub(crate) bytes: u64,
 }
 
-/// Dropping it must stop all that was posted.
+/// A queue that takes chains of requests. Dropping it must stop all that was posted.
 pub(crate) trait SendQueue {
     type Work;
     type Error;
 
-    /// Adds what fits of `work` to the next chain, and counts its bytes. True if none is left.
+    /// Adds as much of `work` as fits to the next chain, and adds its length to `bytes`. True if none of
+    /// `work` is left to add.
     fn add(&mut self, work: &mut Self::Work, bytes: &mut u64) -> bool;
 
     /// Posts the chain, and gives the number of its requests.
@@ -35,18 +36,18 @@ pub(crate) trait SendQueue {
 pub(crate) struct Pipeline<Q: SendQueue>(Mutex<PipelineState<Q>>);
 
 struct PipelineState<Q: SendQueue> {
-    /// First, so that it is dropped before the work.
+    /// It is the first field, so that the queue is destroyed before the work is dropped.
     queue: Option<Q>,
     failed: bool,
     /// No chain is begun while more than this is in flight.
     threshold: Cost,
     in_flight: Cost,
     chains: VecDeque<Cost>,
-    /// Chains are numbered from 1.
+    /// The serial number of the last chain that has completed. Chains are numbered from 1.
     completed: u64,
-    /// Urgent work, and the rest.
+    /// Work that has more to post. The first queue is for urgent work, and the second for the rest.
     waiting: [VecDeque<QueuedWork<Q::Work>>; 2],
-    /// Work with nothing more to post, by its last chain.
+    /// Work that has nothing more to post, in the order of its last chain.
     posted: VecDeque<QueuedWork<Q::Work>>,
 }
 
@@ -81,7 +82,8 @@ impl<Q: SendQueue> Pipeline<Q> {
         self.0.lock().pump(done)
     }
 
-    /// Returns the oldest chain's credit and spends it. False if `is_oldest` denies its serial.
+    /// Completes the oldest chain, and posts more with the credit that this returns. False, with no
+    /// effect, if `is_oldest` rejects that chain's serial number.
     pub(crate) fn complete(
         &self,
         is_oldest: impl FnOnce(u64) -> bool,
@@ -108,7 +110,7 @@ impl<Q: SendQueue> Pipeline<Q> {
         self.0.lock().completed
     }
 
-    /// Shows `unwanted` all work, and posts no more of that which it picks.
+    /// Calls `unwanted` on every piece of work, and posts no more of those for which it is true.
     pub(crate) fn sweep(
         &self,
         mut unwanted: impl FnMut(&mut Q::Work) -> bool,
@@ -116,18 +118,18 @@ impl<Q: SendQueue> Pipeline<Q> {
     ) {
         let state = &mut *self.0.lock();
         state.posted.iter_mut().for_each(|entry| _ = unwanted(&mut entry.work));
-        for line in 0..state.waiting.len() {
-            for mut entry in std::mem::take(&mut state.waiting[line]) {
+        for list in 0..state.waiting.len() {
+            for mut entry in std::mem::take(&mut state.waiting[list]) {
                 if unwanted(&mut entry.work) {
                     state.park(entry, done);
                 } else {
-                    state.waiting[line].push_back(entry);
+                    state.waiting[list].push_back(entry);
                 }
             }
         }
     }
 
-    /// True for the first call.
+    /// Stops all further posting. True for the first call.
     pub(crate) fn fail(&self) -> bool {
         !std::mem::replace(&mut self.0.lock().failed, true)
     }
@@ -168,19 +170,20 @@ impl<Q: SendQueue> PipelineState<Q> {
     fn fill_chain(&mut self, serial: u64, done: &mut Vec<Q::Work>) -> u64 {
         let mut bytes = 0;
         while let Some(queue) = &mut self.queue
-            && let Some(line) = self.waiting.iter_mut().find(|line| !line.is_empty())
+            && let Some(list) = self.waiting.iter_mut().find(|list| !list.is_empty())
         {
             let before = bytes;
-            let finished = queue.add(&mut line[0].work, &mut bytes);
+            let finished = queue.add(&mut list[0].work, &mut bytes);
             if bytes > before {
-                line[0].last_chain = serial;
+                list[0].last_chain = serial;
             }
-            let Some(entry) = line.pop_front_if(|_| finished) else { break };
+            let Some(entry) = list.pop_front_if(|_| finished) else { break };
             self.park(entry, done);
         }
         bytes
     }
 
+    /// Takes work that has nothing more to post. It is done once its last chain has completed.
     fn park(&mut self, entry: QueuedWork<Q::Work>, done: &mut Vec<Q::Work>) {
         if entry.last_chain <= self.completed {
             return done.push(entry.work);

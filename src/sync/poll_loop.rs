@@ -1,19 +1,20 @@
-//! How a poller goes to sleep without missing a completion.
+//! How a poller goes to sleep without missing a completion: it arms the queue, polls once more, and only
+//! then sleeps.
 
 pub(crate) trait Completions {
-    /// Handles some of those that are there. False if there were none.
+    /// Handles some of the completions that are ready. False if there were none.
     fn poll(&mut self) -> bool;
 
     /// Whether to poll again, after a poll that `found` something or did not.
     async fn keep_spinning(&mut self, found: bool) -> bool;
 
-    /// Makes the next completion end `sleep`. Those that are there already do not.
+    /// Makes the next completion end `sleep`. Completions that are there already do not end it.
     fn arm(&mut self);
 
     async fn sleep(&mut self);
 }
 
-/// Spins while that pays, and then sleeps until it may pay again.
+/// Polls for as long as `keep_spinning` says so, and then sleeps until the next completion.
 pub(crate) async fn spin_then_sleep(source: &mut impl Completions) {
     let mut found = true;
     while found {
@@ -21,7 +22,7 @@ pub(crate) async fn spin_then_sleep(source: &mut impl Completions) {
             found = source.poll();
         }
         source.arm();
-        // What came between the last poll and arming rings no bell.
+        // A completion that came between the last poll and arming raises no event, so poll again.
         found = source.poll();
     }
     source.sleep().await;

@@ -30,7 +30,8 @@ pub(crate) fn encode(message: &impl Serialize, out: &mut Vec<u8>) {
     let start = out.len();
     out.extend_from_slice(&[0; PREFIX]);
     rmp_serde::encode::write_named(out, message).expect("writing to a Vec cannot fail");
-    // A thread's sockets share the kernel's buffer pages, so an odd length would misalign its lanes.
+    // Pad the message. A thread's sockets share the kernel's buffer pages, so an odd length here would
+    // misalign the payloads that its lanes send next.
     out.resize(start + (out.len() - start).next_multiple_of(ALIGNMENT), 0);
     let len = (out.len() - start - PREFIX) as u32;
     out[start..start + PREFIX].copy_from_slice(&len.to_le_bytes());

@@ -20,11 +20,11 @@ pub(crate) enum Query {
         len: u64,
         access: Access,
     },
-    /// A page of the table, from a position that an earlier page gave.
+    /// Asks for a page of the published grants, from 0 or from the `next` of an earlier page.
     List {
         from: u64,
     },
-    /// Answered by an empty page.
+    /// Answered by an empty page, which still has the revision.
     Probe {},
     Checksum {
         grant: GrantId,
@@ -52,11 +52,11 @@ impl Page {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Control {
     Heartbeat {
-        /// Asks for one in return.
+        /// Asks the peer for a heartbeat in return.
         echo: bool,
     },
 
-    /// The sender starts nothing more, and asks the same.
+    /// Begins a disconnect. The sender starts nothing more, and asks the peer to do the same.
     Leaving {},
     /// All that the sender had started has ended.
     Drained {},
@@ -75,7 +75,7 @@ pub(crate) enum Control {
     Ready {
         grant: GrantId,
     },
-    /// Room for this many more bytes of notifications.
+    /// Lets the peer send this many more bytes of notifications.
     Credit {
         bytes: u64,
     },
@@ -105,7 +105,7 @@ pub(crate) enum Control {
     Close {
         fault: Fault,
     },
-    /// A message between the two ends of one of the link's data paths, which alone knows its form.
+    /// A message between the two ends of one of the link's data paths. Only that path can read the body.
     Path {
         transport: String,
         #[serde(with = "serde_bytes")]

@@ -1,4 +1,4 @@
-//! A grant in the form that travels.
+//! `Descriptor`, the 64 bytes that name a grant to a peer, and the rights that a grant can give.
 
 use std::fmt;
 
@@ -51,7 +51,7 @@ pub struct Descriptor {
     pub(crate) access: Access,
     pub(crate) address: u64,
     pub(crate) len: u64,
-    /// The grant was made behind a GPU event, so ask whether it is ready before using it.
+    /// The grant is ordered behind a GPU event, so a peer must send `Await` before it uses the grant.
     pub(crate) follows_event: bool,
 }
 
@@ -90,7 +90,7 @@ impl Descriptor {
         (offset.checked_add(len)? <= self.len).then_some(offset)
     }
 
-    /// The form that travels, the same on every machine.
+    /// Encodes it for sending. The encoding is the same on every machine.
     pub fn to_bytes(&self) -> [u8; Self::SIZE] {
         let mut bytes = [0; Self::SIZE];
         bytes[..2].copy_from_slice(MAGIC);

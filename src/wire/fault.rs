@@ -1,11 +1,11 @@
-//! Errors as they cross the wire.
+//! Errors as they cross the wire: a one-byte code for the kind and, in control messages, a short text.
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind};
 use crate::limits;
 
-/// A kind's code is its place here, from 1. Codes are part of the protocol: only append.
+/// A kind's code is its position here, from 1. Codes are part of the protocol, so only append.
 const KINDS: [ErrorKind; 24] = [
     ErrorKind::Revoked,
     ErrorKind::OutOfBounds,

@@ -1,4 +1,7 @@
-//! Data frames: a fixed header, a table that places the bytes, and the bytes.
+//! The frames that a lane carries. Each has a fixed header, and may have a table and a payload.
+//!
+//! The table lists *extents*, which say where the payload's bytes lie. Each names its grant by a *key*,
+//! an index into the list of grant ids at the table's end.
 
 use super::field;
 use crate::error::{Error, Result};
@@ -17,7 +20,7 @@ const LONGEST_EXPORT: u32 = 1024;
 
 /// The flag of a `Write` or `Data` whose payload is a `PullOffer`.
 pub(crate) const PULLED: u8 = 1;
-/// The flag of a `Done` that declines a loan, and of a `Read` that is repeated after declining one.
+/// The flag of a `Done` that declines a pull offer, and of a `Read` that is repeated after declining one.
 pub(crate) const DECLINED: u8 = 2;
 /// The flag of a `Done` whose request was refused as soon as its table had been read.
 pub(crate) const ON_ARRIVAL: u8 = 4;
@@ -29,22 +32,22 @@ pub(crate) fn set_flags(frame: &mut [u8], flags: u8) {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FrameKind {
-    /// A table and a payload. Answered by `Done`.
+    /// A request with a table and a payload. Answered by `Done`.
     Write = 1,
-    /// A table. Answered by `Data`, or by `Done` with a refusal.
+    /// A request with only a table. Answered by `Data`, or by `Done` with a refusal.
     Read = 2,
-    /// A payload.
+    /// The payload that answers a `Read`.
     Data = 3,
     Done = 4,
-    /// A frame is arriving slowly, but it is arriving.
+    /// Tells the peer that one of its frames is still arriving, so that it does not time out.
     Moving = 5,
-    /// On this host, in place of a payload: a table that says where its bytes are.
+    /// Replaces a payload between processes on one host. Its table says where to pull the bytes from.
     PullOffer = 6,
-    /// A payload that describes the region which loans know by this tag.
+    /// Its payload describes a region, which later pull offers name by this frame's tag.
     Export = 7,
-    /// That region has gone.
+    /// The exported region with this tag has gone, so the peer must unmap it.
     Forget = 8,
-    /// It is unmapped.
+    /// Answers `Forget`, once the region is unmapped.
     Forgotten = 9,
 }
 
@@ -56,7 +59,7 @@ pub(crate) struct Header {
     pub(crate) flags: u8,
     keys: u16,
     extents: u32,
-    /// The sum of the extents, or the length of the payload.
+    /// The total length of the extents, or the length of the payload.
     pub(crate) bytes: u32,
     /// Chosen by the initiator, and repeated in the answer.
     pub(crate) tag: u64,
@@ -163,8 +166,8 @@ pub(crate) struct Extent {
     pub(crate) len: u32,
 }
 
-/// Appends a request for `groups`, each a grant with offsets and lengths, merging neighbours. They
-/// must keep to the limits of one slice.
+/// Appends a request's header and table to `out`, merging adjacent ranges. Each of `groups` is a grant
+/// with offsets and lengths. Together they must keep to the limits of one slice.
 pub(crate) fn encode_request(
     kind: FrameKind,
     tag: u64,

@@ -12,7 +12,7 @@ use crate::limits;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Capabilities {
     pub(crate) engine: EngineId,
-    /// How long it puts up with silence.
+    /// How long this engine lets its peer be silent before it gives the link up.
     pub(crate) peer_timeout_ms: u64,
     /// Best first. The dialler lists all that it can use, and the listener those that both can.
     pub(crate) transports: Vec<TransportOffer>,
@@ -21,7 +21,7 @@ pub(crate) struct Capabilities {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TransportOffer {
     pub(crate) name: String,
-    /// Only the transport knows its form.
+    /// Only the named transport can read it.
     #[serde(with = "serde_bytes")]
     pub(crate) body: Vec<u8>,
 }
@@ -33,13 +33,13 @@ pub(crate) enum Choice {
     Chosen { transports: Vec<String> },
 }
 
-/// It begins every socket.
+/// The listener's first message on every socket.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Challenge {
     pub(crate) engine: EngineId,
     /// On a control stream this is also the link's id.
     pub(crate) nonce: u128,
-    /// The listening program decides on each request.
+    /// Whether the listening program decides on each request.
     pub(crate) screened: bool,
 }
 
@@ -56,7 +56,7 @@ pub(crate) struct Hello {
     pub(crate) capabilities: Capabilities,
     pub(crate) nonce: u128,
     pub(crate) proof: Option<ByteBuf>,
-    /// It supersedes the same engine's links with this session, and the link `after`.
+    /// This link supersedes the dialler's earlier links with the same `session`, and the link `after`.
     pub(crate) session: u64,
     pub(crate) after: Option<u128>,
 
@@ -80,7 +80,7 @@ pub(crate) enum Share {
 pub(crate) struct Join {
     pub(crate) token: u128,
     pub(crate) lane: u16,
-    /// From 0. A higher one replaces the lane.
+    /// It counts from 0. A socket with a higher generation replaces the lane's present one.
     pub(crate) generation: u32,
     pub(crate) nonce: u128,
     pub(crate) proof: Option<ByteBuf>,
@@ -92,13 +92,13 @@ pub(crate) enum Answer {
     Challenge(Challenge),
     Welcome {
         capabilities: Capabilities,
-        /// What further sockets show in order to join the link.
+        /// The dialler's further sockets show this in order to join the link.
         token: u128,
         proof: Option<ByteBuf>,
         #[serde(with = "serde_bytes")]
         data: Vec<u8>,
     },
-    /// Use this link, which the listener has dialled.
+    /// Tells the dialler to share this link, which the listener has dialled, in place of a new one.
     Shared {
         link: u128,
         proof: Option<ByteBuf>,
@@ -106,7 +106,7 @@ pub(crate) enum Answer {
     Refused {
         fault: Fault,
     },
-    /// On a lane. No byte of its predecessor can land any more.
+    /// Accepts a lane. No byte of the socket that it replaces can land any more.
     Joined {
         proof: Option<ByteBuf>,
     },

@@ -13,12 +13,12 @@ pub(crate) struct Place {
 /// Consecutive blocks that differ only in their places.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Run {
-    /// These two index the tables of the transfer.
+    /// `region` and `grant` are indices into the transfer's lists of regions and grants.
     pub(crate) region: u32,
     pub(crate) grant: u32,
-    /// Of each block. Never 0.
+    /// The length of each block, which is never 0.
     pub(crate) len: u64,
-    /// Its first block. It has at least one, and ends where the next run begins.
+    /// The index of the run's first block. A run is never empty, and ends where the next one begins.
     pub(crate) first: usize,
 }
 
@@ -33,7 +33,7 @@ impl BlockList<'_> {
         self.runs.get(run + 1).map_or(self.places.len(), |next| next.first)
     }
 
-    /// `bytes` bytes, from `skip` bytes into `block`. The list must hold that many.
+    /// The `bytes` bytes that start `skip` bytes into `block`. The list must hold that many.
     pub(crate) fn cut(&self, block: usize, skip: u64, bytes: u64) -> Cut {
         let run = self.runs.partition_point(|run| run.first <= block) - 1;
         Cut { run, block, skip, bytes }
@@ -56,13 +56,13 @@ impl Group<'_> {
         self.places.iter().map(move |place| (place.local + self.skip, self.len))
     }
 
-    /// The same at the peer.
+    /// The offset and length of each block at the peer.
     pub(crate) fn remote(self) -> impl ExactSizeIterator<Item = (u64, u64)> {
         self.places.iter().map(move |place| (place.remote + self.skip, self.len))
     }
 }
 
-/// A stretch of the blocks' bytes, laid end to end.
+/// A range of the bytes that the blocks would form if they were laid end to end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Cut {
     run: usize,
@@ -76,7 +76,7 @@ impl Cut {
         self.bytes
     }
 
-    /// Takes the longest front part that keeps to both limits.
+    /// Splits off the longest prefix that has at most `max_bytes` bytes and `max_blocks` blocks.
     pub(crate) fn split_front(
         &mut self,
         list: BlockList<'_>,

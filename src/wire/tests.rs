@@ -1,3 +1,5 @@
+//! Property tests of slicing, frames and the codec, with random and with damaged input.
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -1,4 +1,5 @@
-//! The calls that take a program's own memory and GPU events, and so rest on its promises.
+//! The engine's `unsafe` calls. They take the program's own memory and GPU events, which the caller must
+//! keep valid.
 
 #![allow(unsafe_code)]
 

@@ -1,4 +1,4 @@
-//! The engine: the entry to everything else.
+//! `Engine`, which starts the threads and transports, and makes regions, listeners and connections.
 
 mod lend;
 
@@ -67,7 +67,7 @@ impl Engine {
         &self.config
     }
 
-    /// The driver that it chose, or was given.
+    /// The I/O driver that it chose, or was given.
     pub fn io_driver(&self) -> IoDriver {
         self.actors.driver
     }
@@ -96,7 +96,8 @@ impl Engine {
     /// Without a driver, the error says what is missing.
     pub fn alloc_on_gpu(&self, gpu: u32, len: u64) -> Result<Region> {
         let device = self.devices.open(gpu)?;
-        // Regions that were dropped take up the GPU's memory until they are freed.
+        // Dropped regions are freed in the background. Wait for that, so that their GPU memory is
+        // available.
         self.grants.allocator.catch_up();
         let mut held = Arc::clone(&device.driver).allocate(len.max(1)).map_err(|error| {
             let message = format!("cannot allocate {len} bytes on GPU {gpu}: {}", error.message());
@@ -144,7 +145,7 @@ impl Engine {
     /// Replaces the allow-list of every listener. `None` lets everyone in, and no rules let nobody.
     ///
     /// Live connections go on, and count against the new limits. One that the new list would turn
-    /// away ends if it loses a lane.
+    /// away ends if it must replace one of its sockets.
     pub fn set_allow_list(&self, rules: Option<Vec<Allow>>) -> Result<()> {
         self.actors.allow_list.set(rules)
     }
@@ -154,7 +155,7 @@ impl Engine {
     /// Concurrent callers share one dial. The connection can be kept for as long as the engine
     /// is: after a loss, the next operation on it dials again.
     ///
-    /// If the peer has a session with this engine, the two share one connection until its link
+    /// If the peer has a session with this engine, the two share one connection until that
     /// is lost. Either way, the far end of a session is what the peer's [`Listener::accept`] gives.
     ///
     /// Cancel-safe.
@@ -163,7 +164,8 @@ impl Engine {
         let from_cache =
             || self.actors.ask(|reply| AcceptRequest::Session { address: address.clone(), reply });
         let mut handle = from_cache().await?;
-        // A new link would cut short the one that is draining.
+        // Wait for a connection that is disconnecting. A new link would supersede its link, and so cut
+        // its last transfers short.
         while handle.is_leaving() {
             wakers::guarded(handle.closer().exited()).await;
             handle = from_cache().await?;
@@ -229,8 +231,8 @@ impl Engine {
         Arrival::new(&self.actors.inbox, payload.as_ref(), None)
     }
 
-    /// Stops the engine now, for all clones, as dropping the last one would. A call that finds
-    /// another at work does not wait for it.
+    /// Stops the engine now, for all clones, as dropping the last one would. If another thread is
+    /// stopping it already, this returns without waiting.
     pub fn close(&self) {
         self.actors.stop();
     }

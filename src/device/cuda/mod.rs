@@ -1,4 +1,4 @@
-//! NVIDIA's driver API, loaded at run time.
+//! NVIDIA GPUs, through the driver API, which is loaded at run time. Any thread may make these calls.
 //!
 //! Each GPU is used through its primary context, which is the one that the runtime API and PyTorch
 //! use. Copies go on streams of our own, which never wait for the program's.
@@ -24,7 +24,7 @@ pub(super) fn load(only_if_loaded: bool) -> Result<Arc<dyn Vendor>> {
     Ok(Arc::new(CudaDriver::open(only_if_loaded)?))
 }
 
-/// Calls the driver. It must stand in an `unsafe` block.
+/// Calls the driver, and turns its code into a `Result`. Use it inside an `unsafe` block.
 macro_rules! cuda {
     ($driver:expr, $call:ident($($argument:expr),*)) => {
         $driver.check(stringify!($call), ($driver.$call)($($argument),*))
@@ -90,7 +90,7 @@ impl Vendor for CudaDriver {
             )
         }
         .ok()?;
-        // Managed memory reports this type too.
+        // Managed memory reports this type too, and so counts as device memory.
         index.try_into().ok().filter(|_| kind == MEMORY_TYPE_DEVICE)
     }
 
@@ -106,7 +106,7 @@ struct PrimaryContext {
     driver: Arc<CudaDriver>,
     device: c_int,
     context: RawHandle,
-    /// Those that are idle. There is one for each copy that has ever run beside others.
+    /// Our idle streams. There are as many streams as copies have ever run at once.
     streams: Mutex<Vec<RawHandle>>,
 }
 
@@ -116,11 +116,12 @@ unsafe impl Send for PrimaryContext {}
 unsafe impl Sync for PrimaryContext {}
 
 impl PrimaryContext {
-    /// The thread may be the caller's, so its own context is current again afterwards.
+    /// Runs `calls` with this context current. The thread may be the program's own, so its earlier
+    /// context is restored afterwards.
     fn within<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: we have retained the context.
         unsafe { cuda!(self.driver, cuCtxPushCurrent_v2(self.context)) }?;
-        // Otherwise our calls would break a graph that another thread is capturing.
+        // Without relaxed capture mode, our calls would break a graph that another thread is capturing.
         let (mut mode, mut popped) = (CAPTURE_MODE_RELAXED, null_mut());
         // SAFETY: it swaps `mode` with this thread's.
         unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&raw mut mode) };
@@ -133,7 +134,7 @@ impl PrimaryContext {
         result
     }
 
-    /// Waits for what `enqueue` has started, also if it then fails.
+    /// Gives `enqueue` a stream, and waits for the work that it has put there, even if it then fails.
     fn on_stream(&self, enqueue: impl FnOnce(RawHandle) -> Result<()>) -> Result<()> {
         self.within(|| {
             let mut stream = self.streams.lock().pop().unwrap_or(null_mut());
@@ -168,7 +169,7 @@ impl Drop for PrimaryContext {
     }
 }
 
-/// Undoes the call that gave an address.
+/// The driver call that frees, or closes, the memory at an address.
 type Free = fn(&CudaDriver, u64) -> Code;
 
 struct FreeOnDrop {
@@ -182,7 +183,7 @@ impl Drop for FreeOnDrop {
         let driver = &self.context.driver;
         let freed =
             self.context.within(|| driver.check("freeing", (self.free)(driver, self.start)));
-        // It fails once the process has begun to exit.
+        // Freeing fails once the process has begun to exit, so this is not worth a warning.
         let _ = freed.inspect_err(|error| tracing::debug!(%error, "cannot give GPU memory back"));
     }
 }
@@ -332,7 +333,7 @@ impl Device for PrimaryContext {
             // SAFETY: it is given only what `cuIpcOpenMemHandle_v2` gave.
             unsafe { (driver.cuIpcCloseMemHandle)(start) }
         });
-        // The length is the driver's word, and not the peer's.
+        // Ask the driver for the length, since the peer's word cannot be trusted.
         let end = self.allocation_around(start)?.end;
         Ok(DeviceAllocation { range: start..end, ..held })
     }

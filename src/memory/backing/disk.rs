@@ -57,7 +57,7 @@ impl Memory {
         while done < len {
             let part = CHUNK.min(len - done) as usize;
             let (start, _lease) = self.enter(offset + done, part)?;
-            // The kernel refuses a position that is negative.
+            // An overflow gives a negative position, which the kernel refuses.
             match call(start, part, position.saturating_add(done).cast_signed()) {
                 0 => {
                     return Err(Error::new(

@@ -1,8 +1,8 @@
 //! The memory behind a region.
 //!
-//! The bytes are valid for as long as the `Memory` lives and its gate is not quiet, so a lease on
-//! the gate is the right to touch them. Others may be writing at the same time, so no reference to
-//! them is ever made.
+//! The bytes are valid for as long as the `Memory` lives and its gate is not quiet, so any thread that
+//! has a lease on the gate may touch them. Others may be writing at the same time, so no Rust reference
+//! to them is ever made.
 #![allow(unsafe_code)]
 
 mod disk;
@@ -27,9 +27,9 @@ use crate::device::{CopyList, DeviceAllocation, Devices, IpcHandle, OpenDevice};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::{Gate, Lease};
 
-/// A device's right to the bytes.
+/// The registrations that let a device, such as a NIC, reach the bytes.
 pub(crate) trait Pins: Send {
-    /// Slow. False if the device has kept some of it.
+    /// Ends the registrations, which is slow. False if the device can still reach some of the bytes.
     fn unpin(self: Box<Self>) -> bool;
 }
 
@@ -46,11 +46,11 @@ pub(crate) struct Memory {
     writable: bool,
     pages: rights::Checked,
     gate: Arc<Gate>,
-    /// What each transport has noted about it. Only that transport knows the type.
+    /// Each transport's data about this memory, such as its keys. Only that transport knows the type.
     registrations: Vec<(Transport, Box<dyn Any + Send + Sync>)>,
     pins: Mutex<Vec<Box<dyn Pins>>>,
     mapping: Mutex<Option<Pages>>,
-    lender: Mutex<Option<Box<dyn Any + Send>>>,
+    owner: Mutex<Option<Box<dyn Any + Send>>>,
     file: Option<SharedFile>,
     device: Option<Arc<OpenDevice>>,
     export: OnceLock<Box<Result<IpcHandle>>>,
@@ -63,7 +63,7 @@ unsafe impl Sync for Memory {}
 
 impl Memory {
     fn new(allocator: &Arc<Allocator>, base: *mut u8, len: u64, writable: bool) -> Self {
-        let (registrations, pins, mapping, lender, file, device, export) = Default::default();
+        let (registrations, pins, mapping, owner, file, device, export) = Default::default();
         Self {
             allocator: Arc::clone(allocator),
             base,
@@ -74,7 +74,7 @@ impl Memory {
             registrations,
             pins,
             mapping,
-            lender,
+            owner,
             file,
             device,
             export,
@@ -93,7 +93,8 @@ impl Memory {
         Ok(Self::of_pages(allocator, pages, len, true))
     }
 
-    /// In a memory file, which a peer can map. It keeps `permit` for as long as that is open.
+    /// Allocates in a memory file, which a peer can map. `permit` is kept for as long as the file is
+    /// open.
     pub(crate) fn allocate_shared(
         allocator: &Arc<Allocator>,
         len: u64,
@@ -107,12 +108,12 @@ impl Memory {
         Ok(memory)
     }
 
-    /// A peer's `SharedFile`, for reading.
+    /// Maps a peer's `SharedFile` for reading.
     pub(crate) fn map(allocator: &Arc<Allocator>, file: &File, len: u64) -> io::Result<Self> {
         Ok(Self::of_pages(allocator, Pages::of_file(file, len as usize, false)?, len, false))
     }
 
-    /// What a driver has given, on the host or on `device`.
+    /// Wraps memory that a GPU's driver has allocated or opened, on the host or on `device`.
     pub(crate) fn held(
         allocator: &Arc<Allocator>,
         held: DeviceAllocation,
@@ -120,21 +121,22 @@ impl Memory {
     ) -> Self {
         let base = std::ptr::with_exposed_provenance_mut(held.range.start as usize);
         let mut memory = Self::new(allocator, base, held.range.end - held.range.start, true);
-        (memory.device, *memory.lender.get_mut()) = (device, Some(held.owner));
+        (memory.device, *memory.owner.get_mut()) = (device, Some(held.owner));
         memory
     }
 
-    /// With `devices` it finds out whether the bytes are on one. It checks that host memory is mapped.
+    /// Wraps the program's own memory. With `devices`, it finds out whether the bytes are on one of them.
+    /// For host memory it checks that the range is mapped.
     ///
     /// # Safety
     ///
-    /// The `len` bytes at `base` must stay as they are mapped now until `lender` is dropped.
+    /// The `len` bytes at `base` must stay as they are mapped now until `owner` is dropped.
     pub(crate) unsafe fn lent(
         allocator: &Arc<Allocator>,
         devices: Option<&Devices>,
         (base, len): (*mut u8, u64),
         writable: bool,
-        lender: Box<dyn Any + Send>,
+        owner: Box<dyn Any + Send>,
     ) -> Result<Self> {
         let start = base.expose_provenance() as u64;
         if start == 0 || !fits(start, len, u64::MAX) || len > isize::MAX as u64 {
@@ -146,11 +148,11 @@ impl Memory {
         if device.is_none() {
             memory.pages = rights::check(start, len, writable)?;
         }
-        (memory.device, *memory.lender.get_mut()) = (device, Some(lender));
+        (memory.device, *memory.owner.get_mut()) = (device, Some(owner));
         Ok(memory)
     }
 
-    /// Makes this process's writes to a `SharedFile` its own.
+    /// Maps a `SharedFile` again as private, so that this process's writes no longer reach the file.
     ///
     /// # Safety
     ///
@@ -168,11 +170,12 @@ impl Memory {
         if mapped == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
-    /// All of this process's addresses, for reading: on the host, or on `device`.
+    /// A read-only view of this process's whole address space, on the host or on `device`. Its offsets
+    /// are addresses. It serves to pull from another engine in the same process.
     ///
     /// # Safety
     ///
-    /// Whatever range of it is read must be there, and valid for that long.
+    /// Every range that is read through it must be valid for the whole read.
     pub(crate) unsafe fn anywhere(
         allocator: &Arc<Allocator>,
         device: Option<Arc<OpenDevice>>,
@@ -189,7 +192,7 @@ impl Memory {
         self.device.as_ref()
     }
 
-    /// Whether a page fault may wait for a file system, which no peer should have to do.
+    /// Whether a page fault may wait for a file system. Such a wait must not hold up other peers.
     pub(crate) fn may_stall(&self) -> bool {
         self.pages.may_stall
     }
@@ -200,7 +203,7 @@ impl Memory {
         self.pages.may_fault
     }
 
-    /// Whether the processor can touch the bytes.
+    /// Whether an ordinary copy by the processor is safe: it is host memory, and cannot fault.
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {
         self.device.is_none() && !self.may_fault()
@@ -222,12 +225,12 @@ impl Memory {
         self.export.get_or_init(|| Box::new(export())).as_ref().clone()
     }
 
-    /// The huge pages that `spans` lie in and do not have yet.
+    /// The numbers of the 2 MiB ranges that `spans` touch and that have no huge page yet.
     pub(super) fn unpromoted(&self, spans: &[libc::iovec]) -> Vec<usize> {
         self.file.as_ref().map(|file| file.huge.lacking(self.base, spans)).unwrap_or_default()
     }
 
-    /// Slow. Call it under a lease.
+    /// Gives those ranges their huge pages. It is slow, and needs a lease.
     pub(super) fn promote(&self, pages: &[usize]) {
         let Some(file) = &self.file else { return };
         pages.iter().for_each(|&page| file.huge.promote(self.base, page));
@@ -237,7 +240,8 @@ impl Memory {
         self.promote(&self.unpromoted(&[libc::iovec { iov_base: start.cast(), iov_len: len }]));
     }
 
-    /// Pinned pages cannot be promoted. Call it before the memory is shared.
+    /// Gives all of the memory huge pages. Call it before pinning, since pinned pages cannot be promoted,
+    /// and before another thread can reach the memory, since it takes no lease.
     pub(crate) fn promote_all(&self) {
         self.promote_range(self.base, self.len as usize);
     }
@@ -266,7 +270,7 @@ impl Memory {
         &self.gate
     }
 
-    /// Keeps `pins` for as long as the bytes are valid, and no longer.
+    /// Records what a transport has registered. `pins` are ended before the bytes are freed.
     pub(crate) fn add_registration(
         &mut self,
         by: Transport,

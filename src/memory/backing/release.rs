@@ -16,31 +16,32 @@ use crate::runtime::{fence, is_on_engine_thread, wakers};
 use crate::sync::Gate;
 
 impl Memory {
-    /// Lets go of the pins, and then of the owner of lent memory. The gate must be quiet.
+    /// Ends the devices' access, and then drops the owner of lent memory. The gate must be quiet.
     pub(crate) async fn release(self: Arc<Self>) -> Result<()> {
         assert!(self.gate.is_quiet());
         let (memory, (running, ended)) = (Arc::clone(&self), oneshot::channel::<()>());
         self.allocator.release(move || {
-            // The lock is held throughout, so that a second caller cannot give the bytes away sooner.
+            // Hold the lock while unpinning. Otherwise a second caller could find no pins, and give the
+            // bytes away too soon.
             let mut pins = memory.pins.lock();
             let is_free = unpin(take(&mut pins), &memory.gate);
             drop(pins);
-            let lender = is_free.then(|| memory.lender.lock().take());
-            // In this order, so that the caller wakes after the owner has gone.
-            Some((lender, memory, running))
+            let owner = is_free.then(|| memory.owner.lock().take());
+            // A tuple drops in order, so the caller wakes only after the owner has been dropped.
+            Some((owner, memory, running))
         });
         let _ = ended.await;
         fence::check(&self.gate)
     }
 
-    /// Gives away allocated memory, once. Gives nothing until it has been released.
+    /// Gives away the pages of allocated memory, once. `None` until the memory has been released.
     pub(crate) fn take_mapping(&self) -> Option<Pages> {
         let is_released = self.gate.is_quiet() && self.pins.lock().is_empty();
         (is_released && !self.gate.is_broken()).then(|| self.mapping.lock().take())?
     }
 }
 
-/// Whether no device can reach the bytes any more. If one can, they must never be freed.
+/// Ends the pins. False if a device can still reach the bytes, which then must never be freed.
 fn unpin(pins: Vec<Box<dyn Pins>>, gate: &Gate) -> bool {
     for pins in pins {
         if !pins.unpin() {
@@ -51,12 +52,13 @@ fn unpin(pins: Vec<Box<dyn Pins>>, gate: &Gate) -> bool {
 }
 
 impl Memory {
-    /// Takes out all that must be freed. The work that frees it gives back the owner of lent bytes.
+    /// Moves all that must be freed into a closure. That frees it, and returns the owner of lent memory
+    /// for the caller to drop on a suitable thread.
     fn freeing(&mut self) -> impl FnOnce() -> Option<Box<dyn Any + Send>> + Send + use<> {
-        // It tells peers to unmap it.
+        // Closing the gate makes the lanes tell their peers to unmap this memory.
         self.gate.close();
         let (pins, device) = (take(self.pins.get_mut()), self.device.take());
-        let (mapping, lender) = (self.mapping.get_mut().take(), self.lender.get_mut().take());
+        let (mapping, owner) = (self.mapping.get_mut().take(), self.owner.get_mut().take());
         let (gate, file) = (Arc::clone(&self.gate), self.file.take());
         move || {
             if device.is_some() {
@@ -64,14 +66,14 @@ impl Memory {
                 fence::block(&gate);
             }
             if unpin(pins, &gate) {
-                return lender;
+                return owner;
             }
-            std::mem::forget((mapping, lender, file));
+            std::mem::forget((mapping, owner, file));
             None
         }
     }
 
-    /// Frees it before it returns, however long that takes.
+    /// Frees the memory on this thread, however long that takes.
     pub(crate) fn free_here(mut self) {
         self.freeing()();
     }

@@ -24,7 +24,7 @@ fn stamp(file: &File) -> io::Result<Stamp> {
     Ok((length_of(file)?, file.metadata()?.modified()?))
 }
 
-/// A block device's metadata has no length.
+/// The length of a file. A block device's metadata has none, so there it seeks to the end.
 pub(crate) fn length_of(mut file: &File) -> io::Result<u64> {
     let metadata = file.metadata()?;
     if metadata.file_type().is_block_device() {
@@ -42,7 +42,8 @@ impl GrantedFile {
             return Err(Error::invalid("only a regular file or a block device can be granted"));
         }
         let stamp = stamp(&file).map_err(unreadable)?;
-        // Finds a file that is open only for writing, and those of /proc, whose size is made up.
+        // Reading at the end fails for a file that is open only for writing. It finds a byte in files
+        // such as those of /proc, whose reported size is not real.
         if file.read_at(&mut [0], stamp.0).map_err(unreadable)? != 0 {
             return Err(Error::new(
                 ErrorKind::FileChanged,
@@ -74,7 +75,8 @@ impl GrantedFile {
         ours.is_some() && ours == there && self.check_unchanged().is_ok()
     }
 
-    /// Call it after reading. It finds most changes early, and only a checksum finds the rest.
+    /// Compares the size and time with those at the grant. Call it after reading. It finds most changes,
+    /// and only a checksum finds the rest.
     pub(crate) fn check_unchanged(&self) -> Result<(), ErrorKind> {
         match stamp(&self.file) {
             Ok(now) if now == self.stamp => Ok(()),

@@ -1,4 +1,6 @@
 //! A published name that follows a path, so that a lookup finds the file that is there now.
+//!
+//! Each version of the file gets a grant of its own. Lookups refresh it on blocking threads.
 
 use std::fs::File;
 use std::io;
@@ -17,23 +19,24 @@ use crate::wire::descriptor::Access;
 pub(crate) struct FollowedFile {
     pub(crate) name: String,
     path: PathBuf,
-    /// That of every version's grant.
+    /// The gate that the grants of all versions share.
     pub(crate) gate: Arc<Gate>,
     grants: Arc<Grants>,
-    /// Held for a whole refresh, so that no lookup is answered from a version that another has
-    /// found stale.
+    /// It is locked for a whole refresh, so that no lookup is answered with a version that another lookup
+    /// has found stale.
     versions: Mutex<Versions>,
 }
 
 #[derive(Default)]
 struct Versions {
     current: Option<IssuedGrant>,
-    /// Unpublished, but its readers can finish. Older ones would keep their disk space in use.
+    /// The version before, which is unpublished but lets its readers finish. Older versions are dropped,
+    /// since they would keep their disk space in use.
     previous: Option<IssuedGrant>,
 }
 
 impl FollowedFile {
-    /// It blocks.
+    /// Opens the file at `path`, and publishes it as `name`. It blocks.
     pub(crate) fn publish(grants: &Arc<Grants>, name: &str, path: PathBuf) -> Result<Arc<Self>> {
         let (name, grants) = (name.to_owned(), Arc::clone(grants));
         let followed =
@@ -63,7 +66,7 @@ impl FollowedFile {
     }
 
     fn open(&self) -> Result<IssuedGrant> {
-        // Without the flag, a FIFO would wait for a writer.
+        // Without `O_NONBLOCK`, opening a FIFO would wait for a writer.
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.path);
         let file = file.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => Error::new(ErrorKind::NotFound, "there is no such file"),

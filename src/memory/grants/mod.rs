@@ -1,4 +1,7 @@
 //! The engine's table of grants, and the published part of it that peers may search.
+//!
+//! One lock guards the table. Callers' threads change it, and I/O threads read it to check requests. An
+//! entry in the table is not yet the right to touch memory: that takes a lease on the entry's gate.
 
 mod file;
 mod followed;
@@ -27,7 +30,7 @@ use crate::sync::Gate;
 use crate::wire::control::{Page, Query};
 use crate::wire::descriptor::{Access, Descriptor, Published};
 
-/// What a row of a page takes on the wire beside its name, rounded up.
+/// An upper bound on the encoded size of a published row, without its name.
 const ROW_BYTES: usize = 96;
 
 pub(crate) enum GrantTarget {
@@ -53,12 +56,13 @@ pub(crate) struct GrantEntry {
 }
 
 impl GrantEntry {
-    /// A peer that follows the protocol asks first, and so is refused only if the stream has failed.
+    /// Fails unless the grant's GPU event has been reached. A peer that follows the protocol waits for
+    /// `Ready` first, and so it is refused only if the stream has failed.
     pub(crate) fn check_ready(&self) -> Result<(), ErrorKind> {
         let is_reached = |event: &Arc<EventStatus>| matches!(event.is_reached(), Ok(true));
         self.event.as_ref().is_none_or(is_reached).then_some(()).ok_or(ErrorKind::Io)
     }
-    /// The memory and the start, if it grants a range of a region.
+    /// The memory and the starting offset, if this grants a range of a region.
     pub(crate) fn range(&self) -> Option<(&Arc<Memory>, u64)> {
         let GrantTarget::Range { memory, start, .. } = &self.target else { return None };
         Some((memory, *start))
@@ -85,8 +89,8 @@ struct GrantTable {
     by_name: HashMap<String, u64>,
     /// The names that follow a path.
     followed: HashMap<String, Weak<FollowedFile>>,
-    /// Size class, address and position. Within a class lengths differ at most twofold, so a
-    /// search looks back only that far, however grants nest.
+    /// The published ranges, by size class, address and row. Within a class lengths differ at most
+    /// twofold, so a search by address looks back only that far, however the grants nest.
     by_address: BTreeSet<(u32, u64, u64)>,
 }
 
@@ -132,7 +136,8 @@ impl Grants {
             let message = format!("an engine holds at most {} grants at once", limits::GRANTS);
             return Err(Error::over_limit(message));
         }
-        // Deregistering closes the gate before it takes this lock, so no grant slips past it.
+        // `deregister` closes the gate before it takes this lock. So either we see the closed gate, or it
+        // sees this grant.
         if entry.range().is_some_and(|(memory, _)| memory.gate().is_closed()) {
             return Err(Memory::deregistered());
         }
@@ -154,7 +159,7 @@ impl Grants {
         grants.all(|grant| table.entries.contains_key(&grant))
     }
 
-    /// Ends when a request under the grant would get its final answer.
+    /// Ends once the grant's GPU event has ended, or the grant is revoked or unknown.
     pub(crate) fn await_event(&self, grant: GrantId) -> impl Future<Output = ()> + use<> {
         let waits = self.table.read().entries.get(&grant).and_then(|(entry, _)| {
             let gates =
@@ -195,7 +200,7 @@ fn name_taken(name: &str) -> Error {
 
 impl GrantTable {
     fn search(&self, query: &Query, engine: EngineId) -> Page {
-        // Counting from the random id makes it differ from a predecessor's too.
+        // The count starts at the random engine id, so that a restart changes the revision too.
         let revision = (engine.0 as u64).wrapping_add(self.withdrawn_rows);
         let found = match *query {
             Query::Name { ref name } => self.by_name.get(name).map(|row| &self.rows[row]),
@@ -227,7 +232,8 @@ impl GrantTable {
         }
     }
 
-    /// Prefers the larger of nested grants, which serves more of the asker's later blocks.
+    /// Finds a published grant that holds the range. Of nested grants it prefers the larger, which will
+    /// serve more of the peer's later blocks.
     fn find_address(&self, address: u64, len: u64, access: Access) -> Option<&Published> {
         (len.max(1).ilog2()..u64::BITS - 1).rev().find_map(|class| {
             let lowest = address.saturating_sub(2 << class);
@@ -254,10 +260,11 @@ impl GrantTable {
     }
 }
 
-/// A grant's place in the table, given up when this is dropped.
+/// Keeps a grant in the table until it is dropped.
 pub(crate) struct IssuedGrant {
     grants: Arc<Grants>,
-    /// Also keeps the table from dropping a lender, which is the caller's code, under its lock.
+    /// This reference also keeps the table from dropping the last one under its lock. That could drop the
+    /// owner of lent memory, which runs the program's code.
     entry: Arc<GrantEntry>,
 }
 
@@ -266,7 +273,8 @@ impl IssuedGrant {
         &self.entry
     }
 
-    /// No lookup comes between the end of what it is `replacing` and its own start.
+    /// Publishes the grant, and unpublishes `replacing` in the same step, so that no lookup finds
+    /// neither.
     pub(crate) fn publish(&self, name: Option<&str>, replacing: Option<&Self>) -> Result<()> {
         let descriptor = self.entry.descriptor;
         let table = &mut *self.grants.table.write();
@@ -289,7 +297,7 @@ impl IssuedGrant {
         Ok(())
     }
 
-    /// Those who have its descriptor can go on using it.
+    /// Hides the grant from lookups. Peers that have its descriptor can go on using it.
     pub(super) fn unpublish(&self) {
         self.grants.table.write().unpublish(self.entry.descriptor.grant);
     }

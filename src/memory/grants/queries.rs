@@ -8,7 +8,8 @@ use crate::wire::control::{Page, Query};
 use crate::wire::fault;
 
 impl Grants {
-    /// `None` if it needs a file or granted bytes, and so `answer_blocking`.
+    /// Answers from the table alone. `None` if the query must read a file or granted bytes, and so needs
+    /// `answer_blocking`.
     pub(crate) fn answer(&self, query: &Query) -> Option<Page> {
         let table = self.table.read();
         let blocks = match query {
@@ -31,7 +32,7 @@ impl Grants {
             _ => {
                 let files: Vec<_> =
                     self.table.read().followed.values().filter_map(Weak::upgrade).collect();
-                // One that cannot be opened is left out.
+                // A file that cannot be opened is left out of the listing.
                 files.iter().for_each(|file| _ = file.refresh());
                 Ok(None)
             }
@@ -45,7 +46,8 @@ impl Grants {
     fn refresh(&self, name: &str) -> Result<()> {
         let followed = self.table.read().followed.get(name).and_then(Weak::upgrade);
         followed.map_or(Ok(()), |file| file.refresh())?;
-        // Nobody reads an empty file, so only its lookup can tell that it has grown.
+        // A file's changes are found when it is read. Nobody reads an empty file, so its lookup must
+        // check whether it has grown.
         let empty = self.table.read().empty_file(name).cloned();
         match empty.as_ref().map(|entry| &entry.target) {
             Some(GrantTarget::File(file)) => file.check_unchanged().map_err(fault::refused),

@@ -19,7 +19,7 @@ use crate::wire::frame::{
 use crate::wire::slicing::Cut;
 use crate::wire::{fault, field};
 
-/// Every grant exists and allows the access, and every extent lies within its grant.
+/// A request whose grants all exist and allow the access, and whose extents all lie within their grants.
 pub(crate) struct CheckedRequest<'a> {
     table: ExtentTable<'a>,
     entries: Vec<Arc<GrantEntry>>,
@@ -50,14 +50,15 @@ impl<'a> CheckedRequest<'a> {
         self.table.extents().map(|extent| (&*self.entries[usize::from(extent.key)], extent))
     }
 
-    /// Whether it must go through `read_blocking` and not `place`. Files are never writable.
+    /// Whether the request must be served by `read_blocking` instead of `place`. Files are never
+    /// writable.
     pub(crate) fn reads_a_file(&self) -> bool {
         self.entries.iter().any(|entry| matches!(entry.target, GrantTarget::File(_)))
     }
 
     pub(crate) fn place(&self, scatter: &mut Scatter) {
         self.entries.iter().for_each(|entry| scatter.require(&entry.gate));
-        // One range is the common case, and gets a loop of its own.
+        // A single grant of a range is the common case, so it gets a faster loop.
         if let [entry] = self.entries.as_slice()
             && let Some((memory, start)) = entry.range()
         {

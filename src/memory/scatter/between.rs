@@ -10,13 +10,13 @@ use crate::memory::backing::Memory;
 use crate::memory::copy::{Streaming, prefetch, prefetch_edges, racy_copy};
 use crate::memory::faults::CheckedCopy;
 
-/// The kernel takes 1,024 iovecs, and the witness needs one.
+/// The kernel takes 1,024 iovecs, and the cookie needs one.
 const SPANS_PER_CALL: usize = 1023;
 
 /// Walks spans without changing them.
 struct Cursor<'a> {
     spans: &'a [libc::iovec],
-    /// How much of the first is used up.
+    /// How many bytes of the first span are used up.
     used: usize,
 }
 
@@ -43,7 +43,8 @@ impl Cursor<'_> {
         self.spans.get(PREFETCH_SPANS).inspect(|span| ask(span));
     }
 
-    /// Appends as much of the next `most` bytes as one call takes, and says how much that is.
+    /// Appends spans for up to `most` bytes to `out`, as many as one system call takes. Gives their
+    /// length.
     fn list(&mut self, most: usize, out: &mut Vec<libc::iovec>) -> usize {
         let mut listed = 0;
         while let len @ 1.. = self.room().min(most - listed)
@@ -56,7 +57,7 @@ impl Cursor<'_> {
     }
 }
 
-/// Calls `visit` with each stretch that is one piece in both, until either ends.
+/// Calls `visit` with the length of each range that is contiguous in both, until either cursor ends.
 #[inline]
 fn pair(
     from: &mut Cursor,
@@ -73,7 +74,8 @@ fn cursor(spans: &[libc::iovec]) -> Cursor<'_> {
 }
 
 impl Scatter {
-    /// Fills it from `source`. Both are leased, unused and of one length. It blocks if either `may_block`.
+    /// Fills this scatter from `source`. Both must be leased, unused and equally long. It blocks if
+    /// either `may_block`.
     pub(crate) fn copy_from(&self, source: &Self) -> Result<()> {
         assert!(!self.read_only && self.remaining == source.remaining);
         if self.needs_staging() || source.needs_staging() {
@@ -100,7 +102,7 @@ impl Scatter {
         Ok(())
     }
 
-    /// Appends all its bytes to `out`, wherever they are. It is leased and unused.
+    /// Appends all its bytes to `out`, even from a GPU or a mapped file. It must be leased and unused.
     pub(crate) fn copy_out_blocking(&self, out: &mut Vec<u8>) -> Result<()> {
         let start = out.len();
         out.resize(start + self.remaining, 0);
@@ -110,10 +112,11 @@ impl Scatter {
         unsafe { copy_parts(self.parts_by_device(), [(Reach::Plain, &to[..])].into_iter()) }
     }
 
-    /// Fills it from the addresses `source` of the process `pid`. It is leased host memory.
+    /// Fills this scatter from the addresses `source` in the process `pid`. It must be leased host
+    /// memory.
     ///
-    /// A number can pass to another process at any time. So every call also reads `cookie`, an
-    /// address and what only the right process has there.
+    /// A pid can pass to another process at any time. So every system call also reads `cookie`: an
+    /// address, and a value that only the right process has there.
     pub(crate) fn copy_from_process(
         &self,
         pid: i32,
@@ -124,7 +127,8 @@ impl Scatter {
         let (mut from, mut to) = (cursor(source), cursor(self.host_spans()));
         let (mut far, mut near, mut left) = (Vec::new(), Vec::new(), self.remaining);
         loop {
-            // Each side has a limit of its own, so the source is listed first only to measure it.
+            // The limit on iovecs applies to each side. So list the source once only to learn how many
+            // bytes it allows, and then list both sides to one length.
             far.clear();
             let most = Cursor { ..from }.list(left, &mut far);
             near.clear();
@@ -163,11 +167,11 @@ impl Scatter {
     }
 }
 
-/// Who can touch some memory.
+/// Who can safely copy some memory: the processor, only the kernel, or only a device's driver.
 #[derive(Clone, Copy)]
 enum Reach<'a> {
     Plain,
-    /// Its pages may fault.
+    /// Host memory whose pages may fault.
     Kernel,
     Device(&'a Arc<OpenDevice>),
 }
@@ -181,7 +185,7 @@ impl<'a> Reach<'a> {
 
 type Part<'a> = (Reach<'a>, &'a [libc::iovec]);
 
-/// Gives each device all its copies in one call.
+/// Copies `sources` to `destinations`. Each device gets all its copies in one call.
 ///
 /// # Safety
 ///

@@ -1,4 +1,7 @@
-//! The bytes of one slice, as places in registered memory, and the leases needed to touch them.
+//! The bytes of one slice, as spans of registered memory, and the leases needed to touch them.
+//!
+//! One thread at a time uses a `Scatter`. It adds gates with `require` and spans with `extend`, takes the
+//! leases with `enter`, copies, and gives the leases back with `leave` or by dropping it.
 #![allow(unsafe_code)]
 
 mod between;
@@ -16,13 +19,13 @@ use crate::sync::{FirstClosed, Gate, Lease};
 /// How many spans ahead to prefetch when copying. It made 256-byte blocks about a sixth faster.
 const PREFETCH_SPANS: usize = 16;
 
-/// A slice this long is part of a transfer that would only flush the cache, so it goes round it.
-/// That made 256-byte blocks about a tenth faster.
+/// A slice this long is part of a transfer that would only flush the cache, so it is written with
+/// non-temporal stores. That made 256-byte blocks about a tenth faster.
 const STREAMED_BYTES: usize = 512 << 10;
-/// Shorter spans are streamed only if they are whole cache lines. At 256 bytes, the ragged ends cost
-/// a tenth more than streaming saved.
+/// Shorter spans are streamed only if they are whole cache lines. At 256 bytes, the partial lines at the
+/// ends cost a tenth more than streaming saved.
 const STREAMED_RAGGED_SPAN: usize = 4 << 10;
-/// What an idle lane keeps room for.
+/// `clear` keeps room for at most this many spans, so that an idle lane holds little memory.
 const KEPT_SPANS: usize = 64;
 
 /// A cursor over spans of memory.
@@ -41,9 +44,9 @@ pub(crate) struct Scatter {
     may_fault: bool,
     may_stall: bool,
     memories: Interner<*const Memory, Arc<Memory>>,
-    /// Each run of spans in one memory: its first span, and the memory's number.
+    /// For each run of spans in one memory: its first span, and the memory's index in `memories`.
     parts: Vec<(usize, u32)>,
-    /// That of the first device memory.
+    /// The device of the first memory that is on one.
     device: Option<Arc<OpenDevice>>,
     /// The gates of the grants, or of the transfer, under which the memory is used.
     permits: Vec<Arc<Gate>>,
@@ -56,7 +59,7 @@ pub(crate) struct Scatter {
 unsafe impl Send for Scatter {}
 
 impl Scatter {
-    /// The first `len` bytes of `memory`, leased. Nobody can deregister it, and `buffer` owns it.
+    /// The first `len` bytes of `memory`, leased. `buffer` owns the memory, so nobody can deregister it.
     pub(super) fn of_buffer(
         memory: &Arc<Memory>,
         len: usize,
@@ -141,7 +144,7 @@ impl Scatter {
         self.device.as_ref()
     }
 
-    /// Whether its bytes must go through a plain buffer on their way to or from a channel.
+    /// Whether its bytes must go through a plain buffer on their way to or from a byte stream.
     pub(crate) fn needs_staging(&self) -> bool {
         self.device.is_some() || self.may_fault
     }
@@ -151,7 +154,7 @@ impl Scatter {
         self.device.is_some() || self.may_stall
     }
 
-    /// Its spans in order, by memory. It is leased and unused.
+    /// Its spans in order, grouped by memory. It must be leased and unused.
     pub(crate) fn parts(&self) -> impl Iterator<Item = (&Arc<Memory>, &[libc::iovec])> {
         assert!(self.remaining == 0 || !self.leases.is_empty());
         self.unleased_parts()
@@ -180,7 +183,7 @@ impl Scatter {
         open
     }
 
-    /// The slow call that gives its spans their huge pages, if any lack them. It is unused.
+    /// If any of its spans lack huge pages, gives the slow call that promotes them. It must be unused.
     pub(crate) fn promotion(&self) -> Option<impl FnOnce() + Send + use<>> {
         let lacking = |(memory, spans): (&Arc<Memory>, _)| {
             let pages = memory.unpromoted(spans);
@@ -198,7 +201,7 @@ impl Scatter {
         self.leases.clear();
     }
 
-    /// Ends when somebody wants the leases back.
+    /// Ends when one of its gates closes, and so somebody wants the leases back.
     pub(crate) fn recalled(&self) -> FirstClosed {
         Gate::first_closed(self.gates())
     }
@@ -246,13 +249,13 @@ impl Scatter {
         self.walk(len, prefetch, |span, done, len| unsafe { racy_copy(span, to.add(done), len) });
     }
 
-    /// Writes `bytes` to the next places.
+    /// Writes `bytes` to the next spans.
     pub(crate) fn copy_in(&mut self, bytes: &[u8]) {
         // SAFETY: a slice is valid for reads.
         unsafe { self.spread(bytes.as_ptr(), bytes.len()) }
     }
 
-    /// Copies `len` bytes at `from` to the next places.
+    /// Copies `len` bytes at `from` to the next spans.
     ///
     /// # Safety
     ///

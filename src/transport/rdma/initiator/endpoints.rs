@@ -359,7 +359,7 @@ impl Endpoints {
         let reporter = Arc::new(Reporter {
             link: Arc::clone(&self.common),
             // The send fails only if the link has stopped, and that has ended every transfer.
-            tell: Box::new(move |event| _ = events.send(InitiatorEvent::Endpoint(id, event))),
+            tell: Box::new(move |event| events.send(InitiatorEvent::Endpoint(id, event))),
             backlog: AtomicU64::new(0),
             rail_bytes: Arc::clone(&self.rail_counters[slot.rail].1),
         });
