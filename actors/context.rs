@@ -10,7 +10,7 @@ use super::handle::{Inbox, PeerEvent};
 use super::messages::AcceptRequest;
 use super::registry::LinkRegistry;
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::allow_list::AllowList;
+use crate::net::AllowList;
 use crate::transport::{Environment, Transports};
 
 pub(super) struct EngineContext {

@@ -13,9 +13,7 @@ use super::registry::LinkEntry;
 use crate::config::Transport;
 use crate::error::Result;
 use crate::id::EngineId;
-use crate::net::address::Address;
-use crate::net::allow_list::AllowPermit;
-use crate::net::join::JoinToken;
+use crate::net::{Address, AllowPermit, JoinToken};
 use crate::transport::OpenPath;
 
 pub(crate) type ReplyTo<T> = oneshot::Sender<Result<Arc<T>>>;

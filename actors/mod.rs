@@ -47,8 +47,7 @@ use crate::config::{Config, IoDriver};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::{Grants, Staging};
-use crate::net::allow_list::AllowList;
-use crate::net::join::Joins;
+use crate::net::{AllowList, Joins};
 use crate::runtime::{Threads, Workers, task};
 use crate::transport::{Environment, Transports};
 

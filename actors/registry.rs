@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::handle::ConnectionHandle;
 use crate::error::{Error, Result};
 use crate::id::EngineId;
-use crate::wire::handshake::Share;
+use crate::wire::Share;
 
 pub(super) struct LinkRegistry {
     engine: EngineId,
@@ -59,16 +59,8 @@ pub(super) struct Undecided<'a>(&'a LinkRegistry, u128);
 impl LinkRecord {
     pub(super) fn dialled(id: u128, peer: EngineId, shares: bool) -> Self {
         let (session, sharer, handle, superseded, gone) = Default::default();
-        Self {
-            id,
-            peer,
-            share: if shares { Share::Any } else { Share::Never },
-            session,
-            sharer,
-            handle,
-            superseded,
-            gone,
-        }
+        let share = if shares { Share::Any } else { Share::Never };
+        Self { id, peer, share, session, sharer, handle, superseded, gone }
     }
 
     pub(super) fn accepted(id: u128, peer: EngineId, share: Share, session: u64) -> Self {
@@ -134,10 +126,8 @@ impl LinkRegistry {
             {
                 let state = self.state.lock();
                 let mut links = state.links.get(&peer).into_iter().flatten();
-                match links
-                    .find(|link| link.id == id && link.is_accepted() == accepted)
-                    .map(|link| link.handle.get())
-                {
+                let link = links.find(|link| link.id == id && link.is_accepted() == accepted);
+                match link.map(|link| link.handle.get()) {
                     Some(Some(handle)) => return handle.upgrade(),
                     None if !state.undecided.contains(&id) => return None,
                     _ => {}

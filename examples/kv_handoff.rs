@@ -20,7 +20,7 @@ const BLOCK: u64 = 32 << 10;
 const BLOCKS_PER_REQUEST: u64 = 256;
 const SLOT: u64 = BLOCK * BLOCKS_PER_REQUEST;
 const REQUESTS: u64 = 8;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Decode to prefill: compute this prompt, and put its blocks there.
 #[derive(Serialize, Deserialize)]
@@ -70,7 +70,7 @@ async fn decode(cache: &Region, prefill: &Connection, request: u64) -> Result<()
             .await?;
         // It fails if this request's transfer does, or if this peer is lost.
         let arrival = prefill.arrival(request.to_le_bytes());
-        Result::Ok(tokio::time::timeout(PATIENCE, arrival).await??)
+        Result::Ok(tokio::time::timeout(TIMEOUT, arrival).await??)
     };
     let outcome = handoff.await;
     // However that ended, the slot is ours alone after this, even if prefill was only frozen.

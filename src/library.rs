@@ -24,7 +24,7 @@ macro_rules! functions {
                 // SAFETY: the caller's promise is the same.
                 unsafe {
                     let library = libloading::os::unix::Library::open(Some(path), flags).map_err(|error| error.to_string())?;
-                    let missing = |name| format!("{}: it has no {name}", path.display());
+                    let missing = |name| format!("{} is too old: it has no {name}", path.display());
                     Ok(Self {
                         $($name: *library.get(stringify!($name).as_bytes()).map_err(|_| missing(stringify!($name)))?,)*
                         $($newer: library.get(stringify!($newer).as_bytes()).ok().map(|found| *found),)*

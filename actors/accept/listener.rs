@@ -16,10 +16,10 @@ use crate::actors::handshake::answer;
 use crate::actors::messages::AcceptRequest;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::address::{Address, unmapped};
 use crate::net::handshake::{in_time, write_now};
+use crate::net::{Address, unmapped};
 use crate::runtime::task;
-use crate::wire::handshake::Answer;
+use crate::wire::Answer;
 use crate::{id, limits};
 
 const BACKLOG: u32 = 4096;
@@ -132,12 +132,8 @@ async fn accept_all(
         // The permit is taken after `accept`, so that an idle listener holds none. While there is none,
         // `crowded` ends the handshakes whose peers have stayed silent.
         let half_open = loop {
-            match tokio::time::timeout(
-                limits::ACCEPT_PAUSE,
-                Arc::clone(&context.handshakes).acquire_owned(),
-            )
-            .await
-            {
+            let permit = Arc::clone(&context.handshakes).acquire_owned();
+            match tokio::time::timeout(limits::ACCEPT_PAUSE, permit).await {
                 Ok(Ok(permit)) => break permit,
                 _ => context.crowded.notify_waiters(),
             }
@@ -145,12 +141,8 @@ async fn accept_all(
         let runtime = &context.env.runtime;
         let (context, listener) = (context.clone(), listening.clone());
         let handshake = async move {
-            match in_time(
-                &context.env.config,
-                answer(&context, &listener, (stream, from), half_open),
-            )
-            .await
-            {
+            let answered = answer(&context, &listener, (stream, from), half_open);
+            match in_time(&context.env.config, answered).await {
                 Ok(Some(admitted)) => {
                     let adopt =
                         AcceptRequest::Adopt { admitted: Box::new(admitted), from, listener };
@@ -160,10 +152,7 @@ async fn accept_all(
                 Err(error) => tracing::debug!(%error, "handshake failed"),
             }
         };
-        task::spawn(
-            runtime,
-            &format!("handshake {from}"),
-            listening.stop.clone().run_until_cancelled_owned(handshake),
-        );
+        let handshake = listening.stop.clone().run_until_cancelled_owned(handshake);
+        task::spawn(runtime, &format!("handshake {from}"), handshake);
     }
 }

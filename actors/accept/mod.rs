@@ -17,18 +17,16 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::connection::{
-    LinkOrigin, {self},
-};
+use super::connection::{self, LinkOrigin};
 use super::context::EngineContext;
 use super::handle::{Closer, ConnectionHandle, Dial, ListenerHandle};
 use super::messages::{AcceptRequest, Admitted};
 use crate::error::{Error, Result};
 use crate::limits;
-use crate::net::address::Address;
+use crate::net::Address;
 use crate::protocol::Protocol;
 use crate::runtime::task;
-use crate::wire::handshake::check_lengths;
+use crate::wire::check_lengths;
 
 struct ChildConnection {
     /// The addresses under which the session cache may list this connection.
@@ -56,15 +54,8 @@ pub(super) struct Accept {
 impl Accept {
     pub(super) fn new(context: EngineContext) -> Self {
         let (children, cache, exits, next_serial, listeners, sessions) = Default::default();
-        Self {
-            context: Arc::new(context),
-            children,
-            cache,
-            exits,
-            next_serial,
-            listeners,
-            sessions,
-        }
+        let context = Arc::new(context);
+        Self { context, children, cache, exits, next_serial, listeners, sessions }
     }
 
     pub(super) async fn run(
@@ -102,11 +93,8 @@ impl Accept {
             AcceptRequest::Listen { address, screened, reply } => {
                 let (name, context) = (format!("listener {address}"), Arc::clone(&self.context));
                 let listener = listener::run(context, address, screened, stop.child_token(), reply);
-                task::spawn(
-                    &self.context.env.runtime,
-                    &name,
-                    self.listeners.track_future(listener),
-                );
+                let listener = self.listeners.track_future(listener);
+                task::spawn(&self.context.env.runtime, &name, listener);
             }
             AcceptRequest::Adopt { admitted, from, listener } => {
                 let Admitted { link, permit, reply } = *admitted;
@@ -154,8 +142,8 @@ impl Accept {
         data: Vec<u8>,
         cached: bool,
     ) -> Result<Arc<ConnectionHandle>> {
-        let (peer, tag) =
-            (address.to_string(), tag.unwrap_or_else(|| self.context.env.config.tag.clone()));
+        let peer = address.to_string();
+        let tag = tag.unwrap_or_else(|| self.context.env.config.tag.clone());
         let permit = check_lengths(&tag, &data).and_then(|()| self.context.admit());
         let permit = permit.map_err(|error| error.with_peer(&peer.as_str().into()))?;
         // A peer ends our earlier links of the same session. So all cached connections to one address

@@ -9,7 +9,7 @@ use crate::limits;
 use crate::protocol::Question;
 use crate::runtime::TaskSet;
 use crate::transport::Environment;
-use crate::wire::control::Control;
+use crate::wire::Control;
 
 pub(super) struct Answers {
     env: Arc<Environment>,

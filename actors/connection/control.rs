@@ -10,8 +10,7 @@ use tokio::net::TcpStream;
 
 use crate::error::{Error, Result};
 use crate::limits;
-use crate::wire::codec;
-use crate::wire::control::Control;
+use crate::wire::{Control, codec};
 
 /// The least that one read asks for, and about what an idle connection keeps for each direction.
 const CHUNK: usize = 4096;
@@ -86,7 +85,7 @@ impl ControlStream {
         }
         match self.outgoing.len() {
             0 => self.outgoing.shrink_to(CHUNK),
-            ..=limits::CONTROL_BACKLOG => {}
+            1..=limits::CONTROL_BACKLOG => {}
             _ => return Err(Error::protocol("the peer keeps asking and reads no answers")),
         }
         Ok(())

@@ -10,12 +10,10 @@ use crate::actors::messages::Established;
 use crate::actors::registry::LinkEntry;
 use crate::error::Result;
 use crate::id::EngineId;
-use crate::net::allow_list::AllowPermit;
-use crate::net::join::JoinToken;
+use crate::net::{AllowPermit, JoinToken};
 use crate::protocol::{ConnectionShared, Protocol};
 use crate::transport::{Environment, Paths};
-use crate::wire::control::Control;
-use crate::wire::handshake::Answer;
+use crate::wire::{Answer, Control};
 
 pub(super) struct Link {
     pub(super) peer: EngineId,

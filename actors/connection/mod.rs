@@ -35,8 +35,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::protocol::{ConnectionShared, HeartbeatRole, Outbox, Protocol};
 use crate::runtime::{Driver, task};
-use crate::wire::control::Control;
-use crate::wire::fault::Fault;
+use crate::wire::{Control, Fault};
 
 /// After this many commands and turns, the actor lets the rest of its thread run.
 const BUDGET: usize = 256;
@@ -73,8 +72,8 @@ pub(super) async fn run(
     end: ActorEnd,
     origin: LinkOrigin,
 ) {
-    let (shared, timer) =
-        (Arc::clone(&handle.shared), Box::pin(tokio::time::sleep(Duration::ZERO)));
+    let shared = Arc::clone(&handle.shared);
+    let timer = Box::pin(tokio::time::sleep(Duration::ZERO));
     let mut actor =
         ConnectionActor { context, driver, worker, shared, spent: 0, timer, last: None, end };
     let (dial, shares) = match origin {
@@ -175,13 +174,8 @@ impl ConnectionActor {
         self.announce(PeerEvent::Connected { peer, address: Arc::clone(&address) });
         let error = match Link::open(&self.context.env, &self.shared, self.worker, established) {
             Ok(mut link) => {
-                self.protocol().link_up(
-                    peer,
-                    link.paths.limits(),
-                    peer_timeout,
-                    role,
-                    Instant::now(),
-                );
+                let limits = link.paths.limits();
+                self.protocol().link_up(peer, limits, peer_timeout, role, Instant::now());
                 let Err(error) = self.serve(handle, &mut link).await;
                 self.end.mailbox.inline = None;
                 // What was settled before the end still counts.

@@ -52,8 +52,8 @@ impl Drop for Charge {
         total.fetch_sub(*cost, Ordering::Relaxed);
         // While less than half the window is unread, the actor refills credit whenever a notification
         // arrives. So it needs waking only when the total falls below half.
-        let (before, half) =
-            (from.unread.fetch_sub(*cost, Ordering::Relaxed), limits::NOTIFICATION_WINDOW / 2);
+        let before = from.unread.fetch_sub(*cost, Ordering::Relaxed);
+        let half = limits::NOTIFICATION_WINDOW / 2;
         if before >= half && before - *cost < half {
             from.shared.wake();
         }
@@ -200,8 +200,8 @@ impl Inbox {
     }
 
     pub(crate) fn deliver(&self, from: &Arc<ConnectionHandle>, peer: EngineId, delivery: Delivery) {
-        let (cost, key) =
-            (notification_cost(&delivery.payload), self.hasher.hash_one(&delivery.payload));
+        let cost = notification_cost(&delivery.payload);
+        let key = self.hasher.hash_one(&delivery.payload);
         self.unread.fetch_add(cost, Ordering::Relaxed);
         from.unread.fetch_add(cost, Ordering::Relaxed);
         let charge =

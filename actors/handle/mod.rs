@@ -25,7 +25,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::limits;
 use crate::memory::Plan;
-use crate::net::address::Address;
+use crate::net::Address;
 use crate::protocol::{CompletionGuard, ConnectionShared, Event, Job, JobId, Protocol, Work};
 use crate::runtime::wakers;
 use crate::sync::{TaskLock, TaskLockGuard};
@@ -123,14 +123,9 @@ impl ConnectionHandle {
             unread,
             exited,
         };
+        let mailbox = Mailbox { protocol, inline: None, commands, events, _sender };
         let end = ActorEnd {
-            mailbox: HeldMailbox(Some(Box::new(Mailbox {
-                protocol,
-                inline: None,
-                commands,
-                events,
-                _sender,
-            }))),
+            mailbox: HeldMailbox(Some(Box::new(mailbox))),
             lock: Arc::clone(&handle.mailbox),
             _closed: CloseState(handle.state.clone()),
             _exited: handle.exited.clone().drop_guard(),
@@ -146,14 +141,8 @@ impl ConnectionHandle {
         notification: Option<Vec<u8>>,
     ) -> (Arc<Job>, Option<Weak<dyn InlinePath>>) {
         let id = self.next_job.fetch_add(1, Ordering::Relaxed);
-        let job = Arc::new(Job::new(
-            id,
-            work,
-            plan,
-            notification,
-            Arc::clone(&self.shared),
-            Instant::now(),
-        ));
+        let shared = Arc::clone(&self.shared);
+        let job = Arc::new(Job::new(id, work, plan, notification, shared, Instant::now()));
         for event in job.plan.events() {
             let shared = Arc::clone(&self.shared);
             event.on_end(move || shared.tell(Event::GpuEventEnded(id)));
@@ -244,8 +233,8 @@ impl ConnectionHandle {
             let has_no_link =
                 |state: &_| matches!(state, ConnectionState::Idle | ConnectionState::Closed);
             tokio::select! {
-            _ = losses.changed() => {}
-            _ = states.wait_for(has_no_link) => {}
+                _ = losses.changed() => {}
+                _ = states.wait_for(has_no_link) => {}
             }
             let error =
                 handle.shared.end.get().cloned().or_else(|| handle.last_loss.borrow().clone());
@@ -283,11 +272,8 @@ impl ConnectionHandle {
         let handle = Arc::clone(self);
         async move {
             handle.exited.cancelled().await;
-            handle
-                .parted
-                .load(Ordering::Relaxed)
-                .then_some(())
-                .ok_or_else(|| handle.shared.end_reason())
+            let has_parted = handle.parted.load(Ordering::Relaxed);
+            if has_parted { Ok(()) } else { Err(handle.shared.end_reason()) }
         }
     }
 

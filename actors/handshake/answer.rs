@@ -17,12 +17,10 @@ use crate::actors::registry::LinkRecord;
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id;
-use crate::net::address::unmapped;
 use crate::net::handshake::{cut_short, read, refuse, write};
-use crate::net::join::JoinToken;
-use crate::net::proof::Statement;
+use crate::net::{JoinToken, Statement, unmapped};
 use crate::transport::{LinkInfo, ListenerInfo, PendingPath};
-use crate::wire::handshake::{
+use crate::wire::{
     Answer, Capabilities, Challenge, Choice, Greeting, Hello, Share, TransportOffer, check_lengths,
 };
 
@@ -89,12 +87,8 @@ impl Incoming<'_> {
             return Err(none_in_common(context, &hello.capabilities, ""));
         }
         let share = if self.listener.is_screened() { Share::Never } else { hello.share };
-        let (entry, existing) = context.registry.register(LinkRecord::accepted(
-            self.challenge,
-            peer,
-            share,
-            hello.session,
-        ));
+        let record = LinkRecord::accepted(self.challenge, peer, share, hello.session);
+        let (entry, existing) = context.registry.register(record);
         // The peer has given up on its earlier link, whose bytes may still be on their way. Nor may
         // that link count against the limits that this one must pass.
         entry.supersede(hello.after, existing).await;
@@ -107,16 +101,16 @@ impl Incoming<'_> {
             shared.inspect(|shared| self.listener.add(shared));
             return Ok(None);
         }
-        let (allowed, permit) =
-            (context.allow_list.admit(self.from.ip(), &hello.tag)?, context.admit()?);
+        let allowed = context.allow_list.admit(self.from.ip(), &hello.tag)?;
+        let permit = context.admit()?;
         // The connection limit bounds this handshake now, and its further sockets need the room.
         drop(half_open);
         let (data, reply) = self.screen(&hello).await?;
         let (token, paths) = self.agree_on_paths(&hello.capabilities, proof, data).await?;
         let paths = self.unless_gone(establish(paths)).await??;
         let peer_timeout = Duration::from_millis(hello.capabilities.peer_timeout_ms);
-        let (peer_data, admission) =
-            (PeerData { tag: hello.tag, data: hello.data }, Some((allowed, token)));
+        let peer_data = PeerData { tag: hello.tag, data: hello.data };
+        let admission = Some((allowed, token));
         Ok(Some(move |control| {
             let link =
                 Established { peer, peer_timeout, peer_data, control, paths, admission, entry };
@@ -131,19 +125,16 @@ impl Incoming<'_> {
         proof: Option<ByteBuf>,
         data: Vec<u8>,
     ) -> Result<(JoinToken, Vec<(Transport, PendingPath)>)> {
-        let (context, local) =
-            (self.context, unmapped(self.stream.local_addr().map_err(cut_short)?));
+        let context = self.context;
+        let local = unmapped(self.stream.local_addr().map_err(cut_short)?);
         let (token, joins) = context.env.joins.open()?;
-        let link = LinkInfo {
-            env: Arc::clone(&context.env),
-            peer: peer.engine,
-            token: token.value,
-            local,
-            remote: self.from,
-        };
+        let (env, remote) = (Arc::clone(&context.env), self.from);
+        let link = LinkInfo { env, peer: peer.engine, token: token.value, local, remote };
         let listener = ListenerInfo { bound: self.listener.address.ip(), joins };
         let (mut replies, mut paths, mut reasons) = (Vec::new(), Vec::new(), String::new());
+        let mut complete = Vec::new();
         for (transport, backend, offer) in in_common(context, peer) {
+            complete.extend((!backend.may_decline()).then_some(transport));
             if let Some((body, path)) =
                 unless_unusable(backend.accept(offer, &link, &listener).await, &mut reasons)?
             {
@@ -153,25 +144,15 @@ impl Incoming<'_> {
         }
         if !paths.is_empty() {
             let capabilities = capabilities(context, replies);
-            write(
-                &mut self.stream,
-                false,
-                &Answer::Welcome { capabilities, token: token.value, proof, data },
-            )
-            .await?;
+            let welcome = Answer::Welcome { capabilities, token: token.value, proof, data };
+            write(&mut self.stream, false, &welcome).await?;
             let Choice::Chosen { transports } = read(&mut self.stream, false).await?;
             paths.retain(|(transport, _)| transports.iter().any(|name| name == transport.name()));
         }
         // No slice would reach a path behind one that never declines.
-        let is_last = |transport| {
-            context
-                .transports
-                .iter()
-                .any(|(its, backend)| its == transport && !backend.may_decline())
-        };
-        paths.truncate(
-            paths.iter().position(|path| is_last(path.0)).map_or(paths.len(), |last| last + 1),
-        );
+        if let Some(last) = paths.iter().position(|(transport, _)| complete.contains(transport)) {
+            paths.truncate(last + 1);
+        }
         if paths.is_empty() {
             Err(none_in_common(context, peer, &reasons))
         } else {
@@ -199,13 +180,8 @@ impl Incoming<'_> {
         }
         let ((decision, decided), tag, data) =
             (oneshot::channel(), hello.tag.clone(), hello.data.clone());
-        let request = PendingRequest {
-            from: self.from,
-            peer: hello.capabilities.engine,
-            tag,
-            data,
-            decision,
-        };
+        let (from, peer) = (self.from, hello.capabilities.engine);
+        let request = PendingRequest { from, peer, tag, data, decision };
         let asked = async {
             listener.ask(request).await;
             decided.await

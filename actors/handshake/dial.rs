@@ -17,12 +17,10 @@ use crate::config::{Config, Transport};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id;
 use crate::id::EngineId;
-use crate::net::address::{Address, unmapped};
 use crate::net::handshake::{cut_short, in_time, read_answer, read_challenge, write};
-use crate::net::proof::Statement;
-use crate::net::socket;
+use crate::net::{Address, Statement, socket, unmapped};
 use crate::transport::{LinkInfo, PendingPath};
-use crate::wire::handshake::{
+use crate::wire::{
     Answer, Capabilities, Challenge, Choice, Greeting, Hello, Share, TransportOffer, check_lengths,
 };
 
@@ -135,20 +133,12 @@ async fn attempt(
     let Answer::Ready {} = read_answer(&mut control, false).await? else {
         return Err(Error::protocol("Welcome was not followed by Ready"));
     };
-    let (control, peer_timeout) = (
-        control.into_std().map_err(cut_short)?,
-        Duration::from_millis(capabilities.peer_timeout_ms),
-    );
+    let control = control.into_std().map_err(cut_short)?;
+    let peer_timeout = Duration::from_millis(capabilities.peer_timeout_ms);
     let peer_data = PeerData { tag: dial.tag.clone(), data };
-    Ok(DialAnswer::Link(Box::new(Established {
-        peer,
-        peer_timeout,
-        peer_data,
-        control,
-        paths,
-        admission: None,
-        entry,
-    })))
+    let link =
+        Established { peer, peer_timeout, peer_data, control, paths, admission: None, entry };
+    Ok(DialAnswer::Link(Box::new(link)))
 }
 
 /// The transports that can reach the peer, best first, down to the first that never declines a slice.

@@ -23,8 +23,7 @@ use super::context::EngineContext;
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::{Backend, OpenPath, PendingPath};
-use crate::wire::fault::printable;
-use crate::wire::handshake::{Capabilities, TransportOffer};
+use crate::wire::{Capabilities, TransportOffer, printable};
 
 fn capabilities(context: &EngineContext, transports: Vec<TransportOffer>) -> Capabilities {
     let env = &context.env;

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from workloads import Workload
 
 PATHS = ("tcp", "local", "veth")
-PATIENCE_S = 120
+TIMEOUT_S = 120
 SETTLE_S = 0.05
 # Reno for every engine: a pacing default such as BBR slows a single loopback stream severalfold.
 RENO = "echo reno >/proc/sys/net/ipv4/tcp_congestion_control"
@@ -44,7 +44,7 @@ def namespace(address: str, device: str) -> Iterator[Host]:
 def await_carrier(host: Host) -> None:
     """The kernel reports it up to a second late, and until then UCX overlooks the device."""
     command = host.command("cat", f"/sys/class/net/{host.device}/operstate")
-    due = time.monotonic() + PATIENCE_S
+    due = time.monotonic() + TIMEOUT_S
     while subprocess.check_output(command).strip() != b"up":
         if time.monotonic() > due:
             sys.exit(f"the device {host.device} did not come up")
@@ -87,8 +87,8 @@ class Process:
         self.pipe.send((request, arguments))
 
     def answer(self) -> Any:
-        if not self.pipe.poll(PATIENCE_S):
-            raise RuntimeError(f"no answer in {PATIENCE_S} s")
+        if not self.pipe.poll(TIMEOUT_S):
+            raise RuntimeError(f"no answer in {TIMEOUT_S} s")
         if isinstance(answer := self.pipe.recv(), Exception):
             raise answer
         return answer

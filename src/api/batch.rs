@@ -5,7 +5,7 @@ use std::fmt;
 use super::gpu_event::GpuEvent;
 use super::region::Region;
 use crate::memory::Plan;
-use crate::wire::descriptor::Descriptor;
+use crate::wire::Descriptor;
 
 /// The blocks of one READ or WRITE, and optionally a notification.
 ///

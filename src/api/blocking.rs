@@ -6,9 +6,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, Wake, Waker};
-use std::thread::{
-    Thread, {self},
-};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crate::actors::ConnectionHandle;

@@ -7,7 +7,7 @@ use super::connection::Connection;
 use crate::actors::{Decision, PendingRequest};
 use crate::error::{Error, Result};
 use crate::id::EngineId;
-use crate::wire::handshake::check_lengths;
+use crate::wire::check_lengths;
 
 /// What [`Engine::connect`](crate::Engine::connect) tells the listener, again at each reconnection.
 #[derive(Clone, Default)]

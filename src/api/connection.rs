@@ -17,8 +17,7 @@ use crate::limits;
 use crate::memory::Plan;
 use crate::protocol::{Stats, Work};
 use crate::runtime::wakers;
-use crate::wire::control::{Page, Query};
-use crate::wire::descriptor::{Access, Descriptor, Published};
+use crate::wire::{Access, Descriptor, Page, Published, Query};
 
 /// A cheap, cloneable handle to one peer. Either end can start transfers.
 ///

@@ -9,7 +9,7 @@ use crate::limits;
 use crate::memory::{GrantTarget, Grants, IssuedGrant};
 use crate::runtime::fence;
 use crate::sync::Gate;
-use crate::wire::descriptor::{Access, Descriptor};
+use crate::wire::{Access, Descriptor};
 
 /// The revocable right to read or write a range of a [`Region`](crate::Region).
 ///

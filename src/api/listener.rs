@@ -8,7 +8,7 @@ use super::connect::ConnectRequest;
 use super::connection::Connection;
 use crate::actors::ListenerHandle;
 use crate::error::{Error, Result};
-use crate::net::interface::Interface;
+use crate::net::Interface;
 
 /// A handle to a listening socket. The engine goes on listening when it is dropped.
 #[derive(Clone)]

@@ -11,7 +11,7 @@ use crate::device::IpcHandle;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{GrantTarget, Grants, Memory, Pages, bounded};
 use crate::runtime::fence;
-use crate::wire::descriptor::Access;
+use crate::wire::Access;
 
 /// Registered memory, private until [granted](Self::grant). Clones share it.
 ///

@@ -8,7 +8,7 @@ use super::region::Region;
 use crate::error::{Error, ErrorKind, Result};
 use crate::interner::Interner;
 use crate::limits;
-use crate::wire::descriptor::Descriptor;
+use crate::wire::Descriptor;
 
 /// Numbered blocks, listed once so that [`Batch::push_indexed`] can name them again and again.
 ///

@@ -1,7 +1,9 @@
 //! Device memory, which only its vendor's driver can touch.
 //!
 //! A vendor is a folder that implements `Vendor` and `Device`, and a row in `VENDORS`. It must put
-//! device memory in the process's one address space. No other module knows which vendors exist.
+//! device memory in the process's one address space. A process uses the GPUs of one vendor.
+//!
+//! Only one other module names a vendor: `memory::rights` knows the file behind CUDA's pinned pages.
 
 #![allow(unsafe_code)]
 
@@ -185,6 +187,7 @@ impl Devices {
     pub(crate) fn holding(&self, range: Range<u64>) -> Result<Option<Arc<OpenDevice>>> {
         let located = self.vendors(true).flatten().find_map(|vendor| vendor.locate(range.start));
         let Some(index) = located else { return Ok(None) };
+        // If another vendor's driver has located it, the loop refuses it.
         let (device, mut next) = (self.open(index)?, range.start);
         while next < range.end {
             let is_on_device = device.vendor.locate(next) == Some(index);

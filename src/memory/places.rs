@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustix_futex_sync::Mutex;
 
 use crate::limits;
-use crate::wire::slicing::Place;
+use crate::wire::Place;
 
 /// Shorter lists are left to malloc.
 const RECYCLED_BLOCKS: usize = 2048;

@@ -14,8 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::{EngineId, GrantId};
 use crate::interner::Interner;
 use crate::limits;
-use crate::wire::descriptor::{Access, Descriptor};
-use crate::wire::slicing::{BlockList, Cut, Place, Run};
+use crate::wire::{Access, BlockList, Cut, Descriptor, Place, Run};
 
 #[derive(Clone, Default)]
 pub(crate) struct Plan {
@@ -209,8 +208,8 @@ impl Plan {
         }
         let (mut near, mut far) = (Vec::new(), Vec::new());
         for group in self.list().cut(0, 0, self.bytes).groups(self.list()) {
-            let (here, there) =
-                (regions[group.region as usize].base(), grants[group.grant as usize].address);
+            let here = regions[group.region as usize].base();
+            let there = grants[group.grant as usize].address;
             near.extend(group.local().map(|(offset, len)| (here as u64 + offset, len)));
             far.extend(group.remote().map(|(offset, len)| (there.wrapping_add(offset), len)));
         }

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
+use tokio::sync::Semaphore;
 
 use super::allocator::Allocator;
 use super::backing::Memory;
@@ -68,9 +69,12 @@ const SLICE: u64 = limits::SLICE_BYTES as u64;
 pub(crate) struct Staging {
     allocator: Arc<Allocator>,
     plain: Arc<BufferPool>,
-    /// For each GPU: its pinned buffers, and how many have been requested so far.
-    pinned: Mutex<HashMap<u32, (Arc<BufferPool>, usize)>>,
+    /// By the GPU's index.
+    pinned: Mutex<HashMap<u32, PinnedPool>>,
 }
+
+/// A GPU's pinned buffers, and a permit for each further one that may be pinned.
+type PinnedPool = (Arc<BufferPool>, Arc<Semaphore>);
 
 impl Staging {
     pub(crate) fn new(allocator: &Arc<Allocator>) -> Arc<Self> {
@@ -84,29 +88,19 @@ impl Staging {
 
     /// A buffer that `device` copies to at full speed, if one is spare.
     pub(crate) fn spare_pinned(&self, device: &OpenDevice) -> Option<Arc<PooledBuffer>> {
-        let pinned = self.pinned.lock();
-        pinned
-            .get(&device.gpu.index)?
-            .0
-            .take(SLICE, || Err(Error::unsupported("none is spare")))
-            .ok()
+        let (pool, _) = self.pinned.lock().get(&device.gpu.index)?.clone();
+        pool.take(SLICE, || Err(Error::unsupported("none is spare"))).ok()
     }
 
     /// Pins another buffer. Above the limit it gives a plain one. It may block.
     pub(crate) fn new_pinned(&self, device: &OpenDevice) -> Result<Arc<PooledBuffer>> {
-        let mut pinned = self.pinned.lock();
-        let (pool, count) =
-            pinned.entry(device.gpu.index).or_insert_with(|| (BufferPool::new(u64::MAX), 0));
-        *count += 1;
-        let pool = (*count <= limits::PINNED_BUFFERS).then(|| Arc::clone(pool));
-        drop(pinned);
-        let Some(pool) = pool else { return self.plain() };
+        let new = || (BufferPool::new(u64::MAX), Arc::new(Semaphore::new(limits::PINNED_BUFFERS)));
+        let (pool, room) = self.pinned.lock().entry(device.gpu.index).or_insert_with(new).clone();
         let pin = || {
-            Ok(Memory::held(
-                &self.allocator,
-                Arc::clone(&device.driver).allocate_pinned(SLICE)?,
-                None,
-            ))
+            // A failure uses up its permit too, so that a driver which refuses is not asked for ever.
+            room.try_acquire().map_err(|_| Error::over_limit("no more may be pinned"))?.forget();
+            let allocation = Arc::clone(&device.driver).allocate_pinned(SLICE)?;
+            Ok(Memory::held(&self.allocator, allocation, None))
         };
         pool.take(SLICE, pin).or_else(|error| {
             tracing::debug!(%error, "staging in memory that is not pinned");

@@ -11,8 +11,7 @@ use crate::protocol::{
     CompletionGuard, ConnectionShared, Event, HeartbeatRole, Job, Protocol, SliceLimits, Work,
 };
 use crate::sync::Gate;
-use crate::wire::descriptor::Access;
-use crate::wire::frame::{ExtentTable, FrameKind, HEADER, Header};
+use crate::wire::{Access, ExtentTable, FrameKind, HEADER, Header};
 
 pub(super) const LANES: usize = 3;
 

@@ -11,22 +11,14 @@ use crate::config::{Allow, Config, Secret};
 use crate::error::Error;
 use crate::id::{EngineId, GrantId};
 use crate::memory::{IssuedGrant, Plan};
-use crate::net::allow_list::AllowList;
-use crate::net::interface::Interface;
-use crate::net::proof::Statement;
+use crate::net::{AllowList, Interface, Statement};
 use crate::protocol::Work;
 use crate::transport::rdma::keys::KeyMap;
 use crate::transport::rdma::messages::{KeyReply, RdmaMessage, ToInitiator, ToTarget};
 use crate::transport::stream::tcp::routes::{AltAddress, TcpRoute, routes};
-use crate::wire::codec;
-use crate::wire::control::{Control, Page, Query};
-use crate::wire::descriptor::{Access, Descriptor, Published};
-use crate::wire::fault::Fault;
-use crate::wire::frame::{
-    FrameKind, {self},
-};
-use crate::wire::handshake::{
-    Answer, Capabilities, Challenge, Greeting, Hello, Join, Share, TransportOffer,
+use crate::wire::{
+    Access, Answer, Capabilities, Challenge, Control, Descriptor, Fault, FrameKind, Greeting,
+    Hello, Join, Page, Published, Query, Share, TransportOffer, codec, frame,
 };
 
 /// Each target's name, what it runs, and its first inputs.
@@ -72,8 +64,8 @@ fn capabilities() -> Capabilities {
 
 fn handshake(input: &[u8]) {
     static CONFIG: LazyLock<Config> = LazyLock::new(Config::default);
-    let (secret, ours) =
-        (Secret::new("unknown to the fuzzer"), SocketAddr::from(([10, 0, 0, 1], 7)));
+    let secret = Secret::new("unknown to the fuzzer");
+    let ours = SocketAddr::from(([10, 0, 0, 1], 7));
 
     match codec::decode(&mut &*input) {
         Ok(Some(Greeting::Hello(hello))) => {
@@ -299,8 +291,8 @@ fn descriptors(input: &[u8]) {
     };
     assert_eq!(Descriptor::from_bytes(&descriptor.to_bytes()).ok(), Some(descriptor));
     // The last bytes of the input choose the block to write.
-    let (offset, len) =
-        (u64::from_le_bytes(crate::wire::field(input, 52)), u64::from(input[60]) + 1);
+    let offset = u64::from_le_bytes(crate::wire::field(input, 52));
+    let len = u64::from(input[60]) + 1;
     assert!(descriptor.offset_of(offset, len).is_none_or(|at| at + len <= descriptor.len));
     let (mut end, mut plan, now) = (End::new(1, LEN), Plan::default(), Instant::now());
     plan.push(&end.memory, 0, Some((&descriptor, offset)), len);

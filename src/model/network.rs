@@ -7,9 +7,7 @@ use super::end::{End, LANES};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Memory, Scatter};
 use crate::protocol::{Activity, Slice};
-use crate::wire::control::Control;
-use crate::wire::descriptor::Access;
-use crate::wire::{codec, fault};
+use crate::wire::{Access, Control, codec, fault};
 
 enum Frame {
     Request(u64, Vec<u8>),
@@ -93,10 +91,8 @@ impl Network {
                 lane.frames[1 - from].push_back(Frame::Answer(tag, to.serve(&frame)))
             }
             Frame::Answer(tag, answer) => {
-                let (slice, mut scatter) = (
-                    lane.unanswered[1 - from].remove(&tag).expect("it was sent"),
-                    Scatter::default(),
-                );
+                let slice = lane.unanswered[1 - from].remove(&tag).expect("it was sent");
+                let mut scatter = Scatter::default();
                 slice.place(&mut scatter);
                 let landed = answer.map_err(fault::refused).and_then(|bytes| {
                     scatter

@@ -14,7 +14,7 @@ use super::network::Network;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{IssuedGrant, Plan};
 use crate::protocol::{Job, Work};
-use crate::wire::descriptor::Descriptor;
+use crate::wire::Descriptor;
 
 const SEEDS: u64 = 2000;
 const STEPS: usize = 1500;
@@ -107,12 +107,11 @@ impl World {
     }
 
     fn start(&mut self, side: usize) {
-        let (kind, number) = (
-            self.random
-                .choice([Kind::Write, Kind::Write, Kind::Read, Kind::Send, Kind::Receive])
-                .unwrap(),
-            self.random.usize(..SLOTS),
-        );
+        let kind = self
+            .random
+            .choice([Kind::Write, Kind::Write, Kind::Read, Kind::Send, Kind::Receive])
+            .unwrap();
+        let number = self.random.usize(..SLOTS);
         let one_sided = matches!(kind, Kind::Write | Kind::Read);
         if one_sided && self.slots[1 - side][number].busy {
             return;
@@ -128,8 +127,8 @@ impl World {
         for (at, len) in [(cut, LEN - cut), (0, cut)] {
             plan.push(&end.memory, buffer(value) + at, one_sided.then_some((&slot.known, at)), len);
         }
-        let (was_stale, source) =
-            (one_sided && slot.known != slot.grant.entry().descriptor, slot.holds);
+        let was_stale = one_sided && slot.known != slot.grant.entry().descriptor;
+        let source = slot.holds;
         let uses_slot = one_sided && !was_stale;
         slot.busy |= uses_slot;
         slot.holds.take_if(|_| uses_slot && kind == Kind::Write);

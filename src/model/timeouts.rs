@@ -7,7 +7,7 @@ use super::end::End;
 use crate::id::EngineId;
 use crate::memory::Plan;
 use crate::protocol::{Activity, Job, Work};
-use crate::wire::control::Query;
+use crate::wire::Query;
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 

@@ -12,9 +12,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::wire::codec;
 use crate::wire::codec::PREAMBLE;
-use crate::wire::handshake::{Answer, Challenge};
+use crate::wire::{Answer, Challenge, codec};
 
 pub(crate) trait AsyncSocket: AsyncRead + AsyncWrite + Unpin {}
 

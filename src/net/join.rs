@@ -15,7 +15,7 @@ use super::proof::Statement;
 use crate::config::Secret;
 use crate::error::{Error, Result};
 use crate::id::EngineId;
-use crate::wire::handshake::{Answer, Join};
+use crate::wire::{Answer, Join};
 use crate::{id, limits};
 
 pub(crate) struct Joins {
@@ -59,8 +59,8 @@ impl Joins {
         challenge: u128,
         join: Join,
     ) -> Result<()> {
-        let ([theirs, ours], secret) =
-            (Statement::of_join(&join, self.engine, challenge), self.secret.as_ref());
+        let [theirs, ours] = Statement::of_join(&join, self.engine, challenge);
+        let secret = self.secret.as_ref();
         let socket = Arc::new(socket);
         let queued = theirs.check(secret, join.proof.as_ref()).and_then(|()| {
             let answer = Answer::Joined { proof: ours.prove(secret) };

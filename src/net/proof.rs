@@ -8,7 +8,7 @@ use sha2::Sha256;
 use crate::config::Secret;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
-use crate::wire::handshake::{Hello, Join};
+use crate::wire::{Hello, Join};
 
 /// What a proof vouches for. The role keeps one side's proof from serving as the other's.
 pub(crate) struct Statement {

@@ -124,10 +124,8 @@ impl Folder {
     /// Opens `name` only if it is the file that `facts` describe, since opening a FIFO or some other
     /// device could have any effect.
     fn open_file(&self, name: &str, facts: &Stat, writable: bool) -> Result<File> {
-        let (wanted, mut flags) = (
-            identity(facts)?,
-            OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC,
-        );
+        let wanted = identity(facts)?;
+        let mut flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         flags.set(OFlags::RDWR, writable);
         // `O_EXCL` refuses a block device that is mounted.
         flags.set(OFlags::EXCL, writable && is_device(facts));
@@ -222,10 +220,8 @@ impl Folder {
                 &Errno::NOSPC.into(),
             ));
         }
-        let (own_name, flags) = (
-            format!("{DRAFT}{:032x}", id::random()?),
-            OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
-        );
+        let own_name = format!("{DRAFT}{:032x}", id::random()?);
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mode = older.map_or(0o666, |older| older.st_mode & 0o777);
         let file = File::from(
             rustix::fs::openat(&self.handle, &own_name, flags, Mode::from_raw_mode(mode))

@@ -3,8 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::codec;
-use crate::wire::fault::Fault;
+use crate::wire::{Fault, codec};
 use crate::{Access, Descriptor, Error, Region, Result};
 
 /// The private data of a client's connection, and the name that a server publishes.

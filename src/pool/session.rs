@@ -190,8 +190,8 @@ impl Session {
             return Err(Error::new(ErrorKind::AccessDenied, "the pool is open only for reading"));
         }
         let _claim = if writes { opened.backing().claim(offset..offset + len)? } else { None };
-        let (_share, region) =
-            (MapShare::take(&self.store, len)?, self.load(&opened, offset, len)?);
+        let _share = MapShare::take(&self.store, len)?;
+        let region = self.load(&opened, offset, len)?;
         let grant = region.grant(.., access)?;
         Ok(granted(
             &self
@@ -204,8 +204,8 @@ impl Session {
 
     fn load(&mut self, opened: &OpenedFile, offset: u64, len: u64) -> Result<Region> {
         let spare = self.spare.extract_if(.., |region| region.len() == len).next();
-        let (is_used, region) =
-            (spare.is_some(), spare.map_or_else(|| self.store.engine.alloc(len), Ok)?);
+        let is_used = spare.is_some();
+        let region = spare.map_or_else(|| self.store.engine.alloc(len), Ok)?;
         let stale = opened.backing().load(offset, &region.memory)? * u64::from(is_used);
         for at in (0..stale).step_by(ZEROS.len()) {
             region.copy_in(at, &ZEROS[..ZEROS.len().min((stale - at) as usize)])?;

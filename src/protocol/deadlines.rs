@@ -11,7 +11,7 @@ use super::{JobRecord, JobStage, Protocol};
 use crate::config::DURATIONS;
 use crate::error::{Error, Result};
 use crate::limits;
-use crate::wire::control::Control;
+use crate::wire::Control;
 
 /// How many sweeps there are in each timeout, and how many heartbeats in each of the peer's.
 const LOOKS_PER_TIMEOUT: u32 = 4;

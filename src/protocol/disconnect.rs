@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::job::Work;
 use super::{JobStage, Protocol};
 use crate::error::{Error, ErrorKind, Result};
-use crate::wire::control::Control;
+use crate::wire::Control;
 
 #[derive(Default)]
 pub(super) struct Drain {

@@ -14,7 +14,7 @@ use super::{JobStage, Protocol};
 use crate::error::{Error, Result};
 use crate::id::GrantId;
 use crate::limits;
-use crate::wire::control::Control;
+use crate::wire::Control;
 
 #[derive(Default)]
 pub(super) struct GpuWaits {

@@ -17,8 +17,7 @@ use crate::id::EngineId;
 use crate::limits;
 use crate::memory::Plan;
 use crate::sync::{Counter, Gate, Watch};
-use crate::wire::control::{Page, Query};
-use crate::wire::descriptor::Access;
+use crate::wire::{Access, Page, Query};
 
 #[derive(Debug)]
 pub(crate) enum Work {
@@ -85,8 +84,8 @@ impl Job {
 
     /// Checks all that can be checked without the peer.
     pub(crate) fn check(&self, engine: EngineId) -> Result<()> {
-        let (len, limit) =
-            (self.notification.as_ref().map_or(0, Vec::len), limits::NOTIFICATION_BYTES);
+        let len = self.notification.as_ref().map_or(0, Vec::len);
+        let limit = limits::NOTIFICATION_BYTES;
         if len > limit {
             let message = format!("a notification of {len} bytes is above the limit of {limit}");
             return Err(Error::over_limit(message));

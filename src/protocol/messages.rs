@@ -17,9 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::GrantId;
 use crate::limits;
 use crate::memory::GrantTarget;
-use crate::wire::control::Control;
-use crate::wire::descriptor::Access;
-use crate::wire::fault::Fault;
+use crate::wire::{Access, Control, Fault};
 
 #[derive(Clone, Copy)]
 pub(super) struct MessageOffer {

@@ -53,7 +53,7 @@ use crate::error::{Error, Result};
 use crate::id::{EngineId, GrantId};
 use crate::limits;
 use crate::memory::{Grants, IssuedGrant};
-use crate::wire::control::{Control, Query};
+use crate::wire::{Control, Query};
 
 /// What the peer has asked that cannot be answered at once.
 pub(crate) enum Question {
@@ -81,15 +81,8 @@ impl Outbox {
     pub(crate) fn is_empty(&self) -> bool {
         let Self { slices, control, deliveries, questions, stuck_shards, has_abandoned, ended } =
             self;
-        let lengths = [
-            slices.len(),
-            control.len(),
-            deliveries.len(),
-            questions.len(),
-            stuck_shards.len(),
-            ended.len(),
-        ];
-        !has_abandoned && lengths == [0; _]
+        let for_paths = slices.len() + stuck_shards.len() + usize::from(*has_abandoned);
+        for_paths + control.len() + deliveries.len() + questions.len() + ended.len() == 0
     }
 }
 
@@ -256,8 +249,8 @@ impl Protocol {
     }
 
     pub(crate) fn submit(&mut self, guard: CompletionGuard, now: Instant) {
-        let (id, checked) =
-            (guard.id, guard.check(self.grants.engine()).and(self.check_not_draining(&guard.work)));
+        let id = guard.id;
+        let checked = guard.check(self.grants.engine()).and(self.check_not_draining(&guard.work));
         let stage = match guard.work {
             Work::Flush => {
                 self.flushes.waiting.insert(id);

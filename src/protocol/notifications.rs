@@ -14,8 +14,7 @@ use crate::error::{Error, Result};
 use crate::limits::{
     NOTIFICATION_OVERHEAD, NOTIFICATION_WINDOW, {self},
 };
-use crate::wire::control::Control;
-use crate::wire::fault::Fault;
+use crate::wire::{Control, Fault};
 
 pub(crate) struct Delivery {
     pub(crate) payload: Vec<u8>,

@@ -6,7 +6,7 @@ use super::job::Work;
 use super::{Protocol, Question, messages};
 use crate::error::{Error, Result};
 use crate::limits;
-use crate::wire::control::Control;
+use crate::wire::Control;
 
 impl Protocol {
     /// An error ends the link.

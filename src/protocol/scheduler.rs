@@ -16,7 +16,7 @@ use super::shared::JobId;
 use super::slice::Slice;
 use crate::id::GrantId;
 use crate::limits;
-use crate::wire::slicing::Cut;
+use crate::wire::Cut;
 
 /// How a transport wants its work cut.
 #[derive(Clone, Copy)]

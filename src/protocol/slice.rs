@@ -12,10 +12,7 @@ use super::shared::Event;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::GrantId;
 use crate::memory::Scatter;
-use crate::wire::descriptor::Access;
-use crate::wire::frame;
-use crate::wire::frame::FrameKind;
-use crate::wire::slicing::Cut;
+use crate::wire::{Access, Cut, FrameKind, frame};
 
 pub(crate) struct Slice {
     pub(crate) job: Arc<Job>,

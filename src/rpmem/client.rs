@@ -71,8 +71,8 @@ impl<'a> Client<'a> {
     }
 
     fn map(&mut self, len: i32) -> Result<Response> {
-        let (Served { backing, allocator, mapped, most_mapped, .. }, size) =
-            (self.served, self.size()?);
+        let Served { backing, allocator, mapped, most_mapped, .. } = self.served;
+        let size = self.size()?;
         if !(1..=size).contains(&len) || len as u64 > *most_mapped {
             let message = format!(
                 "cannot map {len} bytes of {size}, with a limit of {most_mapped} (TOWLINE_POOL_MAX_MAPPED)"

@@ -27,8 +27,8 @@ pub(super) enum Response {
 impl RpmemRequest {
     /// Decodes a request. The error is the opcode, if no request has it.
     pub(super) fn decode(bytes: &[u8; BYTES]) -> Result<Self, u32> {
-        let (len, address) =
-            (i32::from_be_bytes(field(bytes, 4)), u64::from_be_bytes(field(bytes, 8)));
+        let len = i32::from_be_bytes(field(bytes, 4));
+        let address = u64::from_be_bytes(field(bytes, 8));
         Ok(match u32::from_be_bytes(field(bytes, 0)) {
             0 => Self::Open,
             2 => Self::Close,

@@ -16,6 +16,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use futures::future::BoxFuture;
 
 use super::path::{DataPath, PathContext};
@@ -23,10 +24,11 @@ use crate::config::{Config, Secret};
 use crate::error::Result;
 use crate::id::EngineId;
 use crate::memory::{Grants, Memory, Staging};
-use crate::net::join::{Joining, Joins};
+use crate::net::{Joining, Joins};
 use crate::runtime::Workers;
 
 /// Any thread may call it.
+#[async_trait]
 pub(crate) trait Backend: Send + Sync {
     /// Whether its data paths can decline slices, and so want another path behind them.
     fn may_decline(&self) -> bool {
@@ -52,19 +54,15 @@ pub(crate) trait Backend: Send + Sync {
 
     /// The listener's step, which gives its reply. Unless the error is `Protocol`, the link goes on
     /// without this transport.
-    fn accept<'a>(
+    async fn accept(
         self: Arc<Self>,
-        offer: &'a [u8],
-        link: &'a LinkInfo,
-        listener: &'a ListenerInfo,
-    ) -> BoxFuture<'a, Result<(Vec<u8>, PendingPath)>>;
+        offer: &[u8],
+        link: &LinkInfo,
+        listener: &ListenerInfo,
+    ) -> Result<(Vec<u8>, PendingPath)>;
 
     /// The dialler's step, which may try whether the peer can be reached. Errors are as for `accept`.
-    fn dial<'a>(
-        self: Arc<Self>,
-        reply: &'a [u8],
-        link: &'a LinkInfo,
-    ) -> BoxFuture<'a, Result<PendingPath>>;
+    async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath>;
 }
 
 /// Makes the transport's own sockets, if it has any. It is dropped unpolled if the path is not chosen.
@@ -105,6 +103,7 @@ pub(crate) struct ListenerInfo {
 }
 
 /// Completion queues that one thread polls. Handling a completion ends slices, and posts waiting work.
+#[async_trait]
 pub(crate) trait Poller: Send {
     fn name(&self) -> String;
 
@@ -114,7 +113,7 @@ pub(crate) trait Poller: Send {
     /// Makes the next completion end `sleep`.
     fn arm(&mut self) -> io::Result<()>;
 
-    fn sleep(&mut self) -> BoxFuture<'_, io::Result<()>>;
+    async fn sleep(&mut self) -> io::Result<()>;
 
     /// Handles the device's own events, and ends if the device fails.
     fn watch_device(&self) -> BoxFuture<'static, io::Result<Infallible>>;

@@ -22,8 +22,10 @@ pub(crate) use self::backend::{
     Backend, Environment, LinkInfo, ListenerInfo, OpenPath, PendingPath, Poller,
 };
 pub(crate) use self::path::InlinePath;
+use self::path::{DataPath, Hints, PathContext, PathOutput};
 pub(crate) use self::paths::Paths;
 use self::rdma::verbs;
+use self::remote_lease::RemoteLease;
 use self::stream::{shm, tcp};
 use crate::config::{Config, Transport};
 use crate::device::Devices;

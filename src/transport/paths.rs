@@ -13,7 +13,7 @@ use super::path::{DataPath, Hints, InlinePath, PathContext, PathOutput};
 use crate::config::Transport;
 use crate::error::{Error, Result};
 use crate::protocol::{Activity, ConnectionShared, Outbox, SliceLimits};
-use crate::wire::control::Control;
+use crate::wire::Control;
 
 pub(crate) struct Paths(Vec<(Transport, Box<dyn DataPath>)>);
 
@@ -25,17 +25,10 @@ impl Paths {
         worker: usize,
     ) -> Self {
         let last = chosen.len() - 1;
-        let open = |(index, (transport, open)): (usize, (Transport, OpenPath))| {
-            (
-                transport,
-                open(PathContext {
-                    shared: Arc::clone(shared),
-                    worker,
-                    has_fallback: index < last,
-                }),
-            )
-        };
-        Self(chosen.into_iter().enumerate().map(open).collect())
+        let context =
+            |index| PathContext { shared: Arc::clone(shared), worker, has_fallback: index < last };
+        let chosen = chosen.into_iter().enumerate();
+        Self(chosen.map(|(index, (transport, open))| (transport, open(context(index)))).collect())
     }
 
     pub(crate) fn limits(&self) -> SliceLimits {
@@ -71,18 +64,14 @@ impl Paths {
         has_drained: bool,
         now: Instant,
     ) -> Result<()> {
-        let (stuck_shards, has_abandoned) =
-            (take(&mut outbox.stuck_shards), take(&mut outbox.has_abandoned));
-        let (hints, mut out) = (
-            Hints { stuck_shards: &stuck_shards, has_abandoned, has_drained },
-            PathOutput::default(),
-        );
+        let stuck_shards = take(&mut outbox.stuck_shards);
+        let has_abandoned = take(&mut outbox.has_abandoned);
+        let hints = Hints { stuck_shards: &stuck_shards, has_abandoned, has_drained };
+        let mut out = PathOutput::default();
         for (transport, path) in &mut self.0 {
-            outbox
-                .slices
-                .drain(..)
-                .chain(out.declined.drain(..))
-                .for_each(|slice| path.post(slice));
+            for slice in outbox.slices.drain(..).chain(out.declined.drain(..)) {
+                path.post(slice);
+            }
             path.advance(&hints, &mut out, now)?;
             let wrap = |body| Control::Path { transport: transport.name().into(), body };
             outbox.control.extend(out.messages.drain(..).map(wrap));

@@ -2,14 +2,24 @@
 //! here does I/O or reads a clock. `docs/protocol.md` describes the formats.
 
 pub(crate) mod codec;
-pub(crate) mod control;
+mod control;
 pub(crate) mod descriptor;
 pub(crate) mod fault;
 pub(crate) mod frame;
-pub(crate) mod handshake;
-pub(crate) mod slicing;
+mod handshake;
+mod slicing;
 #[cfg(test)]
 mod tests;
+
+pub(crate) use self::control::{Control, Page, Query};
+pub(crate) use self::descriptor::{Access, Descriptor, Published};
+pub(crate) use self::fault::{Fault, printable};
+pub(crate) use self::frame::{Extent, ExtentTable, FrameKind, HEADER, Header};
+pub(crate) use self::handshake::{
+    Answer, Capabilities, Challenge, Choice, Greeting, Hello, Join, Share, TransportOffer,
+    check_lengths,
+};
+pub(crate) use self::slicing::{BlockList, Cut, Place, Run};
 
 /// The `N` bytes at `at`, which the caller has checked are there.
 #[inline]

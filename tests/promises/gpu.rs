@@ -131,7 +131,7 @@ async fn no_driver_is_started_or_asked_without_need(path: Path) {
     assert_eq!((Gpu::current(), driver.get("probes"), driver.get("started")), (None, 1, 0));
 }
 
-/// With the same host's shortcuts turned off.
+/// With pulling turned off, so that bytes go through the ring.
 async fn staged_pair(path: Path, len: u64) -> Pair {
     let engine = || path.engine_with(|config| config.local_pull = false);
     Pair::new(engine(), engine(), len, false).await

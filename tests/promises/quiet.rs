@@ -103,7 +103,7 @@ async fn a_write_that_is_stuck_in_a_frame_keeps_its_earlier_bytes(path: Path) {
             frozen(path, engine, len).await;
         let write = connection.write(backwards(&local, &remote, block)).timeout(SHORT);
         fails(write.await, ErrorKind::TimedOut);
-        // Loans take no room, so they all leave.
+        // Offers take no room, so they all leave.
         assert!(
             (1..len + u64::from(path.pull != Pull::Never)).contains(&connection.stats().bytes_sent)
         );

@@ -18,14 +18,12 @@ use crate::actors::{AcceptRequest, Actors};
 use crate::config::{Allow, Config, IoDriver};
 use crate::device::Devices;
 use crate::error::{Error, Result};
-use crate::id::{
-    EngineId, {self},
-};
+use crate::id::{self, EngineId};
 use crate::memory::{GrantTarget, GrantedFile, Grants, Memory};
-use crate::net::address::Address;
+use crate::net::Address;
 use crate::runtime::wakers;
 use crate::transport::Transports;
-use crate::wire::descriptor::Access;
+use crate::wire::Access;
 
 /// Owns the threads, the grants and the session cache. Clones share them.
 ///
@@ -200,8 +198,8 @@ impl Engine {
         address: impl ToString,
         options: ConnectOptions,
     ) -> Result<Connection> {
-        let (address, ConnectOptions { tag, data }) =
-            (Address::parse(&address.to_string())?, options);
+        let address = Address::parse(&address.to_string())?;
+        let ConnectOptions { tag, data } = options;
         let connection = Connection::new(
             self.actors.ask(|reply| AcceptRequest::Connect { address, tag, data, reply }).await?,
         );

@@ -92,8 +92,8 @@ impl OutputFile {
             return direct(File::options().write(true).append(older.is_file()).open(path)?);
         }
         // A link is replaced, not followed, since its target may be a blob that other snapshots share.
-        let (directory, mode) =
-            (directory_of(path), if older.is_some() { PRIVATE_MODE } else { NEW_FILE_MODE });
+        let directory = directory_of(path);
+        let mode = if older.is_some() { PRIVATE_MODE } else { NEW_FILE_MODE };
         let (file, temporary) = match unnamed_in(directory, mode) {
             Some(file) => (file, None),
             None => temporary_name(mode)

@@ -13,7 +13,6 @@ use towline::{Batch, Config, Connection, Descriptor, Engine};
 use crate::catalog::Catalog;
 use crate::output_file::OutputFile;
 use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
-
 use crate::version::{self, CHUNK};
 
 /// This many reads at a time keep the network busy while the disk is written.

@@ -18,7 +18,6 @@ use towline::{Access, Batch, Config, Connection, Engine, ErrorKind, Pool, PoolMa
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
-
 use crate::version::{self, CHUNK};
 
 /// The length of one map. `WINDOWS` maps are filled at a time, while as many are written to the disk.
@@ -107,8 +106,8 @@ pub async fn run(Options { file, address, name }: Options) -> Result<()> {
     let own_name = || file.file_name()?.to_str().map(String::from);
     let name = name.or_else(own_name).context("the file's name is not UTF-8, so give a NAME")?;
     let (began, engine) = (Instant::now(), Engine::new(Config::from_env()?)?);
-    let (pools, bar) =
-        (Pools::connect(&engine, &address).await?, progress_bar(source.len, BYTES_BAR)?);
+    let pools = Pools::connect(&engine, &address).await?;
+    let bar = progress_bar(source.len, BYTES_BAR)?;
     let pushed = async {
         ensure!(
             pools.connection().lookup(&name).await.is_err(),

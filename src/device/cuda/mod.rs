@@ -243,6 +243,7 @@ impl Device for PrimaryContext {
         }
         Ok(Box::new(CudaEvent { context: self, handle: event, owner: Some(owner) }))
     }
+
     fn allocation_around(&self, address: u64) -> Result<Range<u64>> {
         let (mut start, mut len) = (0, 0);
         // SAFETY: it writes only `start` and `len`.

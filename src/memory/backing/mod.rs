@@ -159,10 +159,8 @@ impl Memory {
     /// No thread may be using the memory.
     pub(crate) unsafe fn unshare(&self) -> io::Result<()> {
         let Some(file) = self.shared_file() else { return Ok(()) };
-        let (rights, flags) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE,
-        );
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
         // SAFETY: it replaces our own mapping of the file with another that shows the same bytes.
         let mapped = unsafe {
             libc::mmap(self.base.cast(), self.len as usize, rights, flags, file.as_raw_fd(), 0)

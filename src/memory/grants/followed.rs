@@ -14,7 +14,7 @@ use super::file::GrantedFile;
 use super::{GrantTarget, Grants, IssuedGrant};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::Gate;
-use crate::wire::descriptor::Access;
+use crate::wire::Access;
 
 pub(crate) struct FollowedFile {
     pub(crate) name: String,

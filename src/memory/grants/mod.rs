@@ -27,8 +27,7 @@ use crate::id::{
 };
 use crate::limits;
 use crate::sync::Gate;
-use crate::wire::control::{Page, Query};
-use crate::wire::descriptor::{Access, Descriptor, Published};
+use crate::wire::{Access, Descriptor, Page, Published, Query};
 
 /// An upper bound on the encoded size of a published row, without its name.
 const ROW_BYTES: usize = 96;
@@ -62,6 +61,7 @@ impl GrantEntry {
         let is_reached = |event: &Arc<EventStatus>| matches!(event.is_reached(), Ok(true));
         self.event.as_ref().is_none_or(is_reached).then_some(()).ok_or(ErrorKind::Io)
     }
+
     /// The memory and the starting offset, if this grants a range of a region.
     pub(crate) fn range(&self) -> Option<(&Arc<Memory>, u64)> {
         let GrantTarget::Range { memory, start, .. } = &self.target else { return None };

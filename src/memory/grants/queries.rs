@@ -4,8 +4,7 @@ use std::sync::Weak;
 
 use super::{GrantTarget, Grants, request};
 use crate::error::Result;
-use crate::wire::control::{Page, Query};
-use crate::wire::fault;
+use crate::wire::{Page, Query, fault};
 
 impl Grants {
     /// Answers from the table alone. `None` if the query must read a file or granted bytes, and so needs

@@ -12,12 +12,10 @@ use crate::memory::fits;
 use crate::memory::plan::Plan;
 use crate::memory::scatter::Scatter;
 use crate::runtime::wakers;
-use crate::wire::descriptor::Access;
 use crate::wire::frame::{
     Extent, ExtentTable, FrameKind, HEADER, Header, {self},
 };
-use crate::wire::slicing::Cut;
-use crate::wire::{fault, field};
+use crate::wire::{Access, Cut, fault, field};
 
 /// A request whose grants all exist and allow the access, and whose extents all lie within their grants.
 pub(crate) struct CheckedRequest<'a> {

@@ -90,8 +90,8 @@ impl CmEndpoint {
 
     /// Lets the client read and write `memory`.
     pub(crate) fn expose(&self, memory: Arc<Memory>) -> Result<ExposedMemory> {
-        let (len, rights) =
-            (memory.len(), sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE);
+        let len = memory.len();
+        let rights = sys::IBV_ACCESS_REMOTE_READ | sys::IBV_ACCESS_REMOTE_WRITE;
         ExposedMemory::new(&self.context, memory, rights)
             .map_err(|error| failed(format_args!("cannot register {len} bytes"), &error))
     }

@@ -13,9 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Memory;
 use crate::protocol::Slice;
 use crate::sync::{Gate, Lease};
-use crate::wire::descriptor::Access;
-use crate::wire::fault;
-use crate::wire::slicing::Cut;
+use crate::wire::{Access, Cut, fault};
 
 /// After this many rails have failed while carrying a slice, the slice itself may be the cause, so RDMA
 /// gives it up.
@@ -126,33 +124,33 @@ impl Attempt {
         let (plan, slice_keys) = (&self.pending.slice.job.plan, self.pending.slice_keys.as_ref());
         let (position, mut posted) = (self.bytes() - self.rest.bytes(), 0);
         // Looking a segment up costs more than posting a block, so the last one at each end is kept.
-        let (mut tables, mut near, mut far, mut remote_gpu) =
+        let (mut tables, mut ours, mut theirs, mut remote_gpu) =
             (None, Segment::default(), Segment::default(), None);
         'pieces: for group in self.rest.groups(plan.list()) {
             if tables.replace((group.region, group.grant)) != Some((group.region, group.grant)) {
-                (near, far) = Default::default();
+                (ours, theirs) = Default::default();
             }
             let is_plain = plan.region(group.region).is_plain();
             for ((mut here, mut block_rest), (there, _)) in group.local().zip(group.remote()) {
                 // With keys of its own, a slice's remote offsets count from the start of its payload.
                 let mut there = if slice_keys.is_some() { position + posted } else { there };
                 while block_rest > 0 {
-                    if !near.holds(here) {
+                    if !ours.holds(here) {
                         let keys = RegionKeys::of(plan.region(group.region), self.transport).ok();
                         let segment = keys.and_then(|keys| keys.local.segment(here, local_nic));
-                        near = segment.expect("the block lies in a registered region");
+                        ours = segment.expect("the block lies in a registered region");
                     }
-                    if !far.holds(there) {
+                    if !theirs.holds(there) {
                         let keys =
                             slice_keys.map_or_else(|| &self.keys[&group.grant], |keys| &keys.0);
                         let Some(segment) = keys.map.segment(there, remote_nic) else {
                             self.out_of_bounds = true;
                             break 'pieces;
                         };
-                        (far, remote_gpu) = (segment, keys.map.gpu);
+                        (theirs, remote_gpu) = (segment, keys.map.gpu);
                     }
-                    let (local, remote) = (near.span_at(here), far.span_at(there));
-                    let len = block_rest.min(near.end - here).min(far.end - there);
+                    let (local, remote) = (ours.span_at(here), theirs.span_at(there));
+                    let len = block_rest.min(ours.end - here).min(theirs.end - there);
                     let len @ 1.. =
                         post(Piece { local, remote, len, block_rest, is_plain, remote_gpu })
                     else {
@@ -166,6 +164,7 @@ impl Attempt {
         self.rest.skip(plan.list(), posted);
         self.rest.bytes() == 0 || self.out_of_bounds
     }
+
     /// Takes every lease, or gives the slice back if a gate is closed. `keys` is empty if the slice has
     /// keys of its own.
     pub(super) fn new(
@@ -174,12 +173,13 @@ impl Attempt {
         regions: &[Arc<Memory>],
         keys: KeysByGrant,
     ) -> Result<Box<Self>, Box<PendingSlice>> {
-        let far_keys =
+        let remote_keys =
             || keys.values().chain(pending.slice_keys.as_ref().map(|slice_keys| &slice_keys.0));
-        let near = regions.iter().map(|memory| memory.gate()).chain([pending.slice.job.gate()]);
-        let (Some(local_leases), Some(remote_leases)) =
-            (near.map(Gate::enter).collect(), far_keys().map(|keys| keys.gate.enter()).collect())
-        else {
+        let local = regions.iter().map(|memory| memory.gate()).chain([pending.slice.job.gate()]);
+        let (Some(local_leases), Some(remote_leases)) = (
+            local.map(Gate::enter).collect(),
+            remote_keys().map(|keys| keys.gate.enter()).collect(),
+        ) else {
             return Err(Box::new(pending));
         };
         let far = (
@@ -187,7 +187,7 @@ impl Attempt {
                 .iter()
                 .flat_map(|memory| RegionKeys::of(memory, transport))
                 .fold(0, |far, keys| far | keys.local.far),
-            far_keys().fold(0, |far, keys| far | keys.map.far),
+            remote_keys().fold(0, |far, keys| far | keys.map.far),
         );
         let (rest, mut pending) = (pending.slice.cut, pending);
         pending.slice.was_posted = true;

@@ -11,13 +11,16 @@ use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::Memory;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct KeyMap {
     nics: usize,
     /// For each segment: its end as an offset in the range, and its address.
     segments: Vec<(u64, u64)>,
     /// The keys of the first segment on every NIC, then those of the second, and so on.
     keys: Vec<u64>,
+    /// Whether any key is longer than 32 bits, and so takes more room in a message.
+    #[serde(skip)]
+    has_long_keys: bool,
     /// A bit for each NIC that is far from the memory.
     pub(crate) far: u16,
     /// The GPU that the memory is on. It matters only for writes, which are to one region.
@@ -59,7 +62,7 @@ pub(crate) struct Segment {
 
 impl KeyMap {
     pub(crate) fn new(nics: usize) -> Self {
-        Self { nics, segments: Vec::new(), keys: Vec::new(), far: 0, gpu: None }
+        Self { nics, ..Self::default() }
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -88,6 +91,7 @@ impl KeyMap {
             _ => {
                 self.segments.push((total + len, address));
                 self.keys.extend_from_slice(keys);
+                self.has_long_keys |= keys.iter().any(|&key| key > u32::MAX.into());
             }
         }
     }
@@ -95,8 +99,8 @@ impl KeyMap {
     /// Appends `len` bytes at `offset` in `other`, which must hold them. False once this map would no
     /// longer fit in a control message.
     pub(crate) fn extend(&mut self, other: &Self, mut offset: u64, len: u64) -> bool {
-        let (stop, mut at) =
-            (offset + len, other.segments.partition_point(|&(end, _)| end <= offset));
+        let stop = offset + len;
+        let mut at = other.segments.partition_point(|&(end, _)| end <= offset);
         while offset < stop {
             let (end, address) = other.segments[at];
             let keys = &other.keys[at * other.nics..][..other.nics];
@@ -104,8 +108,9 @@ impl KeyMap {
             (offset, at) = (end, at + 1);
         }
         (self.far, self.gpu) = (self.far | other.far, other.gpu);
-        // MessagePack takes at most 19 bytes for a segment, and 9 for a key.
-        self.segments.len() * 19 + self.keys.len() * 9 <= limits::CONTROL_BYTES - 1024
+        // MessagePack takes at most 19 bytes for a segment, and 5 or 9 for a key.
+        let key_bytes = if self.has_long_keys { 9 } else { 5 };
+        self.segments.len() * 19 + self.keys.len() * key_bytes <= limits::CONTROL_BYTES - 1024
     }
 
     #[inline]
@@ -131,5 +136,16 @@ impl Segment {
     #[inline]
     pub(crate) fn span_at(&self, offset: u64) -> Span {
         Span { address: self.address.wrapping_add(offset - self.start), key: self.key }
+    }
+}
+
+#[test]
+fn a_map_that_is_accepted_fits_in_a_control_message() {
+    for (key, least) in [(u32::MAX.into(), 2000), (u64::MAX, 1000)] {
+        let (mut source, mut map) = (KeyMap::new(2), KeyMap::new(2));
+        (0..1 << 16).for_each(|at| source.push(u64::MAX / 2 + 2 * at, 1 << 33, &[key; 2]));
+        let fitting = (0..).take_while(|at| map.extend(&source, at << 33, 1 << 33)).count();
+        assert!(fitting > least, "{fitting}");
+        assert!(crate::wire::codec::encode_body(&map).len() < limits::CONTROL_BYTES);
     }
 }

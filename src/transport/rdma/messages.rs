@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::KeyMap;
 use crate::id::GrantId;
-use crate::wire::descriptor::Access;
-use crate::wire::fault::Fault;
+use crate::wire::{Access, Fault};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum GidKind {

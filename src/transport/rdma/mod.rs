@@ -29,7 +29,7 @@ pub(crate) mod verbs;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 
 use self::keys::RegionKeys;
 use self::messages::NicInfo;
@@ -118,6 +118,7 @@ impl Rdma {
     }
 }
 
+#[async_trait]
 impl Backend for Rdma {
     fn may_decline(&self) -> bool {
         true
@@ -137,20 +138,16 @@ impl Backend for Rdma {
         codec::encode_body(&self.provider.nics())
     }
 
-    fn accept<'a>(
+    async fn accept(
         self: Arc<Self>,
-        offer: &'a [u8],
-        link: &'a LinkInfo,
-        _: &'a ListenerInfo,
-    ) -> BoxFuture<'a, Result<(Vec<u8>, PendingPath)>> {
-        Box::pin(async move { Ok((self.offer(), self.pending_path(offer, link, false)?)) })
+        offer: &[u8],
+        link: &LinkInfo,
+        _: &ListenerInfo,
+    ) -> Result<(Vec<u8>, PendingPath)> {
+        Ok((self.offer(), self.pending_path(offer, link, false)?))
     }
 
-    fn dial<'a>(
-        self: Arc<Self>,
-        reply: &'a [u8],
-        link: &'a LinkInfo,
-    ) -> BoxFuture<'a, Result<PendingPath>> {
-        Box::pin(async move { self.pending_path(reply, link, true) })
+    async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath> {
+        self.pending_path(reply, link, true)
     }
 }

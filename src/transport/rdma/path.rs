@@ -16,8 +16,7 @@ use crate::error::Result;
 use crate::limits;
 use crate::protocol::{Activity, Slice, SliceLimits};
 use crate::runtime::wakers::HoldsLeases;
-use crate::transport::backend::Environment;
-use crate::transport::path::{DataPath, Hints, PathContext, PathOutput};
+use crate::transport::{DataPath, Environment, Hints, PathContext, PathOutput};
 use crate::wire::codec;
 
 /// What one endpoint should have in flight. It covers 80 µs at 400 Gb/s, and bounds what a short transfer
@@ -56,8 +55,8 @@ impl DataPath for RdmaPath {
         if let Some(behind) = behind.filter(|_| !self.initiator.has_rail()) {
             return behind;
         }
-        let (shards, width) =
-            (behind.map_or(2, |behind| behind.shards), self.initiator.queue_pairs());
+        let shards = behind.map_or(2, |behind| behind.shards);
+        let width = self.initiator.queue_pairs();
         let window = 2 * WINDOW_BYTES * width as u64 / (shards as u64 - 1).max(1);
         SliceLimits {
             shards,
@@ -102,8 +101,8 @@ impl DataPath for RdmaPath {
         }
         self.responder.advance()?;
         self.initiator.advance(now)?;
-        let (ours, theirs) =
-            (self.initiator.work.messages.drain(..), self.responder.messages.drain(..));
+        let ours = self.initiator.work.messages.drain(..);
+        let theirs = self.responder.messages.drain(..);
         let messages = theirs.map(RdmaMessage::ToInitiator).chain(ours.map(RdmaMessage::ToTarget));
         out.messages.extend(messages.map(|message| codec::encode_body(&message)));
         out.declined.append(&mut self.initiator.work.declined);

@@ -14,7 +14,7 @@ use super::messages::{Gid, NicInfo};
 use crate::error::Result;
 use crate::memory::{Memory, Pins};
 use crate::protocol::ConnectionShared;
-use crate::transport::backend::Poller;
+use crate::transport::Poller;
 
 pub(super) trait Provider: Send + Sync {
     /// Every other call names a NIC by its place in this list.

@@ -7,7 +7,7 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures::future::LocalBoxFuture;
+use async_trait::async_trait;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -16,7 +16,7 @@ use super::copier::{Copier, PayloadOutcome};
 use crate::error::Result;
 use crate::memory::Scatter;
 use crate::runtime::Driver;
-use crate::wire::frame::{ExtentTable, Header};
+use crate::wire::{ExtentTable, Header};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Direction {
@@ -67,26 +67,17 @@ pub(super) trait ByteStream: Send + Sync {
 }
 
 /// The waits of a stream. Only its lane's task calls it, and awaits each future to its end.
+#[async_trait(?Send)]
 pub(super) trait AttachedStream {
     /// Waits until a call in this direction is worth making. Make the call before waiting again.
-    fn ready(&self, direction: Direction) -> LocalBoxFuture<'_, io::Result<()>>;
+    async fn ready(&self, direction: Direction) -> io::Result<()>;
 
     /// Waits for the peer, and then receives up to `room` bytes, or none.
-    fn recv<'a>(
-        &'a self,
-        buffer: &'a mut Buffer,
-        room: usize,
-    ) -> LocalBoxFuture<'a, io::Result<Moved>>;
+    async fn recv(&self, buffer: &mut Buffer, room: usize) -> io::Result<Moved>;
 
     /// Work that runs beside the lane, and ends after that has `stopped`. It may `wake_writer`, which then
     /// calls `ZeroCopy::add_frames`.
-    fn run<'a>(
-        &'a self,
-        _stopped: &'a CancellationToken,
-        _wake_writer: &'a Notify,
-    ) -> LocalBoxFuture<'a, ()> {
-        Box::pin(async {})
-    }
+    async fn run(&self, _stopped: &CancellationToken, _wake_writer: &Notify) {}
 
     fn zero_copy(&self) -> Option<&dyn ZeroCopy> {
         None
@@ -94,6 +85,7 @@ pub(super) trait AttachedStream {
 }
 
 /// A way to move a payload beside the stream. Its owner *offers* it, and the other end *pulls* it.
+#[async_trait(?Send)]
 pub(super) trait ZeroCopy {
     /// Takes over the leased `bytes` if the peer can pull them, and gives the frame that stands in for
     /// them. Frames that must go before their request or answer are added to `out`.
@@ -101,24 +93,19 @@ pub(super) trait ZeroCopy {
 
     /// Fills `destination`, which is not leased yet, from the offer with this tag. An empty destination
     /// only ends the offer.
-    fn pull<'a>(
-        &'a self,
+    async fn pull(
+        &self,
         tag: u64,
-        table: ExtentTable<'a>,
+        table: ExtentTable<'_>,
         destination: Scatter,
-        copier: &'a Copier,
-    ) -> LocalBoxFuture<'a, Result<PayloadOutcome>>;
+        copier: &Copier,
+    ) -> Result<PayloadOutcome>;
 
     /// Adds the frames that it has for its other end.
     fn add_frames(&self, out: &mut Vec<u8>);
 
     /// Takes such a frame, with its payload.
-    fn receive<'a>(
-        &'a self,
-        header: Header,
-        body: &'a [u8],
-        copier: &'a Copier,
-    ) -> LocalBoxFuture<'a, Result<()>>;
+    async fn receive(&self, header: Header, body: &[u8], copier: &Copier) -> Result<()>;
 
     /// Called for every frame. The peer follows each offer that it ends with one.
     fn frame_arrived(&self);

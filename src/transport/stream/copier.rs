@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::error::{Error, Result};
 use crate::memory::{PooledBuffer, Scatter};
 use crate::runtime::{Driver, wakers};
-use crate::transport::backend::Environment;
+use crate::transport::Environment;
 
 /// A lane that never has to wait lets the rest of its thread run after copying this much.
 const TURN_BYTES: usize = 4 << 20;

@@ -17,12 +17,10 @@ use super::path::{LaneAcceptor, LaneDialler, LaneSource, Lanes};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::id;
-use crate::net::handshake;
 use crate::net::handshake::AsyncSocket;
-use crate::net::join::Joining;
-use crate::net::proof::Statement;
-use crate::transport::backend::{LinkInfo, ListenerInfo, PendingPath};
-use crate::wire::handshake::{Answer, Challenge, Greeting, Join};
+use crate::net::{Joining, Statement, handshake};
+use crate::transport::{LinkInfo, ListenerInfo, PendingPath};
+use crate::wire::{Answer, Challenge, Greeting, Join};
 
 /// The part of an offer or a reply that every kind of stream has.
 #[derive(Serialize, Deserialize)]
@@ -74,11 +72,8 @@ pub(super) fn accept(
             *place.ok_or_else(|| Error::protocol("a lane that was not expected"))? =
                 Some(acceptor.confirm(joining)?);
         }
-        Ok(Lanes::opener(
-            env,
-            LaneSource::Accepted(acceptor),
-            streams.into_iter().flatten().collect(),
-        ))
+        let streams = streams.into_iter().flatten().collect();
+        Ok(Lanes::opener(env, LaneSource::Accepted(acceptor), streams))
     })
 }
 

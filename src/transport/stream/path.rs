@@ -12,7 +12,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use futures::future::{BoxFuture, LocalBoxFuture};
+use async_trait::async_trait;
+use futures::future::LocalBoxFuture;
 use futures::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
@@ -21,14 +22,13 @@ use super::byte_stream::ByteStream;
 use super::lane;
 use super::lane::LaneHandle;
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::handshake;
-use crate::net::join::Joining;
+use crate::net::{Joining, handshake};
 use crate::protocol::{Activity, Slice, SliceLimits};
 use crate::runtime::{TaskSet, task};
-use crate::transport::backend::{Environment, OpenPath};
-use crate::transport::path::{DataPath, Hints, InlinePath, PathContext, PathOutput};
-use crate::wire::codec;
-use crate::wire::handshake::Answer;
+use crate::transport::{
+    DataPath, Environment, Hints, InlinePath, OpenPath, PathContext, PathOutput,
+};
+use crate::wire::{Answer, codec};
 
 /// A slice under which this many lanes are lost will never get through.
 const ATTEMPTS: u8 = 16;
@@ -36,9 +36,10 @@ const ATTEMPTS: u8 = 16;
 const SHORT_LIFE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
+#[async_trait]
 pub(super) trait LaneDialler: Send + Sync {
     /// When it ends, the peer has stopped that lane's earlier generations.
-    fn dial(&self, lane: u16, generation: u32) -> BoxFuture<'_, Result<Arc<dyn ByteStream>>>;
+    async fn dial(&self, lane: u16, generation: u32) -> Result<Arc<dyn ByteStream>>;
 }
 
 type Adopt = dyn Fn(&Joining) -> Result<Arc<dyn ByteStream>> + Send;
@@ -90,10 +91,12 @@ pub(super) struct Lanes {
     tasks: TaskSet<(usize, LaneEvent)>,
 }
 
+#[derive(Default)]
 struct LaneSlot {
     state: LaneState,
     generation: u32,
-    since: Instant,
+    /// When it last came up, or began to stop.
+    since: Option<Instant>,
     pause: Duration,
     /// The slices that wait for the replacement.
     waiting: Vec<Slice>,
@@ -102,9 +105,11 @@ struct LaneSlot {
     joining: Option<Joining>,
 }
 
+#[derive(Default)]
 enum LaneState {
     Up(LaneHandle),
     Stopping,
+    #[default]
     Down,
 }
 
@@ -129,18 +134,8 @@ impl Lanes {
             let mut lanes =
                 Self { env, context, limits, source, slots: Vec::new(), tasks: TaskSet::new() };
             for (lane, stream) in streams.into_iter().enumerate() {
-                let (state, since) = (LaneState::Down, Instant::now());
-                let (generation, pause, waiting, dialling, joining) = Default::default();
-                lanes.slots.push(LaneSlot {
-                    state,
-                    generation,
-                    since,
-                    pause,
-                    waiting,
-                    dialling,
-                    joining,
-                });
-                lanes.start(lane, 0, stream, since);
+                lanes.slots.push(LaneSlot::default());
+                lanes.start(lane, 0, stream, Instant::now());
             }
             Box::new(lanes)
         })
@@ -150,15 +145,15 @@ impl Lanes {
         let (env, events) = (Arc::clone(&self.env), self.tasks.sender());
         let on_loss = move |error| events.send((lane, LaneEvent::Lost { generation, error }));
         let (handle, task) = lane::open(stream, &self.env, &self.context.shared, lane == 0);
-        let (worker, name) =
-            (self.context.worker + lane, format!("lane {lane} {}", self.context.shared.peer));
+        let worker = self.context.worker + lane;
+        let name = format!("lane {lane} {}", self.context.shared.peer);
         self.tasks.push(async move {
             env.workers.spawn(worker, name, |driver| task.run(driver, on_loss)).await;
             None
         });
         let slot = &mut self.slots[lane];
         slot.waiting.drain(..).for_each(|slice| handle.post(slice));
-        (slot.state, slot.generation, slot.since) = (LaneState::Up(handle), generation, now);
+        (slot.state, slot.generation, slot.since) = (LaneState::Up(handle), generation, Some(now));
     }
 
     /// Begins to replace a lane, if it is still that generation or none is given.
@@ -168,8 +163,8 @@ impl Lanes {
         match std::mem::replace(&mut slot.state, LaneState::Stopping) {
             LaneState::Up(handle) => {
                 let longer = (2 * slot.pause).clamp(Duration::from_millis(1), LONGEST_PAUSE);
-                slot.pause = if now - slot.since < SHORT_LIFE { longer } else { Duration::ZERO };
-                slot.since = now;
+                let was_brief = slot.since.replace(now).is_some_and(|up| now - up < SHORT_LIFE);
+                slot.pause = if was_brief { longer } else { Duration::ZERO };
                 self.tasks.push(
                     handle.stop().map(move |slices| Some((lane, LaneEvent::Stopped(slices)))),
                 );
@@ -190,10 +185,8 @@ impl Lanes {
                 let dial = async move {
                     tokio::time::sleep(pause).await;
                     let dial = dialler.dial(lane as u16, generation.saturating_add(1));
-                    events.send((
-                        lane,
-                        LaneEvent::Dialled(handshake::in_time(&env.config, dial).await),
-                    ));
+                    let dialled = handshake::in_time(&env.config, dial).await;
+                    events.send((lane, LaneEvent::Dialled(dialled)));
                 };
                 let name = format!("dial lane {lane} {}", self.context.shared.peer);
                 slot.dialling =
@@ -205,10 +198,8 @@ impl Lanes {
                 }
             }
             (LaneSource::Accepted(_), None) => {
-                out.messages.push(codec::encode_body(&LaneMessage::LaneLost {
-                    lane: lane as u16,
-                    generation,
-                }));
+                let lost = LaneMessage::LaneLost { lane: lane as u16, generation };
+                out.messages.push(codec::encode_body(&lost));
             }
         }
     }
@@ -304,7 +295,7 @@ impl DataPath for Lanes {
     fn wake_at(&self) -> Option<Instant> {
         let LaneSource::Accepted(_) = self.source else { return None };
         let down = self.slots.iter().filter(|slot| matches!(slot.state, LaneState::Down));
-        down.map(|slot| slot.since + self.env.config.peer_timeout).min()
+        down.filter_map(|slot| Some(slot.since? + self.env.config.peer_timeout)).min()
     }
 
     fn inline(&self) -> Option<Arc<dyn InlinePath>> {

@@ -19,8 +19,8 @@ use crate::support::ring::{self, Ring};
 use crate::support::*;
 
 crate::scenarios![
-    revoke_withdraws_a_loan_and_seizes_one_that_is_stuck on Local,
-    only_a_dead_peers_loan_is_seized_without_a_wait on Local,
+    revoke_withdraws_an_offer_and_cuts_off_a_stuck_puller on Local,
+    only_a_dead_puller_is_cut_off_without_a_wait on Local,
     a_loan_counts_only_while_it_stands on Local,
     a_loan_that_cannot_be_pulled_is_declined on Local,
     a_ring_that_could_shrink_is_refused on Local,
@@ -123,7 +123,7 @@ impl Mock {
         (done[1], done[12])
     }
 
-    /// Asks to read, and gives the tag and the address of the loan that answers.
+    /// Asks to read, and gives the tag and the address of the offer that answers.
     async fn borrow(&mut self, descriptor: &Descriptor) -> (u64, u64) {
         self.lane.write_all(&raw::request(raw::READ, &raw::key(descriptor), 0, LEN)).await.unwrap();
         let frames = self.bytes(192).await;
@@ -141,7 +141,7 @@ impl Mock {
     }
 }
 
-async fn revoke_withdraws_a_loan_and_seizes_one_that_is_stuck(path: Path) {
+async fn revoke_withdraws_an_offer_and_cuts_off_a_stuck_puller(path: Path) {
     let pair = path.pair(MIB).await;
     let mut mock = Mock::connect(&pair).await;
     for has_begun in [false, true] {
@@ -162,7 +162,7 @@ async fn revoke_withdraws_a_loan_and_seizes_one_that_is_stuck(path: Path) {
     assert_eq!(mock.slot(tag).load(SeqCst), 0);
 }
 
-async fn only_a_dead_peers_loan_is_seized_without_a_wait(path: Path) {
+async fn only_a_dead_puller_is_cut_off_without_a_wait(path: Path) {
     let (log, pair) = (Log::capture(tracing::Level::DEBUG), path.pair(MIB).await);
     let other = vec![0u8; 8192];
     for has_died in [false, true] {

@@ -96,7 +96,7 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
     let open = |pair: u64, nic: u8| {
         to_target("Open", [("pair", pair.into()), ("nic", nic.into()), ("from", vec![0u8].into())])
     };
-    let loans = |count, len| {
+    let slice_holds = |count, len| {
         (0..count).flat_map(|hold| borrow(hold, raw::request(raw::READ, &key, 0, len))).collect()
     };
     let keys = map([("hold", 1.into()), ("reply", map([("PerSlice", map([]))]))]);
@@ -108,8 +108,8 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
         borrow(1, vec![2; 10]),
         borrow(1, raw::request(raw::READ, &key, 0, 8)[..100].to_vec()),
         borrow(1, raw::request(raw::WRITE, &key, 0, 8)),
-        loans(65, 1),
-        loans(9, 4 << 20),
+        slice_holds(65, 1),
+        slice_holds(9, 4 << 20),
         path_message("ToInitiator", "Keys", keys),
     ];
     for (index, bytes) in cases.into_iter().enumerate() {

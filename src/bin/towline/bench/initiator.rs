@@ -75,8 +75,8 @@ impl Initiator {
             Op::Write => here.fill(&self.pool, seed)?,
             Op::Read => self.ask(Request::Fill { layout: there, seed }).await?,
         }
-        let (places, len) =
-            (here.places().into_iter().zip(there.places()).collect::<Vec<_>>(), here.shape().1);
+        let places = here.places().into_iter().zip(there.places()).collect::<Vec<_>>();
+        let len = here.shape().1;
 
         let (began, mut samples) = (Instant::now(), Vec::new());
         while samples.is_empty() || (began.elapsed() < duration && samples.len() < MAX_SAMPLES) {

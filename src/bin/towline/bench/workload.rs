@@ -145,10 +145,8 @@ mod tests {
     #[test]
     fn one_wrong_byte_is_found() {
         let engine = towline::Engine::new(towline::Config::default()).unwrap();
-        let (pool, layout) = (
-            engine.alloc(POOL).unwrap(),
-            Layout { workload: Workload::Token, seed: 1, shrink: NonZeroU64::MIN },
-        );
+        let pool = engine.alloc(POOL).unwrap();
+        let layout = Layout { workload: Workload::Token, seed: 1, shrink: NonZeroU64::MIN };
         layout.fill(&pool, 7).unwrap();
         layout.verify(&pool, 7).unwrap();
         assert!(layout.verify(&pool, 8).is_err());

@@ -21,8 +21,7 @@ use crate::sync::Gate;
 use crate::transport::rdma::attempt::{Attempt, KeysByGrant, PendingSlice, RemoteKeys, SliceKeys};
 use crate::transport::rdma::keys::RegionKeys;
 use crate::transport::rdma::messages::{KeyReply, ToTarget};
-use crate::wire::descriptor::Access;
-use crate::wire::fault;
+use crate::wire::{Access, fault};
 
 #[derive(Default)]
 pub(super) struct KeyCache {
@@ -125,7 +124,7 @@ impl KeyCache {
         {
             self.next_hold += 1;
             self.resolves.insert(self.next_hold, grant);
-            work.send(ToTarget::Resolve { hold: self.next_hold, grant });
+            work.messages.push(ToTarget::Resolve { hold: self.next_hold, grant });
         }
         while self.slice_keys.len() < limits::SLICE_KEYS
             && let Some(pending) = self.awaiting_keys.pop_front_if(|pending| {
@@ -137,7 +136,7 @@ impl KeyCache {
             (self.next_hold, self.slice_key_bytes) =
                 (self.next_hold + 1, self.slice_key_bytes + bytes);
             self.slice_keys.insert(self.next_hold, (bytes, SliceKeysStage::Asked(Some(pending))));
-            work.send(ToTarget::ResolveSlice { hold: self.next_hold, frame });
+            work.messages.push(ToTarget::ResolveSlice { hold: self.next_hold, frame });
         }
     }
 
@@ -224,17 +223,15 @@ impl KeyCache {
     /// Stops using a hold's keys, and releases them once no attempt has them. True if some still do. An
     /// unknown hold has been released already.
     pub(super) fn recall(&mut self, id: u64, work: &mut InitiatorWork) -> bool {
-        let gate = match (
-            self.slice_keys.get(&id),
-            self.held.remove(&id).and_then(|grant| self.known.remove(&grant)),
-        ) {
+        let known = self.held.remove(&id).and_then(|grant| self.known.remove(&grant));
+        let gate = match (self.slice_keys.get(&id), known) {
             (Some((_, SliceKeysStage::Granted(gate))), _) => Arc::clone(gate),
             (_, Some(CachedKeys::Direct(remote))) => {
                 release_when_quiet(id, &remote.gate, work);
                 Arc::clone(&remote.gate)
             }
             (_, Some(_)) => {
-                work.send(ToTarget::Release { hold: id });
+                work.messages.push(ToTarget::Release { hold: id });
                 return false;
             }
             (_, None) => return false,
@@ -247,7 +244,7 @@ impl KeyCache {
         if let Some((bytes, _)) = self.slice_keys.remove(&hold) {
             (self.slice_key_bytes, self.has_released) = (self.slice_key_bytes - bytes, true);
         }
-        work.send(ToTarget::Release { hold });
+        work.messages.push(ToTarget::Release { hold });
     }
 
     /// Gives up the waiting slices of transfers that have ended, since the peer may never send their
@@ -266,11 +263,10 @@ impl KeyCache {
             }
         }
         for (_, stage) in self.slice_keys.values_mut() {
-            if let SliceKeysStage::Asked(pending) = stage {
-                pending
-                    .take_if(|pending| pending.is_unwanted())
-                    .into_iter()
-                    .for_each(PendingSlice::give_up);
+            if let SliceKeysStage::Asked(pending) = stage
+                && let Some(unwanted) = pending.take_if(|pending| pending.is_unwanted())
+            {
+                unwanted.give_up();
             }
         }
     }

@@ -13,12 +13,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use self::endpoints::Endpoints;
+use self::endpoints::{Endpoints, LiveEndpoint};
 use self::key_cache::KeyCache;
 use self::rails::LONGEST_BACKOFF;
 use super::attempt::{Attempt, PendingSlice};
 use super::messages::{NicInfo, ToInitiator, ToTarget};
-use super::provider::{Endpoint, EndpointEvent, InitiatorShared, Reporter, UnconnectedEndpoint};
+use super::provider::{EndpointEvent, InitiatorShared, UnconnectedEndpoint};
 use super::{Rdma, not_closed};
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
@@ -33,7 +33,7 @@ const NO_RAIL_BACKOFF: Duration = Duration::from_secs(1);
 
 pub(super) enum InitiatorEvent {
     Created(u64, Result<Box<dyn UnconnectedEndpoint>>),
-    Connected(u64, Result<Arc<dyn Endpoint>>, Arc<Reporter>),
+    Connected(u64, Result<LiveEndpoint>),
     Endpoint(u64, EndpointEvent),
     /// Our end of the endpoint is closed. These are the attempts that it had not finished.
     Closed(u64, Vec<Attempt>),
@@ -44,17 +44,11 @@ pub(super) enum InitiatorEvent {
 }
 
 /// Where the initiator's parts leave work for each other and for the actor.
-pub(super) struct InitiatorWork {
+pub(crate) struct InitiatorWork {
     pub(super) tasks: TaskSet<InitiatorEvent>,
     pub(super) unrouted: VecDeque<PendingSlice>,
     pub(super) messages: Vec<ToTarget>,
     pub(super) declined: Vec<Slice>,
-}
-
-impl InitiatorWork {
-    pub(super) fn send(&mut self, message: ToTarget) {
-        self.messages.push(message);
-    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -93,8 +87,8 @@ impl RdmaInitiator {
         nics: Vec<NicInfo>,
         has_fallback: bool,
     ) -> Self {
-        let (tasks, (moved, unreported, unrouted, messages, declined)) =
-            (TaskSet::new(), Default::default());
+        let tasks = TaskSet::new();
+        let (moved, unreported, unrouted, messages, declined) = Default::default();
         let common = Arc::new(InitiatorShared { connection: shared, moved, unreported });
         Self {
             endpoints: Endpoints::new(Arc::clone(&rdma), Arc::clone(&common), nics),
@@ -152,12 +146,8 @@ impl RdmaInitiator {
         match message {
             ToInitiator::Opened { pair, at } => self.endpoints.opened(pair, at, work),
             ToInitiator::Closed { pair, fault } => {
-                self.endpoints.closed(
-                    pair,
-                    fault.map(|fault| fault.into_error("at the peer")),
-                    work,
-                    now,
-                );
+                let fault = fault.map(|fault| fault.into_error("at the peer"));
+                self.endpoints.closed(pair, fault, work, now);
             }
             ToInitiator::Keys { hold, reply } => self.keys.answered(hold, Ok(reply), nics, work)?,
             ToInitiator::Denied { hold, fault } => {
@@ -229,9 +219,7 @@ impl RdmaInitiator {
         let work = &mut self.work;
         match event {
             InitiatorEvent::Created(id, made) => self.endpoints.created(id, made, work, now),
-            InitiatorEvent::Connected(id, endpoint, reporter) => {
-                self.endpoints.connected(id, endpoint, reporter, work, now)
-            }
+            InitiatorEvent::Connected(id, made) => self.endpoints.connected(id, made, work, now),
             InitiatorEvent::Endpoint(id, EndpointEvent::Works) => self.endpoints.probed(id, now),
             InitiatorEvent::Endpoint(id, EndpointEvent::Failed(why)) => {
                 self.endpoints.failed(id, Error::connection_lost(why), work, now)
@@ -247,11 +235,8 @@ impl RdmaInitiator {
     }
 
     fn no_rail(&self) -> Error {
-        let reason = self
-            .endpoints
-            .last_fault
-            .as_ref()
-            .map_or("no queue pair was opened in time", Error::message);
+        let fault = self.endpoints.last_fault.as_ref();
+        let reason = fault.map_or("no queue pair was opened in time", Error::message);
         Error::new(ErrorKind::Unreachable, format!("no RDMA path works: {reason}"))
     }
 
@@ -263,7 +248,7 @@ impl RdmaInitiator {
             } else if !self.has_fallback {
                 return Err(self.no_rail());
             }
-            tracing::warn!(reason = %self.no_rail(), "using TCP");
+            tracing::warn!(reason = %self.no_rail(), "using the next transport");
         }
         self.start = StartState::Settled;
         // Wake the actor, which must see that the path is no longer starting.
@@ -274,10 +259,8 @@ impl RdmaInitiator {
     fn tick(&mut self, now: Instant) {
         // An idle link retries no rail, so that it uses no CPU.
         if self.start == StartState::Settled && self.is_busy() {
-            self.endpoints.retry_rails(
-                if self.waiting.is_empty() { LONGEST_BACKOFF } else { NO_RAIL_BACKOFF },
-                now,
-            );
+            let longest = if self.waiting.is_empty() { LONGEST_BACKOFF } else { NO_RAIL_BACKOFF };
+            self.endpoints.retry_rails(longest, now);
         }
         self.posted_since_tick = false;
         let moved = self.endpoints.tick(&mut self.work, now);
@@ -300,7 +283,7 @@ impl RdmaInitiator {
         let [written, read] =
             self.common.unreported.each_ref().map(|bytes| bytes.swap(0, Ordering::Relaxed));
         if moved || (written, read) != (0, 0) {
-            self.work.send(ToTarget::Moved { written, read });
+            self.work.messages.push(ToTarget::Moved { written, read });
         }
     }
 

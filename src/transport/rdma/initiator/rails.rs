@@ -143,8 +143,8 @@ mod tests {
 
     #[test]
     fn a_failed_rail_backs_off_ever_longer_and_comes_back() {
-        let (mut rails, mut now) =
-            (candidates(&nics("a", 1), &nics("a", 2), false), Instant::now());
+        let mut rails = candidates(&nics("a", 1), &nics("a", 2), false);
+        let mut now = Instant::now();
         for backoff in [1, 2, 4].map(|times| FIRST_BACKOFF * times) {
             rails[0].failed(now);
             rails[0].retry_if_due(LONGEST_BACKOFF, now + backoff / 2);
@@ -161,8 +161,8 @@ mod tests {
         for seed in 0..200 {
             let mut wiring: Vec<usize> = (0..8).collect();
             fastrand::Rng::with_seed(seed).shuffle(&mut wiring);
-            let (mut rails, now) =
-                (candidates(&nics("a", 8), &nics("a", 8), false), Instant::now());
+            let mut rails = candidates(&nics("a", 8), &nics("a", 8), false);
+            let now = Instant::now();
             while let shares = spread(&rails, 8, |_| true)
                 && rails.iter().zip(&shares).any(|(rail, &share)| share > 0 && !rail.works())
             {

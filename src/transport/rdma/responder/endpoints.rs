@@ -14,7 +14,7 @@ use crate::runtime::TaskSet;
 use crate::transport::rdma::Rdma;
 use crate::transport::rdma::messages::ToInitiator;
 use crate::transport::rdma::provider::TargetEndpoint;
-use crate::wire::fault::Fault;
+use crate::wire::Fault;
 
 pub(super) struct TargetEndpoints {
     stages: HashMap<u64, TargetStage>,

@@ -29,11 +29,8 @@ use crate::memory::{CheckedRequest, GrantEntry, GrantTarget, Memory, PooledBuffe
 use crate::protocol::ConnectionShared;
 use crate::runtime::TaskSet;
 use crate::sync::Gate;
-use crate::transport::remote_lease::RemoteLease;
-use crate::wire::descriptor::Access;
-use crate::wire::fault;
-use crate::wire::fault::Fault;
-use crate::wire::frame::{ExtentTable, FrameKind, HEADER, Header};
+use crate::transport::RemoteLease;
+use crate::wire::{Access, ExtentTable, Fault, FrameKind, HEADER, Header, fault};
 
 const SMALLEST_STAGING_BUFFER: u64 = 64 << 10;
 
@@ -164,10 +161,9 @@ impl RdmaResponder {
         entry.check_ready().map_err(fault::refused)?;
         let mut gates = vec![Arc::clone(&entry.gate)];
         gates.extend(entry.range().map(|(memory, _)| Arc::clone(memory.gate())));
-        let reply = match entry
-            .range()
-            .map(|(memory, start)| (RegionKeys::of(memory, self.rdma.transport), start))
-        {
+        let transport = self.rdma.transport;
+        let keys = entry.range().map(|(memory, start)| (RegionKeys::of(memory, transport), start));
+        let reply = match keys {
             None => KeyReply::PerSlice {},
             Some((Err(reason), _)) => KeyReply::Unregistered { fault: Fault::new(&reason) },
             Some((Ok(keys), start)) => {
@@ -196,9 +192,8 @@ impl RdmaResponder {
         let recalled = lease.recalled();
         // Without keys there is nothing to wait for, and the recall only clears the peer's cache.
         let lease = matches!(reply, KeyReply::Direct { .. }).then_some(lease);
-        let overdue = lease
-            .as_ref()
-            .map(|lease| lease.overdue(self.rdma.config.rdma_drain_timeout, limits::URGENT_DRAIN));
+        let usual = self.rdma.config.rdma_drain_timeout;
+        let overdue = lease.as_ref().map(|lease| lease.overdue(usual, limits::URGENT_DRAIN));
         let (events, released) = (self.tasks.sender(), CancellationToken::new());
         let watch = async move {
             recalled.await;
@@ -229,20 +224,13 @@ impl RdmaResponder {
             return Err(malformed());
         }
         self.has_served = true;
-        let checked = CheckedRequest::check(
-            &self.rdma.grants,
-            ExtentTable::decode(&header, &table)?,
-            Access::Read,
-        );
+        let extents = ExtentTable::decode(&header, &table)?;
+        let checked = CheckedRequest::check(&self.rdma.grants, extents, Access::Read);
         match checked.map(|request| map_message(&self.rdma, &request)) {
             Err(refusal) => self.answer(hold, Err(fault::refused(refusal))),
             Ok(Some((map, entry, gates))) => {
-                let reply = self.hold_in_place(
-                    hold,
-                    entry,
-                    gates,
-                    KeyReply::Direct { access: Access::Read, map },
-                );
+                let keys = KeyReply::Direct { access: Access::Read, map };
+                let reply = self.hold_in_place(hold, entry, gates, keys);
                 self.answer(hold, reply);
             }
             Ok(None) => {
@@ -300,8 +288,8 @@ impl RdmaResponder {
             Hold::InPlace { lease, .. } => lease.take(),
             _ => None,
         });
-        let (batch, fenced) =
-            (self.cut_off.insert(leases.collect()), self.endpoints.close_all(&self.tasks));
+        let batch = self.cut_off.insert(leases.collect());
+        let fenced = self.endpoints.close_all(&self.tasks);
         // After a failure the link ends, and `stop` deals with the leases.
         self.tasks
             .push(fenced.map(move |is_fenced| is_fenced.then_some(TargetEvent::CutOff(batch))));
@@ -328,8 +316,8 @@ fn map_message(
     rdma: &Rdma,
     request: &CheckedRequest<'_>,
 ) -> Option<(KeyMap, Arc<GrantEntry>, Vec<Arc<Gate>>)> {
-    let ((entry, plan, cuts), mut map) =
-        (request.message()?, KeyMap::new(rdma.provider.nics().len()));
+    let (entry, plan, cuts) = request.message()?;
+    let mut map = KeyMap::new(rdma.provider.nics().len());
     let mut gates = Interner::default();
     gates.index(None, || Arc::clone(&entry.gate));
     for group in cuts.flat_map(|cut| cut.groups(plan.list())) {

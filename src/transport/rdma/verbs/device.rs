@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use async_trait::async_trait;
 use futures::future::BoxFuture;
 use tokio::io::Interest;
 
@@ -13,7 +14,7 @@ use super::ffi::{AsyncEvent, CompletionQueue, DeviceContext, failed};
 use super::survey::UsablePort;
 use crate::config::Config;
 use crate::error::Result;
-use crate::transport::backend::Poller;
+use crate::transport::Poller;
 
 /// Each destroyed queue pair may leave one entry, so this exceeds the number of threads that may be
 /// destroying queue pairs at once.
@@ -88,6 +89,7 @@ struct DevicePoller {
     queues: CqPoller,
 }
 
+#[async_trait]
 impl Poller for DevicePoller {
     fn name(&self) -> String {
         format!("{} {}", self.device.name(), self.index)
@@ -101,8 +103,8 @@ impl Poller for DevicePoller {
         self.queues.arm()
     }
 
-    fn sleep(&mut self) -> BoxFuture<'_, io::Result<()>> {
-        Box::pin(self.queues.sleep())
+    async fn sleep(&mut self) -> io::Result<()> {
+        self.queues.sleep().await
     }
 
     fn watch_device(&self) -> BoxFuture<'static, io::Result<Infallible>> {

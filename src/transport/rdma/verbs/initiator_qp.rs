@@ -105,19 +105,14 @@ impl UnconnectedQp {
     pub(super) fn new(verbs: Arc<Verbs>, nic: usize, peer: Gid) -> Result<Self> {
         let (device, config) = (&verbs.ports[nic].0, &verbs.config);
         let limits = device.context.limits;
+        let requests = config.rdma_outstanding.min(limits.requests).min(device.queues.depth());
         let mut depths = Depths {
-            requests: config
-                .rdma_outstanding
-                .min(limits.requests)
-                .min(device.queues.depth())
-                .max(2),
+            requests: requests.max(2),
             entries: config.rdma_sge.min(limits.entries),
             inline_bytes: config.rdma_inline_size as usize,
         };
-        let reservation = device
-            .queues
-            .reserve(depths.requests)
-            .map_err(|error| failed("cannot make a completion queue", &error))?;
+        let no_queue = |error| failed("cannot make a completion queue", &error);
+        let reservation = device.queues.reserve(depths.requests).map_err(no_queue)?;
         // No query tells how much a device can inline, so halve the size until the device accepts it.
         let pair = loop {
             match QueuePair::new(reservation.queue(), depths) {
@@ -172,10 +167,8 @@ impl UnconnectedEndpoint for UnconnectedQp {
         Ok(Arc::new_cyclic(|this: &Weak<InitiatorQp>| {
             reservation.set_handler(this.clone());
             let (destroy_status, flushes) = (pair.destroy_status(), FlushReads::default());
-            let pipeline = Pipeline::new(
-                QpSender { pair, reservation, chain, rules, flushes, probe_source, sink },
-                threshold,
-            );
+            let sender = QpSender { pair, reservation, chain, rules, flushes, probe_source, sink };
+            let pipeline = Pipeline::new(sender, threshold);
             pipeline.submit(SendWork::Probe(peer.probe), true);
             InitiatorQp { pipeline, destroy_status, reporter, _verbs: verbs }
         }))
@@ -187,8 +180,8 @@ impl QpSender {
     fn add_attempt(&mut self, attempt: &mut Attempt, bytes: &mut u64) -> bool {
         let (Self { chain, rules, flushes, .. }, writes) = (self, attempt.writes());
         chain.end_request();
-        let (mut room, mut most_requests) =
-            (CHAIN_BYTES - *bytes, rules.requests - flushes.0.len());
+        let mut room = CHAIN_BYTES - *bytes;
+        let mut most_requests = rules.requests - flushes.0.len();
         // The peer's device that the latest requests write to.
         let mut written = None;
         let is_posted = attempt.post_pieces((rules.local_nic, rules.remote_nic), |piece| {
@@ -196,11 +189,8 @@ impl QpSender {
                 written.replace(piece.remote_gpu).inspect(|&last| flushes.note(last, chain));
                 most_requests = rules.requests.saturating_sub(flushes.count_with(piece.remote_gpu));
             }
-            let most = if piece.block_rest <= rules.uncut_bytes {
-                piece.block_rest
-            } else {
-                rules.piece_bytes
-            };
+            let is_short = piece.block_rest <= rules.uncut_bytes;
+            let most = if is_short { piece.block_rest } else { rules.piece_bytes };
             let len = most.min(piece.len).min(room);
             if len == 0 {
                 return 0;
@@ -278,11 +268,8 @@ impl Endpoint for InitiatorQp {
             SendWork::Slice(attempt) => Some(*attempt),
             SendWork::Probe(_) => None,
         });
-        if self.destroy_status.has_failed() {
-            Err(attempts.collect())
-        } else {
-            Ok(attempts.collect())
-        }
+        let attempts = attempts.collect();
+        if self.destroy_status.has_failed() { Err(attempts) } else { Ok(attempts) }
     }
 }
 

@@ -35,7 +35,7 @@ use crate::device::Devices;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id;
 use crate::memory::{Allocator, Grants, Memory, Pins};
-use crate::transport::backend::{Backend, Poller};
+use crate::transport::{Backend, Poller};
 use crate::wire::codec;
 
 /// A probe fills a packet of the largest MTU, since a misconfigured network may drop only large packets.
@@ -196,12 +196,9 @@ impl Verbs {
             reads: near.reads.min(theirs.reads).max(1),
             serves,
         };
-        pair.connect(&route).map_err(|error| {
-            failed(
-                format_args!("cannot connect {} to {}", near.gid.address(), theirs.gid.address()),
-                &error,
-            )
-        })
+        let (from, to) = (near.gid.address(), theirs.gid.address());
+        pair.connect(&route)
+            .map_err(|error| failed(format_args!("cannot connect {from} to {to}"), &error))
     }
 }
 
@@ -229,10 +226,8 @@ impl Provider for Verbs {
 
     fn serve(&self, nic: usize, peer: &[u8]) -> Result<(Box<dyn TargetEndpoint>, Vec<u8>)> {
         let (peer, device): (QpAddress, _) = (codec::decode_body(peer)?, &self.ports[nic].0);
-        let pair = QueuePair::new(
-            &device.target_queue,
-            Depths { requests: 1, entries: 1, inline_bytes: 0 },
-        );
+        let depths = Depths { requests: 1, entries: 1, inline_bytes: 0 };
+        let pair = QueuePair::new(&device.target_queue, depths);
         let pair = pair.map_err(|error| failed("cannot make a queue pair", &error))?;
         let target = TargetQp { pair, _drain: DrainOnDrop(Arc::clone(&device.target_queue)) };
         let end = self.end(nic, &target.pair, device.context.limits.reads_served, peer.gid)?;

@@ -117,8 +117,8 @@ fn node_of(memory: &Memory) -> Option<u32> {
     const SAMPLES: u64 = 7;
     let last = memory.len().checked_sub(1)?;
     let sample = |index: u64| {
-        let (mut node, address) =
-            (0u32, memory.base().wrapping_add((last / SAMPLES * index) as usize));
+        let mut node = 0u32;
+        let address = memory.base().wrapping_add((last / SAMPLES * index) as usize);
         // SAFETY: it writes only `node`, and looks the address up without following it.
         let code = unsafe {
             libc::syscall(

@@ -4,9 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::ffi::{DeviceContext, ListedDevice, PortState, VerbsLibrary, failed};
-use super::gid::{
-    GidEntry, {self},
-};
+use super::gid::{self, GidEntry};
 use crate::config::{Config, DeviceRule};
 use crate::error::{Error, Result};
 use crate::limits;

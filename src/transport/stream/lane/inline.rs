@@ -9,9 +9,9 @@ use std::time::Instant;
 
 use super::{BUFFERED_PAYLOAD, Half, LaneShared};
 use crate::protocol::{Job, JobId, Slice, Work};
-use crate::transport::path::InlinePath;
+use crate::transport::InlinePath;
 use crate::transport::stream::buffer::Buffer;
-use crate::wire::frame::{HEADER, Header};
+use crate::wire::{HEADER, Header};
 
 const MOST_BLOCKS: usize = 256;
 

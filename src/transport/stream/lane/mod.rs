@@ -40,10 +40,8 @@ use crate::memory::Scatter;
 use crate::protocol::{ConnectionShared, Slice};
 use crate::runtime::Driver;
 use crate::sync::TaskLock;
-use crate::transport::backend::Environment;
-use crate::transport::path::InlinePath;
-use crate::wire::frame;
-use crate::wire::frame::Header;
+use crate::transport::{Environment, InlinePath};
+use crate::wire::{Header, frame};
 
 /// Up to this length, a payload is copied so that it can share a call with other frames.
 const BUFFERED_PAYLOAD: usize = 16 << 10;
@@ -160,8 +158,8 @@ pub(super) fn open(
         wake_reader,
         wake_writer,
     });
-    let ((slices, unsent), exited) =
-        (flume::bounded(limits::SLICES_PER_SHARD), CancellationToken::new());
+    let (slices, unsent) = flume::bounded(limits::SLICES_PER_SHARD);
+    let exited = CancellationToken::new();
     let task = LaneTask {
         shared: Arc::clone(&shared),
         env: Arc::clone(env),
@@ -194,8 +192,8 @@ impl LaneTask {
             }
             lane.shared.stop();
         };
-        let (mut reader, mut writer) =
-            (Reader::new(&lane, is_for_short_transfers), Writer::new(&lane, slices));
+        let mut reader = Reader::new(&lane, is_for_short_transfers);
+        let mut writer = Writer::new(&lane, slices);
         // Everything runs to its end, so that no operation is left in io_uring. The reader comes last,
         // since it may spin.
         tokio::join!(

@@ -18,9 +18,8 @@ use crate::runtime::wakers::HoldsLeases;
 use crate::transport::stream::buffer::LARGE;
 use crate::transport::stream::byte_stream::Direction;
 use crate::transport::stream::copier::Copier;
-use crate::wire::descriptor::Access;
-use crate::wire::fault;
-use crate::wire::frame::{DECLINED, ExtentTable, Header, PULLED};
+use crate::wire::frame::{DECLINED, PULLED};
+use crate::wire::{Access, ExtentTable, Header, fault};
 
 pub(super) struct Writer<'a> {
     lane: &'a Lane,
@@ -81,10 +80,7 @@ impl<'a> Writer<'a> {
     fn add_short_answers(&mut self) {
         let (mut owed, out) = (self.lane.owed.borrow_mut(), &mut self.half.buffer.bytes);
         let moving = take(&mut owed.sign_of_life).then_some(Header::MOVING);
-        owed.done
-            .drain(..)
-            .chain(moving)
-            .for_each(|header| out.extend_from_slice(&header.encode()));
+        out.extend(owed.done.drain(..).chain(moving).flat_map(|header| header.encode()));
         if let Some(zero_copy) = self.lane.attached.zero_copy() {
             zero_copy.add_frames(out);
         }
@@ -134,8 +130,8 @@ impl<'a> Writer<'a> {
     /// Offers the leased scatter to the peer, or else stages it if the stream cannot reach it.
     async fn prepare_payload(&mut self, was_declined: bool) -> Result<OfferFrame> {
         let (Half { buffer, scatter, .. }, lane) = (&mut self.half, self.lane);
-        let (len, zero_copy) =
-            (scatter.remaining(), lane.attached.zero_copy().filter(|_| !was_declined));
+        let len = scatter.remaining();
+        let zero_copy = lane.attached.zero_copy().filter(|_| !was_declined);
         let offer = zero_copy.and_then(|zero_copy| zero_copy.offer(scatter, &mut buffer.bytes));
         if scatter.needs_staging() {
             *scatter = lane.copier.stage(take(scatter)).await?;
@@ -160,10 +156,8 @@ impl<'a> Writer<'a> {
             };
         if let Err(refusal) = answered {
             tracing::debug!(?refusal, "refused a read");
-            self.half
-                .buffer
-                .bytes
-                .extend_from_slice(&Header::done(header.tag, fault::code_of(refusal)).encode());
+            let done = Header::done(header.tag, fault::code_of(refusal));
+            self.half.buffer.bytes.extend_from_slice(&done.encode());
         }
         Ok(())
     }
@@ -259,8 +253,8 @@ impl<'a> Writer<'a> {
     /// The peer may never read on. So when the leases are wanted back, the rest of the payload is copied
     /// to the buffer, and the memory is free at once.
     async fn wait_for_room(&mut self) -> Result<()> {
-        let (Half { buffer, scatter, .. }, mut room) =
-            (&mut self.half, self.lane.attached.ready(Direction::Out));
+        let Half { buffer, scatter, .. } = &mut self.half;
+        let mut room = self.lane.attached.ready(Direction::Out);
         tokio::select! {
             biased;
             () = scatter.recalled() => {}

@@ -24,7 +24,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
 use tokio::sync::Semaphore;
@@ -41,9 +41,9 @@ use crate::device::Devices;
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::{Grants, HUGE_PAGE, Memory};
+use crate::net::Joining;
 use crate::net::handshake::cut_short;
-use crate::net::join::Joining;
-use crate::transport::backend::{Backend, LinkInfo, ListenerInfo, PendingPath};
+use crate::transport::{Backend, LinkInfo, ListenerInfo, PendingPath};
 use crate::wire::codec;
 
 /// The methods by which one process can pull from another, as bits.
@@ -117,6 +117,7 @@ fn no_ring(error: io::Error) -> Error {
     Error::io("cannot share memory with the peer", &error)
 }
 
+#[async_trait]
 impl Backend for Shm {
     fn allocate(&self, len: u64) -> Option<Memory> {
         let permit = Arc::clone(&self.shared_regions).try_acquire_owned().ok();
@@ -130,54 +131,39 @@ impl Backend for Shm {
         self.offer.clone()
     }
 
-    fn accept<'a>(
+    async fn accept(
         self: Arc<Self>,
-        offer: &'a [u8],
-        link: &'a LinkInfo,
-        listener: &'a ListenerInfo,
-    ) -> BoxFuture<'a, Result<(Vec<u8>, PendingPath)>> {
-        Box::pin(async move {
-            let count = codec::decode_body::<LaneOffer>(offer)?.agree(&link.env.config)?;
-            let (name, listening) = socket::listen(link)
-                .map_err(|error| Error::io("cannot make a Unix socket", &error))?;
-            let reply = ShmReply {
-                lanes: LaneOffer::new(&link.env.config),
-                socket: name.to_be_bytes().into(),
-            };
-            let adopt = move |joining: &Joining| {
-                // The socket listens for as long as the link can take lanes.
-                let _ = &listening;
-                let file = joining
-                    .file
-                    .as_ref()
-                    .ok_or_else(|| io::Error::other("no descriptor came, or none was free"));
-                self.stream(
-                    Arc::clone(&joining.socket),
-                    file.and_then(Ring::accept).map_err(no_ring)?,
-                )
-            };
-            Ok((codec::encode_body(&reply), establish::accept(link, listener, count, adopt)))
-        })
+        offer: &[u8],
+        link: &LinkInfo,
+        listener: &ListenerInfo,
+    ) -> Result<(Vec<u8>, PendingPath)> {
+        let count = codec::decode_body::<LaneOffer>(offer)?.agree(&link.env.config)?;
+        let (name, listening) =
+            socket::listen(link).map_err(|error| Error::io("cannot make a Unix socket", &error))?;
+        let reply =
+            ShmReply { lanes: LaneOffer::new(&link.env.config), socket: name.to_be_bytes().into() };
+        let adopt = move |joining: &Joining| {
+            // The socket listens for as long as the link can take lanes.
+            let _ = &listening;
+            let file = joining
+                .file
+                .as_ref()
+                .ok_or_else(|| io::Error::other("no descriptor came, or none was free"));
+            self.stream(Arc::clone(&joining.socket), file.and_then(Ring::accept).map_err(no_ring)?)
+        };
+        Ok((codec::encode_body(&reply), establish::accept(link, listener, count, adopt)))
     }
 
-    fn dial<'a>(
-        self: Arc<Self>,
-        reply: &'a [u8],
-        link: &'a LinkInfo,
-    ) -> BoxFuture<'a, Result<PendingPath>> {
-        Box::pin(async move {
-            let ShmReply { lanes, socket } = codec::decode_body(reply)?;
-            let name = u128::from_be_bytes(*socket);
-            // Reaching the socket is what shows that the peer is on this host.
-            socket::connect(name, link).await.map_err(|error| {
-                tracing::debug!(%error, "not on this host");
-                Error::unsupported(
-                    "the two are on different hosts, or in different network namespaces",
-                )
-            })?;
-            let dialler = Arc::new(ShmDialler { shm: self, link: link.clone(), name });
-            Ok(establish::dial(link, lanes.agree(&link.env.config)?, dialler))
-        })
+    async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath> {
+        let ShmReply { lanes, socket } = codec::decode_body(reply)?;
+        let name = u128::from_be_bytes(*socket);
+        // Reaching the socket is what shows that the peer is on this host.
+        socket::connect(name, link).await.map_err(|error| {
+            tracing::debug!(%error, "not on this host");
+            Error::unsupported("the two are on different hosts, or in different network namespaces")
+        })?;
+        let dialler = Arc::new(ShmDialler { shm: self, link: link.clone(), name });
+        Ok(establish::dial(link, lanes.agree(&link.env.config)?, dialler))
     }
 }
 
@@ -187,17 +173,15 @@ struct ShmDialler {
     name: u128,
 }
 
+#[async_trait]
 impl LaneDialler for ShmDialler {
-    fn dial(&self, lane: u16, generation: u32) -> BoxFuture<'_, Result<Arc<dyn ByteStream>>> {
-        Box::pin(async move {
-            let (mut socket, challenge) = socket::connect(self.name, &self.link).await?;
-            let theirs =
-                establish::ask_to_join(&mut socket, &self.link, challenge, (lane, generation))
-                    .await?;
-            let (ring, file) = Ring::create().map_err(no_ring)?;
-            socket::send_file(&socket, file).await.map_err(no_ring)?;
-            establish::await_joined(&mut socket, &self.link, theirs).await?;
-            self.shm.stream(Arc::new(socket.into_std().map_err(cut_short)?.into()), ring)
-        })
+    async fn dial(&self, lane: u16, generation: u32) -> Result<Arc<dyn ByteStream>> {
+        let (mut socket, challenge) = socket::connect(self.name, &self.link).await?;
+        let theirs =
+            establish::ask_to_join(&mut socket, &self.link, challenge, (lane, generation)).await?;
+        let (ring, file) = Ring::create().map_err(no_ring)?;
+        socket::send_file(&socket, file).await.map_err(no_ring)?;
+        establish::await_joined(&mut socket, &self.link, theirs).await?;
+        self.shm.stream(Arc::new(socket.into_std().map_err(cut_short)?.into()), ring)
     }
 }

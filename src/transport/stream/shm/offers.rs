@@ -30,9 +30,8 @@ use crate::limits;
 use crate::memory::{Memory, Scatter};
 use crate::runtime::wakers;
 use crate::sync::Gate;
-use crate::transport::remote_lease::RemoteLease;
-use crate::wire::frame::{FrameKind, Header};
-use crate::wire::{codec, frame};
+use crate::transport::RemoteLease;
+use crate::wire::{FrameKind, Header, codec, frame};
 
 /// Up to this length, a payload in host memory costs less to copy twice than to offer.
 const SHORT_PAYLOAD: usize = 16 << 10;
@@ -124,8 +123,8 @@ impl Offers {
             },
         );
         let slot = self.slots.borrow().vacant_key();
-        let (tag, mut frame) =
-            (self.next_serial() * limits::OPEN_PULL_OFFERS as u64 + slot as u64, Vec::new());
+        let tag = self.next_serial() * limits::OPEN_PULL_OFFERS as u64 + slot as u64;
+        let mut frame = Vec::new();
         frame::encode_request(FrameKind::PullOffer, tag, groups, &mut frame);
         self.slots.borrow_mut().insert(tag);
         self.ring.our_offer(tag).offer(tag);

@@ -16,8 +16,7 @@ use crate::limits;
 use crate::memory::{Memory, Scatter, fits};
 use crate::sync::OfferSlot;
 use crate::transport::stream::copier::{Copier, PayloadOutcome};
-use crate::wire::codec;
-use crate::wire::frame::{Extent, ExtentTable};
+use crate::wire::{Extent, ExtentTable, codec};
 
 pub(super) struct Puller {
     ring: Arc<Ring>,

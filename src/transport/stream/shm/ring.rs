@@ -225,10 +225,8 @@ impl Ring {
     ) -> (usize, bool) {
         let start = position.load(Ordering::Relaxed);
         assert!(len <= CAPACITY);
-        let (bytes, at) = (
-            self.base.wrapping_add(2 * size_of::<SideHeader>() + ring * CAPACITY),
-            start as usize % CAPACITY,
-        );
+        let bytes = self.base.wrapping_add(2 * size_of::<SideHeader>() + ring * CAPACITY);
+        let at = start as usize % CAPACITY;
         let first = len.min(CAPACITY - at);
         let pieces = [(bytes.wrapping_add(at), first), (bytes, len - first)];
         let mut window = RingWindow { pieces, used: 0, _ring: self };

@@ -28,9 +28,9 @@ use crate::error::{Error, Result};
 use crate::net::handshake;
 use crate::net::handshake::cut_short;
 use crate::runtime::task;
-use crate::transport::backend::{Environment, LinkInfo};
 use crate::transport::stream::establish;
-use crate::wire::handshake::{Answer, Challenge, Greeting};
+use crate::transport::{Environment, LinkInfo};
+use crate::wire::{Answer, Challenge, Greeting};
 use crate::{id, limits};
 
 fn spelt(name: u128) -> String {

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures::future::LocalBoxFuture;
+use async_trait::async_trait;
 use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -30,7 +30,7 @@ use crate::transport::stream::byte_stream::{
     AttachedStream, ByteStream, Direction, Moved, ZeroCopy,
 };
 use crate::transport::stream::copier::{Copier, PayloadOutcome};
-use crate::wire::frame::{ExtentTable, FrameKind, Header};
+use crate::wire::{ExtentTable, FrameKind, Header};
 
 /// The most that one call moves, so that the peer starts on a part while we copy the next. A quarter
 /// of the ring was about a tenth slower, since two ends that share a core then take turns more often.
@@ -160,40 +160,27 @@ impl AttachedRing {
     }
 }
 
+#[async_trait(?Send)]
 impl AttachedStream for AttachedRing {
-    fn ready(&self, direction: Direction) -> LocalBoxFuture<'_, io::Result<()>> {
-        Box::pin(async move {
-            loop {
-                let rung = self.rung.notified();
-                if self.is_ready_or_asks(direction) {
-                    return Ok(());
-                } else if self.hung_up.get() {
-                    return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the peer"));
-                }
-                rung.await;
+    async fn ready(&self, direction: Direction) -> io::Result<()> {
+        loop {
+            let rung = self.rung.notified();
+            if self.is_ready_or_asks(direction) {
+                return Ok(());
+            } else if self.hung_up.get() {
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the peer"));
             }
-        })
+            rung.await;
+        }
     }
 
-    fn recv<'a>(
-        &'a self,
-        buffer: &'a mut Buffer,
-        room: usize,
-    ) -> LocalBoxFuture<'a, io::Result<Moved>> {
-        Box::pin(async move {
-            self.ready(Direction::In).await?;
-            self.stream.try_recv(&mut Scatter::default(), buffer, room)
-        })
+    async fn recv(&self, buffer: &mut Buffer, room: usize) -> io::Result<Moved> {
+        self.ready(Direction::In).await?;
+        self.stream.try_recv(&mut Scatter::default(), buffer, room)
     }
 
-    fn run<'a>(
-        &'a self,
-        stopped: &'a CancellationToken,
-        wake_writer: &'a Notify,
-    ) -> LocalBoxFuture<'a, ()> {
-        Box::pin(
-            async move { _ = tokio::join!(self.listen(), self.offers.run(stopped, wake_writer)) },
-        )
+    async fn run(&self, stopped: &CancellationToken, wake_writer: &Notify) {
+        _ = tokio::join!(self.listen(), self.offers.run(stopped, wake_writer))
     }
 
     fn zero_copy(&self) -> Option<&dyn ZeroCopy> {
@@ -201,46 +188,40 @@ impl AttachedStream for AttachedRing {
     }
 }
 
+#[async_trait(?Send)]
 impl ZeroCopy for AttachedRing {
     fn offer(&self, bytes: &mut Scatter, out: &mut Vec<u8>) -> Option<Vec<u8>> {
         self.offers.offer(bytes, out)
     }
 
-    fn pull<'a>(
-        &'a self,
+    async fn pull(
+        &self,
         tag: u64,
-        table: ExtentTable<'a>,
+        table: ExtentTable<'_>,
         destination: Scatter,
-        copier: &'a Copier,
-    ) -> LocalBoxFuture<'a, Result<PayloadOutcome>> {
-        Box::pin(self.puller.pull(tag, table, destination, copier))
+        copier: &Copier,
+    ) -> Result<PayloadOutcome> {
+        self.puller.pull(tag, table, destination, copier).await
     }
 
     fn add_frames(&self, out: &mut Vec<u8>) {
         out.extend(self.offers.unsent.borrow_mut().drain(..).flat_map(|header| header.encode()));
     }
 
-    fn receive<'a>(
-        &'a self,
-        header: Header,
-        body: &'a [u8],
-        copier: &'a Copier,
-    ) -> LocalBoxFuture<'a, Result<()>> {
-        Box::pin(async move {
-            match header.kind {
-                FrameKind::Export => self.puller.learn(header.tag, body)?,
-                FrameKind::Forget => {
-                    self.puller.forget(header.tag, copier).await;
-                    self.offers.unsent.borrow_mut().push(Header::forgotten(header.tag));
-                }
-                _ => self.offers.forgotten(header.tag),
+    async fn receive(&self, header: Header, body: &[u8], copier: &Copier) -> Result<()> {
+        match header.kind {
+            FrameKind::Export => self.puller.learn(header.tag, body)?,
+            FrameKind::Forget => {
+                self.puller.forget(header.tag, copier).await;
+                self.offers.unsent.borrow_mut().push(Header::forgotten(header.tag));
             }
-            // Each end has at most that many exports for the other to forget.
-            if self.offers.unsent.borrow().len() > 2 * limits::EXPORTS {
-                return Err(Error::protocol("more requests than the lane has credit for"));
-            }
-            Ok(())
-        })
+            _ => self.offers.forgotten(header.tag),
+        }
+        // Each end has at most that many exports for the other to forget.
+        if self.offers.unsent.borrow().len() > 2 * limits::EXPORTS {
+            return Err(Error::protocol("more requests than the lane has credit for"));
+        }
+        Ok(())
     }
 
     fn frame_arrived(&self) {

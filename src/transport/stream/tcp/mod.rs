@@ -9,7 +9,7 @@ mod stream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
+use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 
@@ -24,10 +24,8 @@ use crate::device::Devices;
 use crate::error::Result;
 use crate::memory::Grants;
 use crate::net::handshake::cut_short;
-use crate::net::interface::Interface;
-use crate::net::join::Joining;
-use crate::net::socket;
-use crate::transport::backend::{Backend, LinkInfo, ListenerInfo, PendingPath};
+use crate::net::{Interface, Joining, socket};
+use crate::transport::{Backend, LinkInfo, ListenerInfo, PendingPath};
 use crate::wire::codec;
 
 /// Another route is on our own subnet, so it answers at once or is filtered.
@@ -58,50 +56,40 @@ async fn interfaces() -> Vec<Interface> {
     tokio::task::spawn_blocking(Interface::list).await.ok().and_then(Result::ok).unwrap_or_default()
 }
 
+#[async_trait]
 impl Backend for Tcp {
     fn offer(&self) -> Vec<u8> {
         self.offer.clone()
     }
 
-    fn accept<'a>(
+    async fn accept(
         self: Arc<Self>,
-        offer: &'a [u8],
-        link: &'a LinkInfo,
-        listener: &'a ListenerInfo,
-    ) -> BoxFuture<'a, Result<(Vec<u8>, PendingPath)>> {
-        Box::pin(async move {
-            let (config, reached) = (&link.env.config, link.local.ip());
-            let count = codec::decode_body::<LaneOffer>(offer)?.agree(config)?;
-            let mut addresses = Vec::new();
-            if listener.bound.is_unspecified()
-                && !reached.is_loopback()
-                && reached != link.remote.ip()
-            {
-                addresses =
-                    routes::alt_addresses(interfaces().await, config, listener.bound, reached);
-            }
-            let reply = codec::encode_body(&TcpReply { lanes: LaneOffer::new(config), addresses });
-            let adopt = |joining: &Joining| TcpByteStream::open(Arc::clone(&joining.socket));
-            Ok((reply, establish::accept(link, listener, count, adopt)))
-        })
+        offer: &[u8],
+        link: &LinkInfo,
+        listener: &ListenerInfo,
+    ) -> Result<(Vec<u8>, PendingPath)> {
+        let (config, reached) = (&link.env.config, link.local.ip());
+        let count = codec::decode_body::<LaneOffer>(offer)?.agree(config)?;
+        let mut addresses = Vec::new();
+        if listener.bound.is_unspecified() && !reached.is_loopback() && reached != link.remote.ip()
+        {
+            addresses = routes::alt_addresses(interfaces().await, config, listener.bound, reached);
+        }
+        let reply = codec::encode_body(&TcpReply { lanes: LaneOffer::new(config), addresses });
+        let adopt = |joining: &Joining| TcpByteStream::open(Arc::clone(&joining.socket));
+        Ok((reply, establish::accept(link, listener, count, adopt)))
     }
 
-    fn dial<'a>(
-        self: Arc<Self>,
-        reply: &'a [u8],
-        link: &'a LinkInfo,
-    ) -> BoxFuture<'a, Result<PendingPath>> {
-        Box::pin(async move {
-            let (TcpReply { lanes, addresses }, config) =
-                (codec::decode_body(reply)?, &link.env.config);
-            let ours = if addresses.is_empty() { Vec::new() } else { interfaces().await };
-            let routes = routes::routes(ours, config, (link.local.ip(), link.remote), &addresses);
-            Ok(establish::dial(
-                link,
-                lanes.agree(config)?,
-                Arc::new(TcpDialler { link: link.clone(), routes }),
-            ))
-        })
+    async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath> {
+        let TcpReply { lanes, addresses } = codec::decode_body(reply)?;
+        let config = &link.env.config;
+        let ours = if addresses.is_empty() { Vec::new() } else { interfaces().await };
+        let routes = routes::routes(ours, config, (link.local.ip(), link.remote), &addresses);
+        Ok(establish::dial(
+            link,
+            lanes.agree(config)?,
+            Arc::new(TcpDialler { link: link.clone(), routes }),
+        ))
     }
 }
 
@@ -134,15 +122,13 @@ impl TcpDialler {
     }
 }
 
+#[async_trait]
 impl LaneDialler for TcpDialler {
-    fn dial(&self, lane: u16, generation: u32) -> BoxFuture<'_, Result<Arc<dyn ByteStream>>> {
-        Box::pin(async move {
-            let (mut socket, challenge) = self.reach(lane, generation).await?;
-            let theirs =
-                establish::ask_to_join(&mut socket, &self.link, challenge, (lane, generation))
-                    .await?;
-            establish::await_joined(&mut socket, &self.link, theirs).await?;
-            TcpByteStream::open(Arc::new(socket.into_std().map_err(cut_short)?.into()))
-        })
+    async fn dial(&self, lane: u16, generation: u32) -> Result<Arc<dyn ByteStream>> {
+        let (mut socket, challenge) = self.reach(lane, generation).await?;
+        let theirs =
+            establish::ask_to_join(&mut socket, &self.link, challenge, (lane, generation)).await?;
+        establish::await_joined(&mut socket, &self.link, theirs).await?;
+        TcpByteStream::open(Arc::new(socket.into_std().map_err(cut_short)?.into()))
     }
 }

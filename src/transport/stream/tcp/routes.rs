@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::limits;
-use crate::net::interface;
-use crate::net::interface::Interface;
+use crate::net::{Interface, interface};
 
 /// Another address of the listener, at the same port.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

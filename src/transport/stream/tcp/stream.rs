@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::LocalBoxFuture;
+use async_trait::async_trait;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::sockopt;
 use tokio::io::Interest;
@@ -141,41 +141,32 @@ struct AttachedSocket {
     epoll: Option<AsyncFd<Arc<OwnedFd>>>,
 }
 
+#[async_trait(?Send)]
 impl AttachedStream for AttachedSocket {
-    fn ready(&self, direction: Direction) -> LocalBoxFuture<'_, io::Result<()>> {
+    async fn ready(&self, direction: Direction) -> io::Result<()> {
         let (events, interest) = match direction {
             Direction::In => (libc::POLLIN, Interest::READABLE),
             Direction::Out => (libc::POLLOUT, Interest::WRITABLE),
         };
         match (&self.epoll, &self.driver.uring) {
             // The edge is cleared before the caller's next call, so that call cannot miss it.
-            (Some(epoll), _) => {
-                Box::pin(
-                    async move { epoll.ready(interest).await.map(|mut edge| edge.clear_ready()) },
-                )
-            }
-            (None, Some(uring)) => Box::pin(uring.poll(self.stream.0.as_fd(), events)),
+            (Some(epoll), _) => epoll.ready(interest).await.map(|mut edge| edge.clear_ready()),
+            (None, Some(uring)) => uring.poll(self.stream.0.as_fd(), events).await,
             (None, None) => unreachable!("`attach` has made one of them"),
         }
     }
 
-    fn recv<'a>(
-        &'a self,
-        buffer: &'a mut Buffer,
-        room: usize,
-    ) -> LocalBoxFuture<'a, io::Result<Moved>> {
-        Box::pin(async move {
-            if let Some(uring) = &self.driver.uring {
-                let moved =
-                    moved(uring.recv(self.stream.0.as_fd(), &mut buffer.bytes, room).await, room)?;
-                // Older kernels will not wait in a receive on a non-blocking socket.
-                if moved.bytes > 0 {
-                    return Ok(moved);
-                }
+    async fn recv(&self, buffer: &mut Buffer, room: usize) -> io::Result<Moved> {
+        if let Some(uring) = &self.driver.uring {
+            let moved =
+                moved(uring.recv(self.stream.0.as_fd(), &mut buffer.bytes, room).await, room)?;
+            // Older kernels will not wait in a receive on a non-blocking socket.
+            if moved.bytes > 0 {
+                return Ok(moved);
             }
-            self.ready(Direction::In).await?;
-            self.stream.try_recv(&mut Scatter::default(), buffer, room)
-        })
+        }
+        self.ready(Direction::In).await?;
+        self.stream.try_recv(&mut Scatter::default(), buffer, room)
     }
 }
 

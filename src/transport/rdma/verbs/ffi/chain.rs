@@ -65,8 +65,8 @@ impl Chain {
         }) else {
             return false;
         };
-        let (request, last) =
-            (&mut self.requests[self.len - 1], &mut self.entries[self.entries_used - 1]);
+        let request = &mut self.requests[self.len - 1];
+        let last = &mut self.entries[self.entries_used - 1];
         if (last.addr + u64::from(last.length), last.lkey) == (local.address, local.key as u32) {
             last.length += len;
         } else if (request.num_sge as usize) < self.depths.entries {

@@ -82,8 +82,8 @@ impl CompletionQueue {
         spread: usize,
     ) -> io::Result<Arc<Self>> {
         let raw_channel = channel.map_or(null_mut(), |channel| channel.handle.as_ptr());
-        let (tag, vector) =
-            (std::ptr::without_provenance_mut(tag), spread % context.completion_vectors());
+        let tag = std::ptr::without_provenance_mut(tag);
+        let vector = spread % context.completion_vectors();
         // SAFETY: the context and the channel are alive, and the tag is only handed back.
         let handle = RawObject::new(unsafe {
             (context.library().ibv_create_cq)(

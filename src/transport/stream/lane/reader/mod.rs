@@ -23,9 +23,8 @@ use crate::runtime::wakers::HoldsLeases;
 use crate::transport::stream::buffer::{LARGE, SMALL};
 use crate::transport::stream::byte_stream::{Direction, ZeroCopy};
 use crate::transport::stream::copier::PayloadOutcome;
-use crate::wire::descriptor::Access;
-use crate::wire::frame::{DECLINED, ExtentTable, FrameKind, HEADER, Header, ON_ARRIVAL, PULLED};
-use crate::wire::{fault, field};
+use crate::wire::frame::{DECLINED, ON_ARRIVAL, PULLED};
+use crate::wire::{Access, ExtentTable, FrameKind, HEADER, Header, fault, field};
 
 pub(super) struct Reader<'a> {
     lane: &'a Lane,
@@ -60,9 +59,8 @@ impl<'a> Reader<'a> {
                 FrameKind::Export | FrameKind::Forget | FrameKind::Forgotten => {
                     let (zero_copy, len) = (self.zero_copy()?, header.bytes as usize);
                     self.fill(len).await?;
-                    zero_copy
-                        .receive(header, &self.half.buffer.filled()[..len], &self.lane.copier)
-                        .await?;
+                    let body = &self.half.buffer.filled()[..len];
+                    zero_copy.receive(header, body, &self.lane.copier).await?;
                     self.half.buffer.consume(len);
                     self.lane.shared.wake_writer.notify_one();
                 }
@@ -131,12 +129,8 @@ impl<'a> Reader<'a> {
     }
 
     fn take_sent(&self, tag: u64) -> Result<Slice> {
-        self.lane
-            .shared
-            .sent
-            .lock()
-            .remove(&tag)
-            .ok_or_else(|| Error::protocol("an answer to no request"))
+        let slice = self.lane.shared.sent.lock().remove(&tag);
+        slice.ok_or_else(|| Error::protocol("an answer to no request"))
     }
 
     async fn take_data(&mut self, header: Header) -> Result<()> {
@@ -230,8 +224,8 @@ impl<'a> Reader<'a> {
     }
 
     async fn receive_payload(&mut self, len: usize) -> Result<PayloadOutcome> {
-        let (placed, buffers) =
-            (self.half.scatter.remaining(), self.lane.buffers(&self.half.scatter));
+        let placed = self.half.scatter.remaining();
+        let buffers = self.lane.buffers(&self.half.scatter);
         while self.half.scatter.remaining() > 0 {
             if buffers {
                 self.fill_up_to(1, LARGE).await?;

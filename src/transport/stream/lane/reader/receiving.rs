@@ -59,8 +59,8 @@ impl Reader<'_> {
 
     /// One call, which fills the buffer to at most `most`.
     pub(super) async fn receive(&mut self, call: Call, most: usize) -> Result<()> {
-        let (Lane { shared, attached, copier, .. }, Half { buffer, scatter, .. }) =
-            (self.lane, &mut self.half);
+        let Lane { shared, attached, copier, .. } = self.lane;
+        let Half { buffer, scatter, .. } = &mut self.half;
         // A socket that is shut down still gives what it had queued.
         if shared.stopped.is_cancelled() {
             return Err(Error::engine_stopped());
