@@ -118,3 +118,23 @@ fn a_frame_that_comes_while_a_caller_polls_reaches_the_reader() {
         }
     });
 }
+
+/// The steps are those of `Ring::is_read_within`. The lane asked for a wake-up before it went to sleep, and
+/// does not ask again. A caller may take the first frame, so that the peer spares that wake-up.
+#[test]
+fn a_wake_up_that_the_peer_has_spared_is_still_owed_for_the_next_frame() {
+    model(|| {
+        let shared = Arc::new((RingPosition::default(), RingPosition::default(), Notify::new()));
+        shared.0.ask();
+        let (caller, peer) = (Arc::clone(&shared), Arc::clone(&shared));
+        thread::spawn(move || caller.1.advance(caller.0.read()));
+        thread::spawn(move || {
+            let (written, taken, doorbell) = &*peer;
+            if written.advance(1) {
+                if taken.read() == 1 { _ = written.ask() } else { doorbell.notify() }
+            }
+            written.advance(2).then(|| doorbell.notify());
+        });
+        shared.2.wait();
+    });
+}

@@ -123,7 +123,6 @@ impl Job {
 
     /// Counts bytes that are in place. The last of them end the job and wake its caller.
     pub(super) fn count_down(&self, bytes: u64, now: Instant) {
-        self.moved.fetch_add(bytes, Ordering::Relaxed);
         self.counter.advance(bytes, |outcome| self.account(outcome, now));
     }
 

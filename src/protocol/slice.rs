@@ -4,6 +4,7 @@
 //! it stops. A slice holds a cursor into its job's blocks, and copies none of them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use super::job::Job;
@@ -83,10 +84,15 @@ impl Slice {
     /// Like `finish`, for one who then takes the actor's turn and need not wake it.
     pub(crate) fn finish_quietly(self, result: Result<()>, now: Instant) -> Arc<Job> {
         let Self { job, cut, shard, phase, .. } = self;
-        if result.is_ok() && phase.is_none_or(|phase| phase.is_last) {
-            job.count_down(cut.bytes(), now);
-        }
+        let in_place = result.is_ok() && phase.is_none_or(|phase| phase.is_last);
+        let bytes = if in_place { cut.bytes() } else { 0 };
+        job.moved.fetch_add(bytes, Ordering::Relaxed);
+        // The credit goes back before the caller wakes. Otherwise its next transfer could find this shard
+        // busy, and go to one whose thread is asleep.
         job.shared.queue(Event::Answered { job: job.id, shard, bytes: cut.bytes(), result });
+        if in_place {
+            job.count_down(bytes, now);
+        }
         job
     }
 }

@@ -16,6 +16,11 @@ const CROWDED: Duration = Duration::from_micros(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// A late turn is taken for chance if spinning had gone well for this many times as long.
 const CALM: u32 = 32;
+/// A yield that returns this soon has found no other thread that wants the core.
+const ALONE: Duration = Duration::from_micros(2);
+/// While nobody wants the core, a wait yields only this often. A yield takes about as long as a ping's
+/// way through shared memory, and an answer that comes meanwhile has to wait for it.
+const YIELD_PERIOD: Duration = Duration::from_micros(5);
 /// Counting context switches at every turn made a ping on one host 8% slower.
 const TURNS_PER_COUNT: u8 = 16;
 
@@ -37,6 +42,8 @@ pub(crate) struct Spin {
     paused_until: Option<Instant>,
     pause: Duration,
     turns: u8,
+    is_alone: bool,
+    yielded_at: Option<Instant>,
     preemptions: Option<i64>,
 }
 
@@ -52,8 +59,14 @@ impl Spin {
         if self.saved < SPARSE { Duration::ZERO } else { self.saved }
     }
 
-    /// Offers the core to others, one of whom may be who we wait for. Gives the time afterwards.
+    /// Passes the time between two looks, and gives the time afterwards. It offers the core to others, one
+    /// of whom may be who we wait for.
     pub(crate) fn turn(&mut self) -> Instant {
+        std::hint::spin_loop();
+        let now = Instant::now();
+        if self.is_alone && now - *self.yielded_at.get_or_insert(now) < YIELD_PERIOD {
+            return now;
+        }
         if self.turns.is_multiple_of(TURNS_PER_COUNT) {
             self.preemptions = preemptions();
         }
@@ -61,6 +74,7 @@ impl Spin {
         let before = Instant::now();
         std::thread::yield_now();
         let now = Instant::now();
+        (self.is_alone, self.yielded_at) = (now - before < ALONE, Some(now));
         // With no preemption, it was the host that held the core, and sleeping would not help.
         if now - before >= CROWDED && preemptions().is_none_or(|n| Some(n) != self.preemptions) {
             self.was_crowded_out(now - before, now);
@@ -76,6 +90,7 @@ impl Spin {
     }
 
     pub(crate) fn waited(&mut self, time: Duration) {
+        self.yielded_at = None;
         let reserve = self.reserve();
         if self.is_dense {
             self.saved -= time.saturating_sub(BRIEF).min(reserve);

@@ -108,6 +108,7 @@ impl Shm {
         Ok(Arc::new(ShmStream {
             ring: Arc::new(ring),
             doorbell: socket,
+            peer_polls: false.into(),
             imports: Arc::clone(&self.imports),
         }))
     }

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use super::method;
 use crate::limits;
@@ -200,6 +201,20 @@ impl Ring {
     /// How much the peer has written for us.
     pub(super) fn incoming(&self) -> &RingPosition {
         &self.theirs().written
+    }
+
+    /// Call it in place of a wake-up that `write` has asked for. It is true if the peer reads all that we
+    /// have written within `limit`, and so needs none. The peer's request then stands for the next write.
+    pub(super) fn is_read_within(&self, limit: Duration) -> bool {
+        let began = Instant::now();
+        while self.writable() != Some(CAPACITY) {
+            if began.elapsed() > limit {
+                return false;
+            }
+            std::hint::spin_loop();
+        }
+        self.ours().written.ask();
+        true
     }
 
     pub(super) fn ask_for_room(&self) {

@@ -8,6 +8,8 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use rustix::net::{RecvFlags, SendFlags};
@@ -36,10 +38,16 @@ use crate::wire::{ExtentTable, FrameKind, Header};
 /// of the ring was about a tenth slower, since two ends that share a core then take turns more often.
 const STRIDE: usize = CAPACITY / 2;
 
+/// An answer can be ready before the peer's caller has begun to poll for it. Waking the peer's lane then
+/// takes a core from one of us, and made a ping a third slower. So a peer that polls gets this long.
+const POLL_GRACE: Duration = Duration::from_micros(3);
+
 pub(super) struct ShmStream {
     pub(super) ring: Arc<Ring>,
     pub(super) doorbell: Arc<OwnedFd>,
     pub(super) imports: Arc<Imports>,
+    /// Whether our last write needed no wake-up. It is only a hint.
+    pub(super) peer_polls: AtomicBool,
 }
 
 fn impossible() -> io::Error {
@@ -63,7 +71,11 @@ impl ByteStream for ShmStream {
             buffer.consume(len);
             window.put_scatter(scatter);
         });
-        self.wake_peer_if(is_waiting);
+        let is_polling =
+            || self.peer_polls.load(Ordering::Relaxed) && self.ring.is_read_within(POLL_GRACE);
+        let must_wake = is_waiting && !is_polling();
+        self.peer_polls.store(!must_wake, Ordering::Relaxed);
+        self.wake_peer_if(must_wake);
         Ok(Moved { bytes, drained: room == 0 })
     }
 

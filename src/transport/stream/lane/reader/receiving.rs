@@ -18,7 +18,7 @@ use crate::transport::stream::lane::{Half, Lane, broken};
 const SIGN_OF_LIFE: Duration = Duration::from_millis(20);
 
 /// How often a spinning lane lets its thread look for other I/O.
-const SPINS_PER_YIELD: u64 = 16;
+const RUNTIME_TURN: Duration = Duration::from_micros(12);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Call {
@@ -103,7 +103,8 @@ async fn idle<'a>(
     wait: &mut Option<LocalBoxFuture<'a, io::Result<()>>>,
 ) -> bool {
     let (shared, driver, began) = (&lane.shared, &lane.copier.driver, Instant::now());
-    let (mut now, mut spins, mut has_bytes, mut is_open) = (began, 0u64, false, true);
+    let (mut now, mut next_turn) = (began, began + RUNTIME_TURN);
+    let (mut has_bytes, mut is_open) = (false, true);
     let mut left_by_caller = pin!(shared.wake_reader.notified());
     // Our answers leave first.
     let mut must_yield = lane.owes_answers();
@@ -112,11 +113,11 @@ async fn idle<'a>(
         if must_yield {
             driver.yield_now().await;
             now = Instant::now();
+            next_turn = now + RUNTIME_TURN;
         } else {
             now = spin.turn();
         }
-        spins += 1;
-        must_yield = driver.runnable.any() || spins.is_multiple_of(SPINS_PER_YIELD);
+        must_yield = driver.runnable.any() || now >= next_turn;
         has_bytes = left_by_caller.as_mut().enable()
             || (shared.stream.is_readable() && !shared.reading.is_borrowed());
     }
