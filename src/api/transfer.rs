@@ -1,3 +1,5 @@
+//! The caller's handle to one job. It shares the job with the connection actor and the job's slices.
+
 use std::fmt;
 use std::pin::Pin;
 use std::sync::atomic::Ordering;

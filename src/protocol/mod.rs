@@ -6,6 +6,9 @@
 //! 2. Call `advance`, with the time.
 //! 3. Carry out the `Outbox`, and sleep until `wake_at` at the latest.
 //!
+//! The times that are passed as `now` must never go back. After an error from `advance` or `receive`, stop
+//! the data paths, feed in their last events, and call `link_down`.
+//!
 //! A connection outlives its *links*. A link lasts from one handshake until the peer is lost, and a
 //! session then dials another. Whatever was learnt from the peer is in `LinkState`, and goes with it.
 
