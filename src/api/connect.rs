@@ -90,7 +90,8 @@ impl ConnectRequest {
         }
     }
 
-    /// Turns the peer away. It gets [`Rejected`](ErrorKind::Rejected), with about 500 bytes of `reason`.
+    /// Turns the peer away. It gets [`Rejected`](crate::ErrorKind::Rejected), with about 500 bytes of
+    /// `reason`.
     pub fn reject(self, reason: &str) {
         let _ = self.0.decision.send(Decision::Reject(reason.into()));
     }

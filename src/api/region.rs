@@ -41,7 +41,7 @@ impl Region {
         self.memory.base()
     }
 
-    /// For a forked child: keeps its writes to an [allocated](Engine::alloc) region from reaching the
+    /// For a forked child: keeps its writes to an [allocated](crate::Engine::alloc) region from reaching the
     /// parent. Pages that the child has not written may still show the parent's later writes.
     ///
     /// # Safety

@@ -21,8 +21,8 @@ impl Engine {
     /// thread. Ranges may overlap other regions. For RDMA it is pinned as in [`alloc`](Self::alloc).
     ///
     /// A range that is not mapped is an error. So is one that is mapped read-only, with
-    /// [`AccessDenied`](ErrorKind::AccessDenied). A mapped file may be truncated later, or its file
-    /// system may fill up. A copy that meets such a page fails with [`Io`](ErrorKind::Io).
+    /// [`AccessDenied`](crate::ErrorKind::AccessDenied). A mapped file may be truncated later, or its file
+    /// system may fill up. A copy that meets such a page fails with [`Io`](crate::ErrorKind::Io).
     ///
     /// # Safety
     ///
