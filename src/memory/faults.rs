@@ -3,9 +3,7 @@
 //! The processor would raise SIGBUS there. The kernel makes the copy instead, and gives an error.
 #![allow(unsafe_code)]
 
-use std::io::{
-    PipeReader, PipeWriter, {self},
-};
+use std::io::{self, PipeReader, PipeWriter};
 use std::os::fd::AsRawFd;
 
 use crate::error::{Error, ErrorKind, Result};

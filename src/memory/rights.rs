@@ -3,9 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{
-    BufRead, BufReader, {self},
-};
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 

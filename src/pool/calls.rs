@@ -10,9 +10,7 @@ use std::time::Duration;
 use rustix_futex_sync::Mutex;
 use tokio::sync::Semaphore;
 
-use super::messages::{
-    MESSAGE_BYTES, PoolReply, PoolRequest, {self},
-};
+use super::messages::{self, MESSAGE_BYTES, PoolReply, PoolRequest};
 use crate::{Blocks, Connection, Engine, Error, Region, Result, Transfer, limits};
 
 const SPARE_BUFFERS: usize = 16;

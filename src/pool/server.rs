@@ -12,9 +12,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
 use super::folder::{Folder, OpenedFile};
-use super::messages::{
-    MARKER, MESSAGE_BYTES, PoolReply, {self},
-};
+use super::messages::{self, MARKER, MESSAGE_BYTES, PoolReply};
 use super::session::{Session, Step, Store};
 use crate::runtime::Threads;
 use crate::{Access, Blocks, Connection, Engine, Error, Grant, Listener, Region, Result, limits};

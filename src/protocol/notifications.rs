@@ -11,9 +11,7 @@ use super::job::{Job, Work};
 use super::requests::RequestQueue;
 use super::{Outbox, Protocol};
 use crate::error::{Error, Result};
-use crate::limits::{
-    NOTIFICATION_OVERHEAD, NOTIFICATION_WINDOW, {self},
-};
+use crate::limits::{self, NOTIFICATION_OVERHEAD, NOTIFICATION_WINDOW};
 use crate::wire::{Control, Fault};
 
 pub(crate) struct Delivery {

@@ -85,13 +85,14 @@ impl Slice {
     pub(crate) fn finish_quietly(self, result: Result<()>, now: Instant) -> Arc<Job> {
         let Self { job, cut, shard, phase, .. } = self;
         let in_place = result.is_ok() && phase.is_none_or(|phase| phase.is_last);
-        let bytes = if in_place { cut.bytes() } else { 0 };
-        job.moved.fetch_add(bytes, Ordering::Relaxed);
+        if in_place {
+            job.moved.fetch_add(cut.bytes(), Ordering::Relaxed);
+        }
         // The credit goes back before the caller wakes. Otherwise its next transfer could find this shard
         // busy, and go to one whose thread is asleep.
         job.shared.queue(Event::Answered { job: job.id, shard, bytes: cut.bytes(), result });
         if in_place {
-            job.count_down(bytes, now);
+            job.count_down(cut.bytes(), now);
         }
         job
     }

@@ -62,10 +62,12 @@ impl Spin {
     /// Passes the time between two looks, and gives the time afterwards. It offers the core to others, one
     /// of whom may be who we wait for.
     pub(crate) fn turn(&mut self) -> Instant {
-        std::hint::spin_loop();
-        let now = Instant::now();
-        if self.is_alone && now - *self.yielded_at.get_or_insert(now) < YIELD_PERIOD {
-            return now;
+        if self.is_alone {
+            std::hint::spin_loop();
+            let now = Instant::now();
+            if now - *self.yielded_at.get_or_insert(now) < YIELD_PERIOD {
+                return now;
+            }
         }
         if self.turns.is_multiple_of(TURNS_PER_COUNT) {
             self.preemptions = preemptions();

@@ -6,9 +6,7 @@ use proptest::test_runner::RngSeed;
 
 use super::control::{Control, Query};
 use super::fault::{Fault, code_of, refusal};
-use super::frame::{
-    ALIGNMENT, ExtentTable, FrameKind, HEADER, Header, {self},
-};
+use super::frame::{self, ALIGNMENT, ExtentTable, FrameKind, HEADER, Header};
 use super::handshake::{Answer, Greeting};
 use super::slicing::{BlockList, Cut, Place, Run};
 use super::{codec, field};

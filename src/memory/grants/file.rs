@@ -4,9 +4,7 @@
 //! zeros in its last page, and a page fault would stall a network thread on the disk.
 
 use std::fs::File;
-use std::io::{
-    Seek, SeekFrom, {self},
-};
+use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::SystemTime;

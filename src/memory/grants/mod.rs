@@ -22,9 +22,7 @@ use super::backing::Memory;
 use super::plan::Plan;
 use crate::device::EventStatus;
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{
-    EngineId, GrantId, {self},
-};
+use crate::id::{self, EngineId, GrantId};
 use crate::limits;
 use crate::sync::Gate;
 use crate::wire::{Access, Descriptor, Page, Published, Query};

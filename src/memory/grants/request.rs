@@ -12,9 +12,7 @@ use crate::memory::fits;
 use crate::memory::plan::Plan;
 use crate::memory::scatter::Scatter;
 use crate::runtime::wakers;
-use crate::wire::frame::{
-    Extent, ExtentTable, FrameKind, HEADER, Header, {self},
-};
+use crate::wire::frame::{self, Extent, ExtentTable, FrameKind, HEADER, Header};
 use crate::wire::{Access, Cut, fault, field};
 
 /// A request whose grants all exist and allow the access, and whose extents all lie within their grants.

@@ -300,3 +300,16 @@ impl RingWindow<'_> {
         self.walk(scatter.remaining(), |from, _, len| unsafe { scatter.spread(from, len) });
     }
 }
+
+#[test]
+fn a_wake_up_is_spared_only_for_bytes_that_are_read_and_is_then_still_owed() {
+    let (ours, file) = Ring::create().unwrap();
+    let theirs = Ring::accept(&file).unwrap();
+    let write = || ours.write(1, |window| _ = window.put(&[7]));
+    theirs.incoming().ask();
+    assert_eq!(write(), (1, true));
+    assert!(!ours.is_read_within(Duration::ZERO));
+    theirs.read(1, |window| window.take(&mut Vec::with_capacity(1), 1));
+    assert!(ours.is_read_within(Duration::ZERO));
+    assert_eq!(write(), (1, true));
+}

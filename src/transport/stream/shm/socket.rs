@@ -6,9 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{
-    IoSlice, IoSliceMut, {self},
-};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
