@@ -1,7 +1,6 @@
 //! What every actor of one engine shares. It lives until the last of them has ended.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, broadcast};
@@ -10,7 +9,7 @@ use super::handle::{Inbox, PeerEvent};
 use super::messages::AcceptRequest;
 use super::registry::LinkRegistry;
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::AllowList;
+use crate::net::{AllowList, Credentials};
 use crate::transport::{Environment, Transports};
 
 pub(super) struct EngineContext {
@@ -19,8 +18,7 @@ pub(super) struct EngineContext {
     pub(super) transports: Arc<Transports>,
     pub(super) started: Instant,
     pub(super) allow_list: Arc<AllowList>,
-    /// Whether the warning of an open listener has been given.
-    pub(super) has_warned: AtomicBool,
+    pub(super) credentials: Credentials,
     pub(super) registry: Arc<LinkRegistry>,
     pub(super) inbox: Arc<Inbox>,
     pub(super) peer_events: broadcast::Sender<PeerEvent>,

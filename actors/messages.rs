@@ -13,19 +13,20 @@ use super::registry::LinkEntry;
 use crate::config::Transport;
 use crate::error::Result;
 use crate::id::EngineId;
-use crate::net::{Address, AllowPermit, JoinToken};
+use crate::net::tls::TlsSocket;
+use crate::net::{Address, AllowPermit, Destination, JoinToken};
 use crate::transport::OpenPath;
 
 pub(crate) type ReplyTo<T> = oneshot::Sender<Result<Arc<T>>>;
 
 pub(crate) enum AcceptRequest {
     Session {
-        address: Address,
+        address: Destination,
         reply: ReplyTo<ConnectionHandle>,
     },
     /// Without a tag it uses the engine's.
     Connect {
-        address: Address,
+        address: Destination,
         tag: Option<String>,
         data: Vec<u8>,
         reply: ReplyTo<ConnectionHandle>,
@@ -43,7 +44,7 @@ pub(crate) enum AcceptRequest {
     },
     /// An accepted connection has become the session for this address.
     Alias {
-        address: Address,
+        address: Destination,
         serial: u64,
     },
 }
@@ -61,7 +62,7 @@ pub(super) struct Established {
     /// How long the peer puts up with silence.
     pub(super) peer_timeout: Duration,
     pub(super) peer_data: PeerData,
-    pub(super) control: std::net::TcpStream,
+    pub(super) control: TlsSocket<std::net::TcpStream>,
     /// Best first, and at least one.
     pub(super) paths: Vec<(Transport, OpenPath)>,
     /// What a link that we accepted holds for as long as it lasts.

@@ -26,7 +26,6 @@ mod registry;
 
 use std::mem::take;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use rustix_futex_sync::Mutex;
@@ -47,7 +46,8 @@ use crate::config::{Config, IoDriver};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::{Grants, Staging};
-use crate::net::{AllowList, Joins};
+use crate::net::tls::Tls;
+use crate::net::{AllowList, Credentials, Warnings};
 use crate::runtime::{Threads, Workers, task};
 use crate::transport::{Environment, Transports};
 
@@ -58,6 +58,8 @@ pub(crate) struct Actors {
     pub(crate) peer_events: broadcast::Receiver<PeerEvent>,
     pub(crate) allow_list: Arc<AllowList>,
     pub(crate) driver: IoDriver,
+    /// What the engine proves itself with, in words.
+    pub(crate) credential: String,
     threads: Mutex<Threads>,
 }
 
@@ -67,7 +69,8 @@ impl Actors {
         transports: Arc<Transports>,
         grants: Arc<Grants>,
     ) -> Result<Self> {
-        let (secret, allow_list) = (config.load_secret()?, Arc::<AllowList>::default());
+        let (credentials, allow_list) = (Credentials::load(&config)?, Arc::<AllowList>::default());
+        let (tls, credential) = (Tls::new()?, credentials.to_string());
         allow_list.set(config.allow.clone())?;
         let (workers, mut worker_threads, driver) = Workers::start(&config)?;
         for poller in transports.iter().flat_map(|(_, backend)| backend.pollers()) {
@@ -80,7 +83,7 @@ impl Actors {
             transports,
             started: Instant::now(),
             allow_list: Arc::clone(&allow_list),
-            has_warned: AtomicBool::new(false),
+            credentials,
             registry: LinkRegistry::new(grants.engine()),
             inbox: Arc::clone(&inbox),
             peer_events: announcer,
@@ -89,12 +92,13 @@ impl Actors {
             handshakes: Arc::new(Semaphore::new(config.max_handshakes)),
             crowded: Notify::new(),
             env: Arc::new(Environment {
-                joins: Joins::new(grants.engine(), secret.clone()),
+                joins: Arc::default(),
+                warnings: Warnings::default(),
                 staging: Staging::new(&grants.allocator),
                 runtime: runtime.handle().clone(),
                 config,
                 grants,
-                secret,
+                tls,
                 workers,
             }),
         };
@@ -108,7 +112,8 @@ impl Actors {
         // From here it is the accept thread that stops the workers, once every connection has ended.
         threads.handles.append(&mut worker_threads.handles);
         worker_threads.stop = CancellationToken::new();
-        Ok(Self { mailbox, inbox, peer_events, allow_list, driver, threads: Mutex::new(threads) })
+        let threads = Mutex::new(threads);
+        Ok(Self { mailbox, inbox, peer_events, allow_list, driver, credential, threads })
     }
 
     pub(crate) fn stop(&self) {

@@ -33,7 +33,7 @@ struct Links {
 }
 
 pub(super) struct LinkRecord {
-    /// The nonce of the control stream's challenge, which both ends know.
+    /// The listener chooses it at random.
     id: u128,
     peer: EngineId,
     share: Share,
@@ -95,7 +95,7 @@ impl LinkRegistry {
         let mut opposite =
             links.iter().filter(|link| link.is_accepted() != record.is_accepted() && is_free(link));
         let existing = match record.share {
-            Share::Link(id) => opposite.find(|link| link.id == id),
+            Share::Link(id) => opposite.find(|link| link.id == id && link.share != Share::Never),
             Share::Any if self.engine < record.peer => {
                 opposite.find(|link| link.share == Share::Any)
             }

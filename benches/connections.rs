@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
-use towline::{Access, Batch, Config, ConnectOptions, Descriptor, Engine, Secret};
+use towline::{Access, Batch, Config, ConnectOptions, Descriptor, Engine};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -19,9 +19,7 @@ const IDLE_TIME: Duration = Duration::from_secs(20);
 const LEN: u64 = 16 << 20;
 
 fn engine() -> Result<Engine> {
-    let mut config = Config::from_env()?;
-    config.secret = Some(Secret::new("benchmark"));
-    Ok(Engine::new(config)?)
+    Ok(Engine::new(Config::from_env()?)?)
 }
 
 struct Server {

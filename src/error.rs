@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+/// Every ticket begins with this.
+pub(crate) const TICKET_PREFIX: &str = "towlineticket";
+
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -63,18 +66,30 @@ pub enum ErrorKind {
     Io,
     /// The listening program turned the connection down.
     Rejected,
-    /// The ends do not share the secret, or the peer's allow-list leaves us out.
+    /// The ends have no credential in common, or the peer's allow-list leaves us out.
     Unauthorized,
     /// An RDMA device could not be stopped, so the memory is not quiet. The engine keeps it for good.
     FenceFailed,
 }
 
+/// A ticket that is given in the wrong place, as a name or a path, must not be repeated in the error.
+fn without_tickets(message: Arc<str>) -> Arc<str> {
+    let is_prefix = |bytes: &[u8]| bytes.eq_ignore_ascii_case(TICKET_PREFIX.as_bytes());
+    let find = |text: &str| text.as_bytes().windows(TICKET_PREFIX.len()).position(is_prefix);
+    let (mut kept, mut rest) = (String::new(), &*message);
+    while let Some(at) = find(rest) {
+        kept.extend([&rest[..at], "(a ticket)"]);
+        rest = rest[at..].trim_start_matches(|letter: char| letter.is_ascii_alphanumeric());
+    }
+    if kept.is_empty() { message } else { (kept + rest).into() }
+}
+
 impl Error {
-    /// An error of a layer that is built on Towline.
+    /// An error of a layer that is built on Towline. Any [`Ticket`](crate::Ticket) in the message is hidden.
     pub fn new(kind: ErrorKind, message: impl Into<Arc<str>>) -> Self {
         Self {
             kind,
-            message: message.into(),
+            message: without_tickets(message.into()),
             peer: None,
             was_stale: kind == ErrorKind::PeerRestarted,
         }
@@ -86,6 +101,10 @@ impl Error {
 
     pub(crate) fn protocol(what: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Protocol, format!("protocol violation: {what}"))
+    }
+
+    pub(crate) fn unauthorized(why: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Unauthorized, format!("not authorised: {why}"))
     }
 
     pub(crate) fn engine_stopped() -> Self {

@@ -68,11 +68,12 @@ mod wire;
 
 pub use actors::{ConnectionState, PeerEvent};
 pub use api::*;
-pub use config::{AddressFamily, Allow, Config, IoDriver, Secret, Transport};
+pub use config::{AddressFamily, Allow, Config, Encryption, IoDriver, Secret, Transport, Trust};
 pub use device::{Gpu, IpcHandle};
 pub use error::{Error, ErrorKind, Result};
 pub use id::EngineId;
 pub use net::interface::Interface;
+pub use net::ticket::Ticket;
 pub use pool::{Pool, PoolInfo, PoolMap, PoolServer, Pools};
 pub use protocol::{Latency, RailStats, Stats};
 pub use rpmem::RpmemServer;
@@ -91,4 +92,6 @@ mod manual {
     struct Gpu;
     #[doc = include_str!("../docs/pools.md")]
     struct Pools;
+    #[doc = include_str!("../docs/security.md")]
+    struct Security;
 }

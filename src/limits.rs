@@ -1,5 +1,6 @@
 //! Fixed limits, which bound every queue and table. `docs/limits.md` lists them for users.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 const KIB: usize = 1 << 10;
@@ -23,7 +24,8 @@ pub(crate) const DETACHED_TRANSFERS: usize = 4096;
 pub(crate) const LISTENERS: usize = 256;
 pub(crate) const PRIVATE_DATA_BYTES: usize = 64 * KIB;
 pub(crate) const TAG_BYTES: usize = 256;
-pub(crate) const SECRET_BYTES: usize = 4 * KIB;
+pub(crate) const SECRET_BYTES: RangeInclusive<usize> = 16..=4 * KIB;
+pub(crate) const TICKET_ADDRESSES: usize = 8;
 pub(crate) const ALLOW_RULES: usize = 1 << 16;
 pub(crate) const QUEUE_PAIRS: usize = 8;
 /// The registrations of one region on one device.
@@ -68,6 +70,8 @@ pub(crate) const NOTIFICATION_OVERHEAD: u64 = 256;
 /// The pause after `accept` fails. Without free descriptors it fails at once and the socket stays
 /// ready, so retrying at once would spin.
 pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// Of refusals, and of whatever else a stranger can cause.
+pub(crate) const WARNINGS_A_MINUTE: usize = 10;
 pub(crate) const MAILBOX: usize = 1024;
 pub(crate) const SPARE_LIST_BYTES: usize = 32 * MIB;
 pub(crate) const SPARE_STAGING_BYTES: u64 = 64 * MIB as u64;

@@ -379,6 +379,38 @@ fn the_manuals_examples_run() {
     }
 }
 
+#[test]
+fn a_stranger_needs_the_ticket_and_no_error_repeats_it() {
+    let (files, home) = (tempdir().unwrap(), tempdir().unwrap());
+    fs::write(files.path().join("a"), "private").unwrap();
+    let arguments = ["serve", "a", "--pools", ".", "--ticket", "--listen", "127.0.0.1:0"];
+    let mut child = towline(files.path(), &arguments).stdout(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    let mut last_words = lines.map(|line| line.unwrap().rsplit(' ').next().unwrap().to_owned());
+    let (address, ticket) = (last_words.next().unwrap(), last_words.next().unwrap());
+    let server = Server { child, address, files, out: tempdir().unwrap() };
+    let stranger = |arguments: &[&str]| {
+        let mut command = towline(server.out.path(), arguments);
+        command.env("XDG_CONFIG_HOME", home.path());
+        command
+    };
+    fails(&mut stranger(&["ls", &server.address]), "TOWLINE_SECRET");
+    succeeds(&mut stranger(&["pull", &ticket, "a"]));
+    succeeds(&mut stranger(&["push", "a", &ticket, "b"]));
+    assert!(
+        succeeds(&mut stranger(&["ls", &ticket])).ends_with("b\n")
+            && server.pulled("a") == b"private"
+    );
+    for slip in [
+        &[&*ticket][..],
+        &["ls", "a", &ticket],
+        &["push", &ticket, "a"],
+        &["pull", &ticket, &ticket],
+    ] {
+        fails(&mut stranger(slip), "(a ticket)");
+    }
+}
+
 fn until_it_has_written(pull: &Child) {
     let has_written = || {
         let mut open = fs::read_dir(format!("/proc/{}/fd", pull.id())).unwrap().flatten();
@@ -627,12 +659,13 @@ fn rdma_serves_and_pulls() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn rdma_serves_rpmem_warns_and_ends_on_a_signal() {
+fn rdma_serves_rpmem_only_when_told_whom_and_ends_on_a_signal() {
     let files = tempdir().unwrap();
     fs::write(files.path().join("a"), "a").unwrap();
     let mut command = towline(files.path(), &["serve", "--rpmem", "0.0.0.0", "a"]);
+    fails(command.env_remove("TOWLINE_ALLOW"), "TOWLINE_TRUST=network");
     let mut child = command
-        .env_remove("TOWLINE_ALLOW")
+        .env("TOWLINE_TRUST", "network")
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
@@ -643,11 +676,7 @@ fn rdma_serves_rpmem_warns_and_ends_on_a_signal() {
         "{banner}"
     );
     kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
-    let output = child.wait_with_output().unwrap();
-    assert!(
-        output.status.success()
-            && String::from_utf8(output.stderr).unwrap().contains("no authentication")
-    );
+    assert!(child.wait().unwrap().success());
 }
 
 #[test]

@@ -4,8 +4,8 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
+use rustix::net::SendFlags;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -14,12 +14,11 @@ use crate::actors::context::EngineContext;
 use crate::actors::handle::ListenerHandle;
 use crate::actors::handshake::answer;
 use crate::actors::messages::AcceptRequest;
-use crate::config::Config;
+use crate::config::{Config, Trust};
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::handshake::{in_time, write_now};
-use crate::net::{Address, unmapped};
+use crate::net::handshake::in_time;
+use crate::net::{Address, Ticket, tls, unmapped};
 use crate::runtime::task;
-use crate::wire::Answer;
 use crate::{id, limits};
 
 const BACKLOG: u32 = 4096;
@@ -86,23 +85,35 @@ pub(super) async fn run(
     let stopped = CancellationToken::new();
     // The guard is declared before the socket, so that it fires only once the port is free.
     let _stopped = stopped.clone().drop_guard();
-    let (socket, address) = match bind(&context.env.config, &address).await {
-        Ok((socket, address)) => (ShutDownOnDrop(socket), address),
+    let (config, key) = (&context.env.config, context.env.tls.key);
+    let bound = bind(config, &address).await.and_then(|bound| Ok((bound, Ticket::new_token()?)));
+    let (socket, address, token) = match bound {
+        Ok(((socket, address), token)) => (ShutDownOnDrop(socket), address, token),
         Err(error) => return drop(reply.send(Err(error))),
     };
-    let is_open = context.env.secret.is_none()
+    if config.trust == Trust::Network
         && !context.allow_list.is_set()
-        && !unmapped(address).ip().is_loopback();
-    if is_open && !context.has_warned.swap(true, Ordering::Relaxed) {
-        tracing::warn!(
-            "listening on {address} with neither TOWLINE_SECRET nor TOWLINE_ALLOW: whoever can reach it may connect"
-        );
+        && !unmapped(address).ip().is_loopback()
+    {
+        context.env.warnings.warn(format_args!(
+            "listening on {address} with TOWLINE_TRUST=network: whoever can reach it may connect"
+        ));
     }
-    let listening =
-        ListenerHandle::new(address, context.env.config.clone(), screened, [stop.clone(), stopped]);
+    let stops = [stop.clone(), stopped];
+    let listening = ListenerHandle::new(address, config.clone(), (token, key), screened, stops);
     tracing::info!(%address, "listening");
     if reply.send(Ok(Arc::clone(&listening))).is_ok() {
         stop.run_until_cancelled(accept_all(context, &socket.0, listening)).await;
+    }
+}
+
+/// Only a refusal that a setting or an upgrade can cure is a warning. A port scan is not.
+fn report_failure(context: &EngineContext, from: SocketAddr, error: &Error) {
+    match error.kind() {
+        ErrorKind::Unauthorized | ErrorKind::WrongVersion => {
+            context.env.warnings.warn(format_args!("refused {from}: {error}"))
+        }
+        _ => tracing::debug!(%from, %error, "handshake failed"),
     }
 }
 
@@ -123,10 +134,9 @@ async fn accept_all(
                 continue;
             }
         };
-        // Anyone who can reach the port can cause a failure here, so it must not fill the log.
         if let Err(error) = context.allow_list.check_address(from.ip()) {
-            tracing::debug!(%error, "turned away");
-            let _ = write_now(&stream, true, &Answer::refusal(&error));
+            report_failure(&context, from, &error);
+            let _ = rustix::net::send(&stream, &tls::ACCESS_DENIED, SendFlags::NOSIGNAL);
             continue;
         }
         // The permit is taken after `accept`, so that an idle listener holds none. While there is none,
@@ -149,7 +159,7 @@ async fn accept_all(
                     let _ = context.parent.send_async(adopt).await;
                 }
                 Ok(None) => {}
-                Err(error) => tracing::debug!(%error, "handshake failed"),
+                Err(error) => report_failure(&context, from, &error),
             }
         };
         let handshake = listening.stop.clone().run_until_cancelled_owned(handshake);

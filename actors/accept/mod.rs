@@ -23,14 +23,14 @@ use super::handle::{Closer, ConnectionHandle, Dial, ListenerHandle};
 use super::messages::{AcceptRequest, Admitted};
 use crate::error::{Error, Result};
 use crate::limits;
-use crate::net::Address;
+use crate::net::Destination;
 use crate::protocol::Protocol;
 use crate::runtime::task;
 use crate::wire::check_lengths;
 
 struct ChildConnection {
     /// The addresses under which the session cache may list this connection.
-    addresses: Vec<Address>,
+    addresses: Vec<Destination>,
     handle: Weak<ConnectionHandle>,
     closer: Closer,
     listener: Option<Arc<ListenerHandle>>,
@@ -42,7 +42,7 @@ pub(super) struct Accept {
     /// Keyed by serial number and not by address, so that an old connection's end cannot evict its
     /// successor.
     children: HashMap<u64, ChildConnection>,
-    cache: HashMap<Address, u64>,
+    cache: HashMap<Destination, u64>,
     exits: FuturesUnordered<BoxFuture<'static, u64>>,
     next_serial: u64,
     listeners: TaskTracker,
@@ -117,7 +117,7 @@ impl Accept {
 
     /// The cached connection to `address`, or a new one. Concurrent callers get the same connection
     /// actor, and so they share its dial.
-    async fn session(&mut self, address: Address) -> Result<Arc<ConnectionHandle>> {
+    async fn session(&mut self, address: Destination) -> Result<Arc<ConnectionHandle>> {
         let cached =
             self.cache.get(&address).and_then(|serial| self.children[serial].handle.upgrade());
         if let Some(handle) = cached.filter(|handle| handle.shared.end.get().is_none()) {
@@ -128,7 +128,7 @@ impl Accept {
         Ok(handle)
     }
 
-    fn remember(&mut self, address: Address, serial: u64) {
+    fn remember(&mut self, address: Destination, serial: u64) {
         if let Some(child) = self.children.get_mut(&serial) {
             child.addresses.push(address.clone());
             self.cache.insert(address, serial);
@@ -137,7 +137,7 @@ impl Accept {
 
     async fn dial(
         &mut self,
-        address: Address,
+        address: Destination,
         tag: Option<String>,
         data: Vec<u8>,
         cached: bool,
@@ -149,8 +149,10 @@ impl Accept {
         // A peer ends our earlier links of the same session. So all cached connections to one address
         // share a session number, and every other connection gets its own.
         let session = self.sessions.hash_one((&address, (!cached).then_some(self.next_serial)));
+        // A ticket admits one way, so its link cannot stand in for one that the peer dials.
+        let shares = cached && address.ticket().is_none();
         let dial = Arc::new(Dial { address, session, tag, data });
-        Ok(self.start(peer, LinkOrigin::Dialled { dial, shares: cached }, permit).await)
+        Ok(self.start(peer, LinkOrigin::Dialled { dial, shares }, permit).await)
     }
 
     async fn start(
@@ -162,7 +164,10 @@ impl Accept {
         let (serial, name) = (self.next_serial, format!("connection {peer}"));
         self.next_serial += 1;
         let env = &self.context.env;
-        let protocol = Protocol::new(Arc::clone(&env.grants), &env.config);
+        let mut protocol = Protocol::new(Arc::clone(&env.grants), &env.config);
+        if matches!(&origin, LinkOrigin::Dialled { dial, .. } if dial.address.ticket().is_some()) {
+            protocol.hide_published();
+        }
         let (handle, end) = ConnectionHandle::new(peer, serial, &self.context.inbox, protocol);
         match &mut origin {
             LinkOrigin::Accepted(link) => link.introduce(&handle),

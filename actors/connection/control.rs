@@ -1,4 +1,4 @@
-//! A link's control stream: the TCP socket for everything but slices. Only closing it waits.
+//! A link's control stream: the TLS socket for everything but slices. Only closing it waits.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,6 +10,7 @@ use tokio::net::TcpStream;
 
 use crate::error::{Error, Result};
 use crate::limits;
+use crate::net::tls::{Records, TlsSocket, whole_record};
 use crate::wire::{Control, codec};
 
 /// The least that one read asks for, and about what an idle connection keeps for each direction.
@@ -19,7 +20,11 @@ const LINGER: Duration = Duration::from_millis(100);
 
 pub(super) struct ControlStream {
     socket: TcpStream,
+    records: Records,
+    /// What has arrived of the next record, and of the next message.
+    unopened: Vec<u8>,
     incoming: Vec<u8>,
+    /// Sealed records.
     outgoing: VecDeque<u8>,
 }
 
@@ -28,9 +33,10 @@ fn broken(error: io::Error) -> Error {
 }
 
 impl ControlStream {
-    pub(super) fn new(socket: std::net::TcpStream) -> Result<Self> {
-        let socket = TcpStream::from_std(socket).map_err(broken)?;
-        Ok(Self { socket, incoming: Vec::new(), outgoing: VecDeque::new() })
+    pub(super) fn new(socket: TlsSocket<std::net::TcpStream>) -> Result<Self> {
+        let TlsSocket { io, records, unread: incoming, .. } = socket;
+        let socket = TcpStream::from_std(io).map_err(broken)?;
+        Ok(Self { socket, records, unopened: Vec::new(), incoming, outgoing: VecDeque::new() })
     }
 
     /// Ends when `read` or `write` has something to do. Cancel-safe.
@@ -46,31 +52,47 @@ impl ControlStream {
 
     /// Reads once, and gives `take` each whole message.
     pub(super) fn read(&mut self, mut take: impl FnMut(Control) -> Result<()>) -> Result<()> {
-        self.incoming.reserve(CHUNK);
-        let was_filled = match self.socket.try_read_buf(&mut self.incoming) {
+        self.unopened.reserve(CHUNK);
+        let was_filled = match self.socket.try_read_buf(&mut self.unopened) {
             Ok(0) => {
                 return Err(Error::connection_lost("the peer has gone: its connection closed"));
             }
-            Ok(_) => self.incoming.len() == self.incoming.capacity(),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+            Ok(_) => self.unopened.len() == self.unopened.capacity(),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => false,
             Err(error) => return Err(broken(error)),
         };
+        // The messages before a bad record still count.
+        let opened = self.open_records();
         let mut rest = self.incoming.as_slice();
         while let Some(message) = codec::decode(&mut rest)? {
             take(message)?;
         }
         self.incoming.drain(..self.incoming.len() - rest.len());
-        if self.incoming.is_empty() && !was_filled {
+        if self.unopened.is_empty() && self.incoming.is_empty() && !was_filled {
+            self.unopened.shrink_to(CHUNK);
             self.incoming.shrink_to(CHUNK);
         }
+        opened.map_err(broken)
+    }
+
+    fn open_records(&mut self) -> io::Result<()> {
+        let mut opened = 0;
+        while let Some(len) = whole_record(&self.unopened[opened..])? {
+            let record = &mut self.unopened[opened..][..len];
+            let data = self.records.opener.open(record)?;
+            self.incoming.extend_from_slice(&record[data]);
+            opened += len;
+        }
+        self.unopened.drain(..opened);
         Ok(())
     }
 
     /// Queues the messages, and writes as much as the socket takes.
     pub(super) fn write(&mut self, messages: impl IntoIterator<Item: Serialize>) -> Result<()> {
-        let mut bytes = Vec::new();
+        let (mut bytes, mut sealed) = (Vec::new(), Vec::new());
         messages.into_iter().for_each(|message| codec::encode(&message, &mut bytes));
-        self.outgoing.extend(&bytes);
+        self.records.sealer.seal(&bytes, &mut sealed);
+        self.outgoing.extend(&sealed);
         while !self.outgoing.is_empty() {
             match self.socket.try_write(self.outgoing.as_slices().0) {
                 Ok(len) => drop(self.outgoing.drain(..len)),

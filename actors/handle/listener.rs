@@ -9,10 +9,11 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::ConnectionHandle;
-use crate::config::Config;
+use crate::config::{Config, Secret};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::limits;
+use crate::net::tls::KeyHash;
 
 /// A peer that waits for the listening program's decision.
 pub(crate) struct PendingRequest {
@@ -31,6 +32,9 @@ pub(crate) enum Decision {
 pub(crate) struct ListenerHandle {
     pub(crate) address: SocketAddr,
     pub(crate) config: Config,
+    /// These two go into its ticket.
+    pub(crate) token: Secret,
+    pub(crate) key: KeyHash,
     pub(crate) stop: CancellationToken,
     /// Cancelled once the port is free.
     pub(crate) stopped: CancellationToken,
@@ -50,6 +54,7 @@ impl ListenerHandle {
     pub(crate) fn new(
         address: SocketAddr,
         config: Config,
+        (token, key): (Secret, KeyHash),
         screened: bool,
         [stop, stopped]: [CancellationToken; 2],
     ) -> Arc<Self> {
@@ -57,6 +62,8 @@ impl ListenerHandle {
         Arc::new(Self {
             address,
             config,
+            token,
+            key,
             stop,
             stopped,
             unclaimed: Mutex::default(),

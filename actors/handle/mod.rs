@@ -25,7 +25,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::limits;
 use crate::memory::Plan;
-use crate::net::Address;
+use crate::net::Destination;
 use crate::protocol::{CompletionGuard, ConnectionShared, Event, Job, JobId, Protocol, Work};
 use crate::runtime::wakers;
 use crate::sync::{TaskLock, TaskLockGuard};
@@ -33,7 +33,7 @@ use crate::transport::InlinePath;
 
 /// What a connection needs in order to dial, again and again.
 pub(crate) struct Dial {
-    pub(crate) address: Address,
+    pub(crate) address: Destination,
     pub(crate) session: u64,
     pub(crate) tag: String,
     pub(crate) data: Vec<u8>,

@@ -4,12 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_bytes::ByteBuf;
-use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::{capabilities, establish, in_common, none_in_common, unless_unusable};
+use super::{authenticate, capabilities, establish, in_common, none_in_common, unless_unusable};
 use crate::actors::context::EngineContext;
 use crate::actors::handle::{ConnectionHandle, Decision, ListenerHandle, PeerData, PendingRequest};
 use crate::actors::messages::{Admitted, Established};
@@ -18,57 +16,54 @@ use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id;
 use crate::net::handshake::{cut_short, read, refuse, write};
-use crate::net::{JoinToken, Statement, unmapped};
+use crate::net::tls::TlsSocket;
+use crate::net::{JoinSocket, JoinToken, unmapped};
 use crate::transport::{LinkInfo, ListenerInfo, PendingPath};
 use crate::wire::{
-    Answer, Capabilities, Challenge, Choice, Greeting, Hello, Share, TransportOffer, check_lengths,
+    Answer, Capabilities, CredentialKind, Greeting, Hello, LinkRequest, Share, TransportOffer,
+    check_lengths,
 };
-
-/// After this long, a socket that has not greeted gives way to one that waits for its place.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// Gives `None` for a socket that joins a link, and for a peer that shares a link which we dialled.
 pub(crate) async fn answer(
     context: &EngineContext,
     listener: &ListenerHandle,
-    (mut stream, from): (TcpStream, SocketAddr),
+    (stream, from): (TcpStream, SocketAddr),
     half_open: OwnedSemaphorePermit,
 ) -> Result<Option<Admitted>> {
-    let (engine, nonce, screened) =
-        (context.env.grants.engine(), id::random()?, listener.is_screened());
-    let _undecided = context.registry.announce(nonce);
-    write(&mut stream, true, &Answer::Challenge(Challenge { engine, nonce, screened })).await?;
-    let crowded_out = async {
-        tokio::time::sleep(GRACE).await;
-        context.crowded.notified().await;
-    };
-    let greeting = tokio::select! {
-        biased;
-        greeting = read(&mut stream, true) => greeting?,
-        () = crowded_out => return Err(Error::timed_out("it was silent while others waited")),
-    };
-    let hello = match greeting {
-        Greeting::Hello(hello) => hello,
-        Greeting::Join(join) => {
-            let socket = stream.into_std().map_err(cut_short)?;
-            return context.env.joins.admit(socket.into(), None, nonce, join).map(|()| None);
+    let (mut stream, dialler) = match authenticate::greeting(context, stream).await? {
+        (stream, Greeting::Authenticate(dialler)) => (stream, dialler),
+        (stream, Greeting::Join(join)) => {
+            let (binding, (fd, records)) = (stream.binding, stream.into_lane()?);
+            let socket = JoinSocket { fd, records: Some(Box::new(records)), file: None };
+            return context.env.joins.admit(socket, &binding, &join).map(|()| None);
         }
     };
-    let mut incoming = Incoming { context, listener, stream, from, challenge: nonce };
+    let link = id::random()?;
+    let _undecided = context.registry.announce(link);
+    authenticate::admit(context, listener, &mut stream, (&dialler, link)).await?;
+    let LinkRequest::Hello(mut hello) = read(&mut stream, false).await? else {
+        return Err(Error::protocol("Authenticate was not followed by Hello"));
+    };
+    // An engine's id is only a claim. So no session of ours may come to use a ticket holder's link.
+    if listener.is_screened() || dialler.credential == CredentialKind::Ticket {
+        hello.share = Share::Never;
+    }
+    let mut incoming = Incoming { context, listener, stream, from, link };
     match incoming.welcome(hello, half_open).await {
-        Ok(Some(finish)) => Ok(Some(finish(incoming.stream.into_std().map_err(cut_short)?))),
+        Ok(Some(finish)) => Ok(Some(finish(incoming.stream.into_std()?))),
         Ok(None) => Ok(None),
-        Err(error) => refuse(&mut incoming.stream, error).await,
+        Err(error) => refuse(&mut incoming.stream, false, error).await,
     }
 }
 
-/// A control stream whose dialler has said `Hello`.
+/// A control stream whose dialler has proved itself, and said `Hello`.
 struct Incoming<'a> {
     context: &'a EngineContext,
     listener: &'a ListenerHandle,
-    stream: TcpStream,
+    stream: TlsSocket,
     from: SocketAddr,
-    challenge: u128,
+    link: u128,
 }
 
 impl Incoming<'_> {
@@ -77,25 +72,22 @@ impl Incoming<'_> {
         &mut self,
         hello: Hello,
         half_open: OwnedSemaphorePermit,
-    ) -> Result<Option<impl FnOnce(std::net::TcpStream) -> Admitted + use<>>> {
-        let (context, env, peer) = (self.context, &self.context.env, hello.capabilities.engine);
-        let [theirs, ours] = Statement::of_hello(&hello, env.grants.engine(), self.challenge);
-        theirs.check(env.secret.as_ref(), hello.proof.as_ref())?;
+    ) -> Result<Option<impl FnOnce(TlsSocket<std::net::TcpStream>) -> Admitted + use<>>> {
+        let (context, peer) = (self.context, hello.capabilities.engine);
         check_lengths(&hello.tag, &hello.data)?;
         context.allow_list.check(self.from.ip(), &hello.tag)?;
         if in_common(context, &hello.capabilities).next().is_none() {
             return Err(none_in_common(context, &hello.capabilities, ""));
         }
-        let share = if self.listener.is_screened() { Share::Never } else { hello.share };
-        let record = LinkRecord::accepted(self.challenge, peer, share, hello.session);
+        let record = LinkRecord::accepted(self.link, peer, hello.share, hello.session);
         let (entry, existing) = context.registry.register(record);
         // The peer has given up on its earlier link, whose bytes may still be on their way. Nor may
         // that link count against the limits that this one must pass.
         entry.supersede(hello.after, existing).await;
-        let proof = ours.prove(env.secret.as_ref());
+
         if let Some(link) = existing {
             drop((entry, half_open));
-            write(&mut self.stream, false, &Answer::Shared { link, proof }).await?;
+            write(&mut self.stream, false, &Answer::Shared { link }).await?;
             // The listening program finds the peer's session where it would have found a new one.
             let shared = context.registry.await_connection(peer, link, false).await;
             shared.inspect(|shared| self.listener.add(shared));
@@ -106,7 +98,7 @@ impl Incoming<'_> {
         // The connection limit bounds this handshake now, and its further sockets need the room.
         drop(half_open);
         let (data, reply) = self.screen(&hello).await?;
-        let (token, paths) = self.agree_on_paths(&hello.capabilities, proof, data).await?;
+        let (token, paths) = self.agree_on_paths(&hello.capabilities, data).await?;
         let paths = self.unless_gone(establish(paths)).await??;
         let peer_timeout = Duration::from_millis(hello.capabilities.peer_timeout_ms);
         let peer_data = PeerData { tag: hello.tag, data: hello.data };
@@ -122,14 +114,15 @@ impl Incoming<'_> {
     async fn agree_on_paths(
         &mut self,
         peer: &Capabilities,
-        proof: Option<ByteBuf>,
+
         data: Vec<u8>,
     ) -> Result<(JoinToken, Vec<(Transport, PendingPath)>)> {
         let context = self.context;
-        let local = unmapped(self.stream.local_addr().map_err(cut_short)?);
-        let (token, joins) = context.env.joins.open()?;
+        let local = unmapped(self.stream.io.local_addr().map_err(cut_short)?);
+        let (token, joins) = context.env.joins.open(self.link)?;
         let (env, remote) = (Arc::clone(&context.env), self.from);
-        let link = LinkInfo { env, peer: peer.engine, token: token.value, local, remote };
+        let (id, listener_key) = (self.link, env.tls.key);
+        let link = LinkInfo { env, id, token: token.value, listener_key, local, remote };
         let listener = ListenerInfo { bound: self.listener.address.ip(), joins };
         let (mut replies, mut paths, mut reasons) = (Vec::new(), Vec::new(), String::new());
         let mut complete = Vec::new();
@@ -144,9 +137,11 @@ impl Incoming<'_> {
         }
         if !paths.is_empty() {
             let capabilities = capabilities(context, replies);
-            let welcome = Answer::Welcome { capabilities, token: token.value, proof, data };
+            let welcome = Answer::Welcome { capabilities, token: token.value, data };
             write(&mut self.stream, false, &welcome).await?;
-            let Choice::Chosen { transports } = read(&mut self.stream, false).await?;
+            let LinkRequest::Chosen { transports } = read(&mut self.stream, false).await? else {
+                return Err(Error::protocol("Welcome was not answered by Chosen"));
+            };
             paths.retain(|(transport, _)| transports.iter().any(|name| name == transport.name()));
         }
         // No slice would reach a path behind one that never declines.
@@ -162,10 +157,11 @@ impl Incoming<'_> {
 
     /// The dialler is silent while it waits for us, so whatever comes means that it has gone.
     async fn unless_gone<T>(&mut self, future: impl Future<Output = T>) -> Result<T> {
+        let mut byte = [0];
         tokio::select! {
             biased;
             result = future => Ok(result),
-            _ = self.stream.read_u8() => Err(Error::protocol("the dialler did not wait for Ready")),
+            _ = self.stream.io.peek(&mut byte) => Err(Error::protocol("the dialler did not wait for Ready")),
         }
     }
 

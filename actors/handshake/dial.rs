@@ -1,28 +1,25 @@
 //! The dialler's side of a control stream. It tries again after errors that may pass, within the connect
 //! timeout.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::TcpStream;
 use tokio::time::Instant;
 
+use super::authenticate::{self, ProvedListener};
 use super::{capabilities, establish, in_common, none_in_common, unless_unusable};
 use crate::actors::context::EngineContext;
 use crate::actors::handle::{ConnectionHandle, Dial, PeerData};
 use crate::actors::messages::Established;
 use crate::actors::registry::LinkRecord;
-use crate::config::{Config, Transport};
-use crate::error::{Error, ErrorKind, Result};
+use crate::config::Transport;
+use crate::error::{Error, Result};
 use crate::id;
 use crate::id::EngineId;
-use crate::net::handshake::{cut_short, in_time, read_answer, read_challenge, write};
-use crate::net::{Address, Statement, socket, unmapped};
+use crate::net::handshake::{cut_short, in_time, read_answer, write};
+use crate::net::unmapped;
 use crate::transport::{LinkInfo, PendingPath};
-use crate::wire::{
-    Answer, Capabilities, Challenge, Choice, Greeting, Hello, Share, TransportOffer, check_lengths,
-};
+use crate::wire::{Answer, Capabilities, Hello, LinkRequest, Share, TransportOffer, check_lengths};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -89,51 +86,51 @@ async fn attempt(
     after: Option<u128>,
     shares: bool,
 ) -> Result<DialAnswer> {
-    let (env, secret) = (Arc::clone(&context.env), context.env.secret.as_ref());
-    let (mut control, remote) = connect_to_any(&env.config, &dial.address).await?;
-    let Challenge { engine: peer, nonce: id, screened } = read_challenge(&mut control).await?;
+    let ProvedListener {
+        mut control,
+        address: remote,
+        key: listener_key,
+        engine: peer,
+        link: id,
+        screened,
+    } = authenticate::reach(context, &dial.address).await?;
+    let env = Arc::clone(&context.env);
     // A link that waits for a decision must not keep the peer's own dial waiting.
     let shares = shares && !screened;
     let (entry, existing) = context.registry.register(LinkRecord::dialled(id, peer, shares));
     let offers = context.transports.iter();
     let offers = offers.map(|(transport, backend)| TransportOffer {
         name: transport.name().into(),
-        body: backend.offer(),
+        body: backend.offer(&env.config),
     });
     let hello = Hello {
         capabilities: capabilities(context, offers.collect()),
-        nonce: id::random()?,
-        proof: None,
+
         session: dial.session,
         after,
         share: existing.map_or(if shares { Share::Any } else { Share::Never }, Share::Link),
         tag: dial.tag.clone(),
         data: dial.data.clone(),
     };
-    let [ours, theirs] = Statement::of_hello(&hello, peer, id);
-    write(&mut control, true, &Greeting::Hello(Hello { proof: ours.prove(secret), ..hello }))
-        .await?;
+    write(&mut control, false, &LinkRequest::Hello(hello)).await?;
     let (capabilities, token, data) = match read_answer(&mut control, false).await? {
-        Answer::Welcome { capabilities, token, proof, data } if capabilities.engine == peer => {
-            theirs.check(secret, proof.as_ref())?;
+        Answer::Welcome { capabilities, token, data } if capabilities.engine == peer => {
             check_lengths("", &data).map_err(Error::protocol)?;
             (capabilities, token, data)
         }
-        Answer::Shared { link, proof } if shares => {
-            return theirs.check(secret, proof.as_ref()).map(|()| DialAnswer::Shared(peer, link));
-        }
+        Answer::Shared { link } if shares => return Ok(DialAnswer::Shared(peer, link)),
         _ => return Err(Error::protocol("Hello was not answered by Welcome")),
     };
-    let local = unmapped(control.local_addr().map_err(cut_short)?);
-    let paths =
-        choose_paths(context, &capabilities, &LinkInfo { env, peer, token, local, remote }).await?;
+    let local = unmapped(control.io.local_addr().map_err(cut_short)?);
+    let link = LinkInfo { env, id, token, listener_key, local, remote };
+    let paths = choose_paths(context, &capabilities, &link).await?;
     let transports = paths.iter().map(|(transport, _)| transport.name().into()).collect();
-    write(&mut control, false, &Choice::Chosen { transports }).await?;
+    write(&mut control, false, &LinkRequest::Chosen { transports }).await?;
     let paths = establish(paths).await?;
     let Answer::Ready {} = read_answer(&mut control, false).await? else {
         return Err(Error::protocol("Welcome was not followed by Ready"));
     };
-    let control = control.into_std().map_err(cut_short)?;
+    let control = control.into_std()?;
     let peer_timeout = Duration::from_millis(capabilities.peer_timeout_ms);
     let peer_data = PeerData { tag: dial.tag.clone(), data };
     let link =
@@ -159,20 +156,4 @@ async fn choose_paths(
         }
     }
     if paths.is_empty() { Err(none_in_common(context, peer, &reasons)) } else { Ok(paths) }
-}
-
-/// Tries a name's addresses in turn, so that a silent one cannot use up all the time.
-async fn connect_to_any(config: &Config, address: &Address) -> Result<(TcpStream, SocketAddr)> {
-    let candidates = address.resolve(config).await?;
-    let share = config.connect_timeout / candidates.len() as u32;
-    let mut error = Error::timed_out(format!("timed out: no answer within {share:?}"));
-    for to in candidates {
-        match tokio::time::timeout(share, socket::connect(config, to, None)).await {
-            Ok(Ok(stream)) => return Ok((stream, to)),
-            // A refusal says more than the lack of a route for the other address family.
-            Ok(Err(failure)) if error.kind() != ErrorKind::Refused => error = failure,
-            Ok(Err(_)) | Err(_) => {}
-        }
-    }
-    Err(error)
 }

@@ -1,18 +1,21 @@
 //! Turns a TCP connection into a link. That connection becomes the link's control stream.
 //!
 //! ```text
-//! dialler               listener
-//!        ◀── Challenge ──          or Refused
-//!        ──── Hello ────▶          a proof, and an offer for each transport
-//!        ◀─── Welcome ───          a proof, and a reply for each; or Shared, or Refused
-//!        ──── Chosen ───▶          the link's data paths
-//!          each chosen transport makes its own sockets
-//!        ◀──── Ready ────          from the new connection actor
+//! dialler                  listener
+//!        ◀────── TLS ──────▶
+//!        ── Authenticate ──▶          a proof of the dialler's credential
+//!        ◀─ Authenticated ──          a proof of the listener's, or Refused
+//!        ────── Hello ─────▶          the tag, the private data, and an offer for each transport
+//!        ◀──── Welcome ─────          a reply for each; or Shared, or Refused
+//!        ───── Chosen ─────▶          the link's data paths
+//!            each chosen transport makes its own sockets
+//!        ◀───── Ready ──────          from the new connection actor
 //! ```
 //!
-//! Both sides run on the accept thread. `transport::Backend` has each transport's steps.
+//! `authenticate` has the first three steps. Both sides run on the accept thread. `transport::Backend` has each transport's steps.
 
 mod answer;
+mod authenticate;
 mod dial;
 
 use std::sync::Arc;

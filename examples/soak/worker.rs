@@ -156,7 +156,7 @@ pub fn run(me: usize, life: u64) -> Result<()> {
         (config.timeout, config.peer_timeout, config.connect_timeout) =
             (4 * config.timeout, 4 * config.peer_timeout, 4 * config.connect_timeout);
     }
-    config.secret = Some(towline::Secret::new("soak"));
+    config.secret = Some(towline::Secret::new("the soak test's secret"));
     let engine = Engine::new(config)?;
     let slot = |index: u64| {
         let (name, region) = (format!("{} {}", index / LIVES, index % LIVES), engine.alloc(SLOT)?);

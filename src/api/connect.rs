@@ -28,7 +28,7 @@ impl ConnectOptions {
         Self { tag: Some(tag.into()), ..self }
     }
 
-    /// Up to 64 KiB for the listening program. It is not encrypted.
+    /// Up to 64 KiB for the listening program. It is sent only once the listener has proved itself.
     pub fn private_data(self, data: impl AsRef<[u8]>) -> Self {
         Self { data: data.as_ref().to_vec(), ..self }
     }
@@ -43,7 +43,7 @@ impl fmt::Debug for ConnectOptions {
     }
 }
 
-/// A peer that has passed the allow-list and proved the secret, and waits for a decision.
+/// A peer that has passed the allow-list and proved its credential, and waits for a decision.
 ///
 /// It waits as long as both ends' `TOWLINE_CONNECT_TIMEOUT` allow. Dropping this rejects it.
 #[must_use = "dropping a request rejects it"]

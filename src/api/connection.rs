@@ -117,6 +117,9 @@ impl Connection {
         let (mut rows, mut next) = (Vec::<Published>::new(), Some(0));
         while let Some(from) = next {
             let page = self.ask(Query::List { from }).await?;
+            if let Some(fault) = page.fault {
+                return Err(self.error(fault.into_error("the peer gives no listing")));
+            }
             // After a restart the query is sent again, to a new engine with a different table.
             let answered_by =
                 page.rows.first().map(|row| row.descriptor.engine).or_else(|| self.peer_id());
@@ -202,7 +205,7 @@ impl Connection {
             .is_some_and(|(_, transport)| transport == Transport::Local)
     }
 
-    /// The address that was dialled, or that the peer came from.
+    /// The address that was dialled, or that the peer came from. For a ticket it is the ticket's first.
     pub fn peer_address(&self) -> &str {
         &self.0.shared.peer
     }

@@ -8,7 +8,8 @@ use super::connect::ConnectRequest;
 use super::connection::Connection;
 use crate::actors::ListenerHandle;
 use crate::error::{Error, Result};
-use crate::net::Interface;
+use crate::limits;
+use crate::net::{Interface, Ticket};
 
 /// A handle to a listening socket. The engine goes on listening when it is dropped.
 #[derive(Clone)]
@@ -31,19 +32,32 @@ impl Listener {
     /// An address to give to peers. For a listener on every interface, it is an address of the first of
     /// [`Interface::chosen`].
     pub fn advertised_addr(&self) -> Result<SocketAddr> {
+        self.addresses().map(|addresses| addresses[0])
+    }
+
+    /// A word that lets its holder connect here, with no shared secret, until this listener stops.
+    ///
+    /// It holds up to eight of the listener's addresses, best first. The allow-list still applies.
+    pub fn ticket(&self) -> Result<Ticket> {
+        let mut addresses = self.addresses()?;
+        addresses.truncate(limits::TICKET_ADDRESSES);
+        Ok(Ticket { token: self.0.token.clone(), key: self.0.key, addresses })
+    }
+
+    /// Best first, and at least one.
+    fn addresses(&self) -> Result<Vec<SocketAddr>> {
         let bound = self.local_addr();
         if !bound.ip().is_unspecified() {
-            return Ok(bound);
+            return Ok(vec![bound]);
         }
-        let mut addresses = Interface::chosen(&self.0.config)?
-            .into_iter()
-            .flat_map(|interface| interface.addresses);
-        let best = addresses.find(|(address, _)| bound.is_ipv6() || address.is_ipv4());
-        best.map(|(address, _)| SocketAddr::new(address, bound.port())).ok_or_else(|| {
-            Error::invalid(
-                "no interface that is up matches TOWLINE_INTERFACES and TOWLINE_ADDRESS_FAMILIES",
-            )
-        })
+        let addresses: Vec<_> = (Interface::chosen(&self.0.config)?.into_iter())
+            .flat_map(|interface| interface.addresses)
+            .filter(|(address, _)| bound.is_ipv6() || address.is_ipv4())
+            .map(|(address, _)| SocketAddr::new(address, bound.port()))
+            .collect();
+        let none =
+            "no interface that is up matches TOWLINE_INTERFACES and TOWLINE_ADDRESS_FAMILIES";
+        if addresses.is_empty() { Err(Error::invalid(none)) } else { Ok(addresses) }
     }
 
     /// The next peer that waits for a decision, at a listener from

@@ -55,6 +55,28 @@ pub enum AddressFamily {
     Ipv6,
 }
 
+/// Whom an engine lets in, and whom it believes when it dials.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Trust {
+    /// Only a peer that proves the secret, the user's key file or a ticket.
+    Credentials,
+    /// Any peer that trusts the network too.
+    Network,
+}
+
+/// Whether payloads are encrypted. Handshakes and control messages always are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Encryption {
+    /// They cross TCP in clear, if the peer's setting is `Off` too.
+    Off,
+    /// They are encrypted on TCP.
+    On,
+    /// They are encrypted on TCP, and RDMA is not used.
+    Required,
+}
+
 /// Gives an enum its list of values, and names that print and parse.
 macro_rules! named {
     ($type:ident, $($variant:ident = $name:literal $(| $alias:literal)*),+) => {
@@ -90,14 +112,49 @@ named!(Transport, Local = "local", Verbs = "verbs" | "rdma", Tcp = "tcp");
 named!(AddressFamily, Ipv4 = "ipv4" | "inet", Ipv6 = "ipv6" | "inet6");
 named!(IoDriver, Uring = "uring" | "io_uring" | "io-uring", Epoll = "epoll");
 
+named!(Trust, Credentials = "credentials", Network = "network");
+named!(
+    Encryption,
+    Off = "off" | "no" | "false" | "0",
+    On = "on" | "yes" | "true" | "1",
+    Required = "required"
+);
+
+/// Every variable that Towline reads.
+fn known_variables() -> impl Iterator<Item = &'static str> {
+    SETTINGS.iter().map(|setting| setting.variable).chain(["TOWLINE_LOG"])
+}
+
+/// The variable that `name` was most likely meant to be.
+fn nearest_variable(name: &str) -> &'static str {
+    let likeness = |known: &&str| {
+        let [name, known] = [name, known].map(|name| name.trim_start_matches("TOWLINE_"));
+        strsim::jaro_winkler(name, known)
+    };
+    let nearest = known_variables().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    nearest.expect("there are settings")
+}
+
+/// What a variable of the environment was meant to be, if it looks like ours and is not.
+fn misspelling_of(name: &str) -> Option<&'static str> {
+    let upper = name.trim().to_ascii_uppercase();
+    let one_slip_away = |known: &&str| {
+        known.len().abs_diff(upper.len()) <= 1 && strsim::osa_distance(known, &upper) <= 1
+    };
+    let meant = known_variables().find(|known| *known == upper);
+    let meant = meant.or_else(|| known_variables().find(one_slip_away));
+    let meant = meant.or_else(|| upper.starts_with("TOWLINE_").then(|| nearest_variable(&upper)));
+    meant.filter(|&meant| meant != name)
+}
+
 impl Config {
     /// The defaults, changed by the `TOWLINE_*` variables that are set and not empty.
     pub fn from_env() -> Result<Self> {
         for (name, _) in std::env::vars_os() {
-            let known =
-                name == "TOWLINE_LOG" || SETTINGS.iter().any(|setting| name == setting.variable);
-            if !known && name.as_encoded_bytes().starts_with(b"TOWLINE_") {
-                tracing::warn!("{name:?} is not a setting, and has no effect");
+            if let Some(meant) = misspelling_of(&name.to_string_lossy()) {
+                tracing::warn!(
+                    "{name:?} is not a setting, and has no effect; did you mean {meant}?"
+                );
             }
         }
         Self::from_variables(|name| std::env::var_os(name))
@@ -121,12 +178,15 @@ impl Config {
         let Some(Setting { variable, accepts, set, is_valid, .. }) =
             SETTINGS.iter().find(|setting| setting.variable == wanted)
         else {
-            return Err(Error::invalid(format!("{name:?} is not a setting")));
+            let meant = nearest_variable(&wanted);
+            return Err(Error::invalid(format!(
+                "{name:?} is not a setting; did you mean {meant}?"
+            )));
         };
         let (text, mut changed) = (value.trim(), self.clone());
         if !text.is_empty() && (set(&mut changed, text).is_none() || !is_valid(&changed)) {
             let shown =
-                if *variable == "TOWLINE_SECRET" { "set".into() } else { format!("{value:?}") };
+                if variable.ends_with("_SECRET") { "set".into() } else { format!("{value:?}") };
             return Err(Error::invalid(format!("{variable} is {shown}, but it takes {accepts}")));
         }
         *self = changed;
@@ -139,14 +199,22 @@ impl Config {
         SETTINGS.iter().map(|setting| (setting.variable, (setting.show)(self)))
     }
 
-    pub(crate) fn load_secret(&self) -> Result<Option<Secret>> {
-        match (&self.secret, &self.secret_file) {
-            (Some(_), Some(_)) => {
-                Err(Error::invalid("TOWLINE_SECRET and TOWLINE_SECRET_FILE are both set"))
-            }
-            (secret, None) => Ok(secret.clone()),
-            (None, Some(path)) => Secret::read(path).map(Some),
+    /// The secret and then the old one, as far as they are set.
+    pub(crate) fn load_secrets(&self) -> Result<Vec<Secret>> {
+        let new =
+            Secret::load("TOWLINE_SECRET", self.secret.as_ref(), self.secret_file.as_deref())?;
+        let (old, old_file) = (self.old_secret.as_ref(), self.old_secret_file.as_deref());
+        match (new, Secret::load("TOWLINE_OLD_SECRET", old, old_file)?) {
+            (None, Some(_)) => Err(Error::invalid("TOWLINE_OLD_SECRET needs a TOWLINE_SECRET too")),
+            (new, old) => Ok(new.into_iter().chain(old).collect()),
         }
+    }
+
+    pub(crate) fn check_allows_rdma(&self) -> Result<()> {
+        let why = "RDMA is not encrypted, and TOWLINE_ENCRYPTION is required";
+        (self.encryption != Encryption::Required)
+            .then_some(())
+            .ok_or_else(|| Error::unsupported(why))
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

@@ -80,8 +80,7 @@ pub(super) fn allow_list(text: &str) -> Option<Option<Vec<Allow>>> {
 /// Bytes that were not UTF-8 have been replaced by now. Such a text is refused, so that a secret does not
 /// lose bits unnoticed.
 pub(super) fn secret(text: &str) -> Option<Option<Secret>> {
-    (!text.contains(char::REPLACEMENT_CHARACTER) && text != super::show::HIDDEN)
-        .then(|| Some(Secret::new(text)))
+    (!text.contains(char::REPLACEMENT_CHARACTER)).then(|| Some(Secret::from_text(text.as_bytes())))
 }
 
 fn number_and_unit(text: &str) -> Option<(f64, &str)> {

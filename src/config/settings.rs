@@ -7,9 +7,9 @@ use std::time::Duration;
 use super::allow::Allow;
 use super::parse::{self};
 use super::rules::{DeviceRule, InterfaceRule};
-use super::secret::Secret;
+use super::secret::{A_SECRET, Secret};
 use super::show::Show;
-use super::{AddressFamily, IoDriver, Transport};
+use super::{AddressFamily, Encryption, IoDriver, Transport, Trust};
 use crate::limits;
 
 /// How one setting is read, checked and shown. Fields set in code and variables get the same check.
@@ -117,9 +117,16 @@ settings! {
         verbatim parse::allow_list, |list: &Option<Vec<_>>| list.as_ref().is_none_or(|list| list.len() <= limits::ALLOW_RULES),
         "all, none, or rules such as \"10.0.0.0/8 tag=prefill max=16, ::1\"";
     "TOWLINE_SECRET" secret: Option<Secret> = None,
-        verbatim parse::secret, |secret: &Option<Secret>| secret.as_ref().is_none_or(Secret::is_valid),
-        "1 to 4096 bytes, and in a variable UTF-8 other than (hidden)";
+        verbatim parse::secret, is_secret, A_SECRET;
     "TOWLINE_SECRET_FILE" secret_file: Option<PathBuf> = None, verbatim parse::or_auto, |_| true, "a path";
+    "TOWLINE_OLD_SECRET" old_secret: Option<Secret> = None,
+        verbatim parse::secret, is_secret, A_SECRET;
+    "TOWLINE_OLD_SECRET_FILE" old_secret_file: Option<PathBuf> = None,
+        verbatim parse::or_auto, |_| true, "a path";
+    "TOWLINE_TRUST" trust: Trust = Trust::Credentials,
+        lowercase |text: &str| text.parse().ok(), |_| true, "credentials or network";
+    "TOWLINE_ENCRYPTION" encryption: Encryption = Encryption::On,
+        lowercase |text: &str| text.parse().ok(), |_| true, "on, off or required";
     "TOWLINE_TCP_NO_DELAY" tcp_no_delay: bool = true, lowercase parse::switch, |_| true, "on or off";
     "TOWLINE_TCP_SEND_BUFFER" tcp_send_buffer: Option<u64> = None,
         lowercase |text| parse::optional(text, parse::size), auto_or(BUFFERS), A_BUFFER;
@@ -194,6 +201,10 @@ settings! {
 
 fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+fn is_secret(secret: &Option<Secret>) -> bool {
+    secret.as_ref().is_none_or(Secret::is_valid)
 }
 
 fn is_algorithm(name: &Option<String>) -> bool {

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::allow::Allow;
 use super::secret::Secret;
-use super::{AddressFamily, IoDriver, Transport};
+use super::{AddressFamily, Encryption, IoDriver, Transport, Trust};
 
-/// Is printed in place of a secret. The parser refuses it, so that copied output cannot become a secret.
-pub(super) const HIDDEN: &str = "(hidden)";
+/// Is printed in place of a secret. It is too short to be one, so copied output cannot become a secret.
+const HIDDEN: &str = "(hidden)";
 
 pub(super) trait Show {
     fn show(&self) -> String;
@@ -25,7 +25,7 @@ macro_rules! as_displayed {
     )+};
 }
 
-as_displayed!(u8, usize, String, AddressFamily, IoDriver, Transport);
+as_displayed!(u8, usize, String, AddressFamily, Encryption, IoDriver, Transport, Trust);
 
 /// Every `u64` setting is a size.
 impl Show for u64 {

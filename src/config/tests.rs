@@ -48,8 +48,8 @@ fn names_ignore_case_and_spaces() {
 
 #[test]
 fn a_bad_value_names_the_variable_and_what_it_accepts() {
-    let takes_any_text = ["TOWLINE_TAG", "TOWLINE_SECRET", "TOWLINE_SECRET_FILE"];
-    for setting in SETTINGS.iter().filter(|setting| !takes_any_text.contains(&setting.variable)) {
+    let takes_any_text = |name: &str| name == "TOWLINE_TAG" || name.contains("SECRET");
+    for setting in SETTINGS.iter().filter(|setting| !takes_any_text(setting.variable)) {
         for bad in ["?", "-1", ",", "99999999999999999999999"] {
             let message = with(setting.variable, bad).unwrap_err().to_string();
             assert!(
@@ -95,9 +95,32 @@ fn what_is_shown_reads_back() {
 
 #[test]
 fn the_secret_never_prints() {
-    let config = with("TOWLINE_SECRET", " Open Sesame\n").unwrap();
-    assert_eq!(config.secret, Some(Secret::new("Open Sesame")));
-    let too_long = with("TOWLINE_SECRET", &"Sesame".repeat(1000)).unwrap_err();
-    let printed = format!("{config:?} {:?} {too_long}", config.variables().collect::<Vec<_>>());
-    assert!(!printed.contains("Sesame") && !printed.contains("83, 101"), "{printed}");
+    for variable in ["TOWLINE_SECRET", "TOWLINE_OLD_SECRET"] {
+        let config = with(variable, " Open Sesame, if you please\n").unwrap();
+        let secret = config.secret.as_ref().or(config.old_secret.as_ref());
+        assert_eq!(secret, Some(&Secret::new("Open Sesame, if you please")));
+        let errors = [1, 1000].map(|times| with(variable, &"Sesame".repeat(times)).unwrap_err());
+        assert!(errors[0].to_string().contains("/dev/urandom"));
+        let printed = format!("{config:?} {:?} {errors:?}", config.variables().collect::<Vec<_>>());
+        assert!(!printed.contains("Sesame") && !printed.contains("83, 101"), "{printed}");
+    }
+}
+
+#[test]
+fn a_misspelt_variable_suggests_the_real_one() {
+    for (typed, meant) in [
+        ("TOWLINE_SECERT", Some("TOWLINE_SECRET")),
+        ("TOWLINE_SECRET_KEY", Some("TOWLINE_SECRET")),
+        ("TOWLINE_SECRETFILE", Some("TOWLINE_SECRET_FILE")),
+        ("TOWLINE_ENCRYPT", Some("TOWLINE_ENCRYPTION")),
+        ("TOWLNE_SECRET", Some("TOWLINE_SECRET")),
+        ("towline_secret", Some("TOWLINE_SECRET")),
+        ("TOWLINE_SECRET", None),
+        ("TOWLINE_LOG", None),
+        ("OTHER_SECRET", None),
+    ] {
+        assert_eq!(misspelling_of(typed), meant, "{typed}");
+    }
+    let error = Config::default().set("secrte", "").unwrap_err();
+    assert!(error.to_string().contains("did you mean TOWLINE_SECRET?"));
 }

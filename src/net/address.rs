@@ -8,6 +8,8 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 
 const HOST_BYTES: usize = 255;
+/// The longest part of a name that DNS allows.
+const LABEL_BYTES: usize = 63;
 
 /// Two spellings of one host and port compare equal, so they share a session.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +21,9 @@ pub(crate) struct Address {
 impl Address {
     /// Without a port, or with port 0, the engine picks one.
     pub(crate) fn parse_for_listening(text: &str) -> Result<Self> {
+        if super::Ticket::is_meant(text) {
+            return Err(Error::invalid("a ticket is for dialling; listen at HOST:PORT"));
+        }
         let is_host = !text.trim().bytes().all(|byte| byte.is_ascii_digit());
         Self::parse(text).or_else(|error| {
             Self::parse(&format!("{}:0", text.trim())).ok().filter(|_| is_host).ok_or(error)
@@ -31,6 +36,10 @@ impl Address {
             let shown: String = text.chars().take(HOST_BYTES).collect();
             Error::invalid(format!("the address {shown:?} {why}; {form}"))
         };
+        // It is not repeated in the error, since it may be most of a ticket.
+        if text.split(|letter: char| !letter.is_alphanumeric()).any(|run| run.len() > LABEL_BYTES) {
+            return Err(Error::invalid("the text is neither HOST:PORT nor a whole ticket"));
+        }
         let trimmed = text.trim();
         let split = trimmed.rsplit_once(':').filter(|_| !trimmed.ends_with(']'));
         let (host, port) = split.ok_or_else(|| {
@@ -66,7 +75,7 @@ impl Address {
         )?[0])
     }
 
-    fn usable(
+    pub(super) fn usable(
         &self,
         found: std::io::Result<impl Iterator<Item = SocketAddr>>,
         config: &Config,
@@ -85,6 +94,12 @@ impl Address {
         } else {
             Ok(found)
         }
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
     }
 }
 

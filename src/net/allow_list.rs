@@ -27,7 +27,7 @@ struct Rules {
 pub(crate) struct AllowPermit(Arc<AllowList>, usize);
 
 fn not_listed(what: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::Unauthorized, format!("not authorised: {what} is not on the allow-list"))
+    Error::unauthorized(format_args!("{what} is not on the allow-list (TOWLINE_ALLOW)"))
 }
 
 impl Rules {

@@ -99,6 +99,7 @@ pub(crate) struct Protocol {
     link: Option<LinkState>,
     failures: UnsentFailures,
     flushes: Flushes,
+    hides_published: bool,
 
     /// This end has asked to disconnect.
     leaving: bool,
@@ -176,6 +177,7 @@ impl Protocol {
             link: None,
             failures: UnsentFailures::default(),
             flushes: Flushes::default(),
+            hides_published: false,
 
             leaving: false,
             next_sweep: None,
@@ -209,6 +211,11 @@ impl Protocol {
             drain: Drain::default(),
         });
         self.start_unlinked(now);
+    }
+
+    /// Keeps the published grants from every peer of this connection.
+    pub(crate) fn hide_published(&mut self) {
+        self.hides_published = true;
     }
 
     /// Cuts slices this way from now on. The number of shards must stay the same.

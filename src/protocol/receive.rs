@@ -6,9 +6,16 @@ use super::job::Work;
 use super::{Protocol, Question, messages};
 use crate::error::{Error, Result};
 use crate::limits;
-use crate::wire::Control;
+use crate::wire::{Control, Page, Query};
 
 impl Protocol {
+    /// The other queries tell a peer nothing, or need a descriptor that we have given it.
+    fn refusal_of(&self, query: &Query) -> Option<Page> {
+        let is_search = !matches!(query, Query::Probe {} | Query::Checksum { .. });
+        (self.hides_published && is_search).then(|| {
+            Page::failed(&Error::unauthorized("whoever dials a ticket shows no published grants"))
+        })
+    }
     /// An error ends the link.
     pub(crate) fn receive(&mut self, message: Control, now: Instant) -> Result<()> {
         let Some(link) = &mut self.link else { return Ok(()) };
@@ -21,7 +28,7 @@ impl Protocol {
                 if link.queries_heard > limits::OPEN_QUERIES {
                     return Err(Error::protocol("too many unanswered queries"));
                 }
-                match self.grants.answer(&query) {
+                match self.refusal_of(&query).or_else(|| self.grants.answer(&query)) {
                     Some(page) => self.out.control.push(Control::Reply { id, page }),
                     None => self.out.questions.push(Question::Query { id, query }),
                 }

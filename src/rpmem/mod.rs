@@ -24,10 +24,10 @@ use tokio::sync::Semaphore;
 use self::client::Client;
 use self::cm::{CmListener, CmRequest};
 use crate::memory::Allocator;
-use crate::net::{Address, AllowList, unmapped};
+use crate::net::{Address, AllowList, Warnings, unmapped};
 use crate::pool::Backing;
 use crate::runtime::Threads;
-use crate::{Config, EngineId, Error, ErrorKind, Result, limits};
+use crate::{Config, EngineId, Error, ErrorKind, Result, Trust, limits};
 
 /// Serves one file to existing rpmem clients, over RDMA.
 ///
@@ -52,6 +52,7 @@ struct Served {
     /// There is no engine, but every `Memory` needs an allocator.
     allocator: Arc<Allocator>,
     allow_list: Arc<AllowList>,
+    warnings: Warnings,
     room: Semaphore,
     /// How long a client may be silent before it is probed.
     timeout: Duration,
@@ -94,9 +95,17 @@ fn open(path: &Path) -> Result<Backing> {
 impl RpmemServer {
     /// Listens with rdma_cm at `address`: one of an RDMA device's, or that of every interface.
     ///
-    /// **The protocol has no authentication.** Whoever [`Config::allow`] lets in can read and write the file.
+    /// **The protocol has no authentication.** Whoever is let in can read and write the file. So the server
+    /// starts only with a list in [`Config::allow`], or with [`Trust::Network`].
     pub fn start(config: &Config, address: impl ToString, file: impl AsRef<Path>) -> Result<Self> {
         config.validate()?;
+        config.check_allows_rdma()?;
+        if config.allow.is_none() && config.trust != Trust::Network {
+            return Err(Error::invalid(
+                "rpmem clients cannot prove a secret; list their addresses in TOWLINE_ALLOW, or let \
+                 anyone write the file with TOWLINE_TRUST=network",
+            ));
+        }
         let (file, address) = (file.as_ref(), Address::parse_for_listening(&address.to_string())?);
         let backing = open(file).map_err(|error| {
             Error::new(
@@ -113,25 +122,21 @@ impl RpmemServer {
             most_mapped: config.pool_max_mapped,
             allocator: Allocator::new(EngineId(0)),
             allow_list: Arc::default(),
+            warnings: Warnings::default(),
             room: Semaphore::new(limits::RPMEM_CLIENTS),
             timeout: config.peer_timeout / 2,
             stop: stop.into(),
         };
         served.allow_list.set(config.allow.clone())?;
-        if config.allow.is_none() {
-            tracing::warn!(
-                "rpmem has no authentication, and no secret applies: without TOWLINE_ALLOW, whoever reaches it can write the file"
-            );
-        }
         let (address, mut threads) = (acceptor.address(), Threads::default());
         threads.spawn("towline-rpmem".into(), move || {
             let served = &served;
             std::thread::scope(move |scope| {
                 while let Some(request) = acceptor.next(&served.stop) {
                     let from = unmapped(request.address());
-                    let _ = served
-                        .admit(scope, request, from)
-                        .inspect_err(|error| tracing::debug!(%from, %error, "turned away"));
+                    if let Err(error) = served.admit(scope, request, from) {
+                        served.warnings.warn(format_args!("refused {from}: {error}"));
+                    }
                 }
             })
         })?;

@@ -20,11 +20,11 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 
 use super::path::{DataPath, PathContext};
-use crate::config::{Config, Secret};
+use crate::config::Config;
 use crate::error::Result;
-use crate::id::EngineId;
 use crate::memory::{Grants, Memory, Staging};
-use crate::net::{Joining, Joins};
+use crate::net::tls::{KeyHash, Tls};
+use crate::net::{Joining, Joins, Warnings};
 use crate::runtime::Workers;
 
 /// Any thread may call it.
@@ -50,7 +50,7 @@ pub(crate) trait Backend: Send + Sync {
         Vec::new()
     }
 
-    fn offer(&self) -> Vec<u8>;
+    fn offer(&self, config: &Config) -> Vec<u8>;
 
     /// The listener's step, which gives its reply. Unless the error is `Protocol`, the link goes on
     /// without this transport.
@@ -75,7 +75,8 @@ pub(crate) type OpenPath = Box<dyn FnOnce(PathContext) -> Box<dyn DataPath> + Se
 pub(crate) struct Environment {
     pub(crate) config: Config,
     pub(crate) grants: Arc<Grants>,
-    pub(crate) secret: Option<Secret>,
+    pub(crate) tls: Tls,
+    pub(crate) warnings: Warnings,
     pub(crate) joins: Arc<Joins>,
     pub(crate) staging: Arc<Staging>,
     pub(crate) workers: Workers,
@@ -88,9 +89,11 @@ pub(crate) struct Environment {
 #[derive(Clone)]
 pub(crate) struct LinkInfo {
     pub(crate) env: Arc<Environment>,
-    pub(crate) peer: EngineId,
-    /// What further sockets show in order to join this link.
+
+    pub(crate) id: u128,
+    /// What further sockets prove in order to join this link.
     pub(crate) token: u128,
+    pub(crate) listener_key: KeyHash,
     /// The two ends of the control stream.
     pub(crate) local: SocketAddr,
     pub(crate) remote: SocketAddr,
@@ -98,7 +101,7 @@ pub(crate) struct LinkInfo {
 
 pub(crate) struct ListenerInfo {
     pub(crate) bound: IpAddr,
-    /// The sockets that have shown the link's token. Only one chosen path may read this.
+    /// The sockets that have proved the link's token. Only one chosen path may read this.
     pub(crate) joins: flume::Receiver<Joining>,
 }
 

@@ -4,20 +4,23 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::fault::printable;
-use super::frame::ALIGNMENT;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 
-const VERSION: u8 = 3;
+pub(crate) const VERSION: u8 = 4;
 pub(crate) const PREAMBLE: [u8; 8] = [b'T', b'O', b'W', b'L', b'I', b'N', b'E', VERSION];
-const PREFIX: usize = 4;
+pub(crate) const PREFIX: usize = 4;
 /// Keeps nested unknown fields from exhausting the stack.
 const MAX_DEPTH: usize = 16;
+
+pub(crate) fn not_towline() -> Error {
+    Error::new(ErrorKind::Protocol, "it does not speak Towline's protocol")
+}
 
 pub(crate) fn check_preamble(preamble: [u8; 8]) -> Result<()> {
     let [magic @ .., version] = preamble;
     if magic != PREAMBLE[..7] {
-        return Err(Error::new(ErrorKind::Protocol, "it does not speak Towline's protocol"));
+        return Err(not_towline());
     }
     if version != VERSION {
         let message = format!("it speaks protocol version {version}, and this engine {VERSION}");
@@ -30,9 +33,6 @@ pub(crate) fn encode(message: &impl Serialize, out: &mut Vec<u8>) {
     let start = out.len();
     out.extend_from_slice(&[0; PREFIX]);
     rmp_serde::encode::write_named(out, message).expect("writing to a Vec cannot fail");
-    // Pad the message. A thread's sockets share the kernel's buffer pages, so an odd length here would
-    // misalign the payloads that its lanes send next.
-    out.resize(start + (out.len() - start).next_multiple_of(ALIGNMENT), 0);
     let len = (out.len() - start - PREFIX) as u32;
     out[start..start + PREFIX].copy_from_slice(&len.to_le_bytes());
 }

@@ -1,7 +1,9 @@
 //! The messages that open a control stream or a lane. They are encoded as control messages are.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
-use serde_bytes::ByteBuf;
+use serde_bytes::ByteArray;
 
 use super::fault::Fault;
 use crate::error::{Error, Result};
@@ -26,36 +28,61 @@ pub(crate) struct TransportOffer {
     pub(crate) body: Vec<u8>,
 }
 
-/// The dialler's answer to `Welcome`.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Choice {
-    /// The link's data paths, best first.
-    Chosen { transports: Vec<String> },
-}
+/// An HMAC-SHA-256. `net::proof` makes and checks it.
+pub(crate) type Proof = ByteArray<32>;
 
-/// The listener's first message on every socket.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Challenge {
-    pub(crate) engine: EngineId,
-    /// On a control stream this is also the link's id.
-    pub(crate) nonce: u128,
-    /// Whether the listening program decides on each request.
-    pub(crate) screened: bool,
-}
-
-/// The dialler's answer to a challenge.
+/// The dialler's first message on every socket.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Greeting {
-    Hello(Hello),
+    Authenticate(Authenticate),
     Join(Join),
 }
 
-/// Opens a control stream.
+/// Opens a control stream. It holds nothing of the user's, since the listener has not proved itself yet.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Authenticate {
+    pub(crate) credential: CredentialKind,
+    /// One for each of the dialler's keys.
+    pub(crate) proofs: Vec<Proof>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum CredentialKind {
+    Ticket,
+    Secret,
+    KeyFile,
+    /// The end would use the user's key file, but has none.
+    NoKeyFile,
+    /// The end trusts its network.
+    Nothing,
+}
+
+impl fmt::Display for CredentialKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ticket => "a ticket",
+            Self::Secret => "a secret",
+            Self::KeyFile => "its user's key file",
+            Self::NoKeyFile => "no secret and no key file",
+            Self::Nothing => "TOWLINE_TRUST=network",
+        })
+    }
+}
+
+/// The dialler's later messages on a control stream.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum LinkRequest {
+    Hello(Hello),
+    /// Answers `Welcome` with the link's data paths, best first.
+    Chosen {
+        transports: Vec<String>,
+    },
+}
+
+/// Asks for a link.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub(crate) capabilities: Capabilities,
-    pub(crate) nonce: u128,
-    pub(crate) proof: Option<ByteBuf>,
     /// This link supersedes the dialler's earlier links with the same `session`, and the link `after`.
     pub(crate) session: u64,
     pub(crate) after: Option<u128>,
@@ -75,40 +102,45 @@ pub(crate) enum Share {
     Link(u128),
 }
 
-/// Opens a lane of the link that was welcomed with `token`.
+/// Opens a lane of a link.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Join {
-    pub(crate) token: u128,
+    pub(crate) link: u128,
     pub(crate) lane: u16,
     /// It counts from 0. A socket with a higher generation replaces the lane's present one.
     pub(crate) generation: u32,
-    pub(crate) nonce: u128,
-    pub(crate) proof: Option<ByteBuf>,
+    /// Of the link's token.
+    pub(crate) proof: Proof,
 }
 
 /// The listener's side of the handshake.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Answer {
-    Challenge(Challenge),
+    Authenticated {
+        proof: Option<Proof>,
+        engine: EngineId,
+        /// The id of the link that this control stream may become.
+        link: u128,
+        /// Whether the listening program decides on each request.
+        screened: bool,
+    },
     Welcome {
         capabilities: Capabilities,
-        /// The dialler's further sockets show this in order to join the link.
+        /// The dialler's further sockets prove this in order to join the link.
         token: u128,
-        proof: Option<ByteBuf>,
         #[serde(with = "serde_bytes")]
         data: Vec<u8>,
     },
     /// Tells the dialler to share this link, which the listener has dialled, in place of a new one.
     Shared {
         link: u128,
-        proof: Option<ByteBuf>,
     },
     Refused {
         fault: Fault,
     },
     /// Accepts a lane. No byte of the socket that it replaces can land any more.
     Joined {
-        proof: Option<ByteBuf>,
+        proof: Proof,
     },
     /// Every lane has joined, and no byte of a superseded link can land any more.
     Ready {},

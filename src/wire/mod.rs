@@ -16,8 +16,8 @@ pub(crate) use self::descriptor::{Access, Descriptor, Published};
 pub(crate) use self::fault::{Fault, printable};
 pub(crate) use self::frame::{Extent, ExtentTable, FrameKind, HEADER, Header};
 pub(crate) use self::handshake::{
-    Answer, Capabilities, Challenge, Choice, Greeting, Hello, Join, Share, TransportOffer,
-    check_lengths,
+    Answer, Authenticate, Capabilities, CredentialKind, Greeting, Hello, Join, LinkRequest, Proof,
+    Share, TransportOffer, check_lengths,
 };
 pub(crate) use self::slicing::{BlockList, Cut, Place, Run};
 

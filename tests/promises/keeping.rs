@@ -111,9 +111,8 @@ async fn every_socket_gets_the_options(path: Path) {
 }
 
 async fn lanes_cut_in_the_middle_of_transfers_are_replaced(path: Path) {
-    let secret = || path.engine_with(|config| config.secret = Some(Secret::new("one")));
     let (len, mut seed) = (2 * MIB, 10);
-    let pair = Pair::new(secret(), secret(), 4 * len, true).await;
+    let pair = path.proxied_pair(4 * len).await;
     let (back, grant) =
         (pair.listener.accept().await.unwrap(), pair.local.grant(.., Access::Write).unwrap());
     let mut events = pair.initiator.peer_events();

@@ -8,6 +8,7 @@ mod arrivals;
 mod connecting;
 mod data;
 mod dropping;
+mod encryption;
 mod fences;
 mod files;
 mod gpu;
@@ -34,7 +35,7 @@ use std::time::{Duration, Instant};
 use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Failed, Trial};
 use rustix::process::{Resource, Rlimit};
-use towline::Transport;
+use towline::{Encryption, Transport};
 
 use support::path::{CURRENT, On, PATHS};
 use support::{Memory, Path, Pull};
@@ -85,6 +86,10 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
     ];
     let about_links = [
         admission::ALL,
+        admission::key_file::ALL,
+        admission::secrets::ALL,
+        admission::tickets::ALL,
+        encryption::ALL,
         connecting::ALL,
         hosts::ALL,
         keeping::ALL,
@@ -106,8 +111,14 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         let has_own_links = path.memory == Memory::Host
             && !(path.is_rdma() && path.has_lanes())
             && (path.transport != Transport::Local || path.pull == Pull::AsTwoProcesses);
-        (about_bytes.into_iter().chain(about_links.into_iter().filter(move |_| has_own_links)))
-            .flatten()
+        // Encryption changes only what the lanes do.
+        let is_about_lanes = |scenario: &Scenario| {
+            ["inline", "keeping", "mock_peer"].iter().any(|it| scenario.name.contains(it))
+        };
+        let own_links = about_links.into_iter().flatten().filter(move |scenario| {
+            has_own_links && (path.encryption == Encryption::On || is_about_lanes(scenario))
+        });
+        (about_bytes.into_iter().flatten().chain(own_links))
             .filter(move |scenario| scenario.on.covers(path))
             .map(move |scenario| (scenario.name.replacen("promises", path.name, 1), path, scenario))
     })

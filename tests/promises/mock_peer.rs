@@ -1,12 +1,13 @@
 //! Promise 8: the target checks everything, and nothing that a peer sends can cause a panic.
 
 use std::io::Write;
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 
 use rmpv::Value;
 use towline::*;
 
 use crate::support::raw::{self, *};
+use crate::support::tls::Socket;
 use crate::support::*;
 
 crate::scenarios![
@@ -16,6 +17,8 @@ crate::scenarios![
     a_lying_target_fails_the_transfer on Tcp,
     strangers_at_the_listener_are_closed,
     dialling_a_stranger_says_what_it_found,
+    a_dialler_of_another_version_is_told_ours on Once,
+    a_dialler_that_is_slow_to_speak_still_connects on Once,
     a_peers_text_stays_text,
 ];
 
@@ -89,7 +92,7 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
         frames.map(|bytes| (true, bytes)).into_iter().chain(messages.map(|bytes| (false, bytes)));
     for (index, (on_lane, bytes)) in cases.enumerate() {
         let mut mock = Mock::connect(pair.listener.local_addr());
-        let _ = if on_lane { &mock.lane } else { &mock.control }.write_all(&bytes);
+        let _ = if on_lane { &mut mock.lane } else { &mut mock.control }.write_all(&bytes);
         read_until_closed(&mut mock.control);
         let error = loop {
             if let Some(Notification::PeerLost { error, .. }) =
@@ -117,7 +120,7 @@ async fn mutated_frames_never_reach_outside_the_grant(path: Path) {
                 random.choice([0, 1, 2, 25, 0x7f, 0xff]).unwrap();
         }
         mock.lane.write_all(&frame).unwrap();
-        let _ = mock.lane.shutdown(std::net::Shutdown::Write);
+        let _ = mock.lane.tcp.shutdown(std::net::Shutdown::Write);
         read_until_closed(&mut mock.lane);
     }
     let (after, before) = (contents(&pair.remote), noise(2, 3 * KIB));
@@ -150,33 +153,36 @@ async fn a_lying_target_fails_the_transfer(path: Path) {
 async fn strangers_at_the_listener_are_closed(path: Path) {
     let target = path.engine_with(|config| config.connect_timeout = 10 * SHORT);
     let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
-    let stray_lane = join(vec![0u8; 16].into());
+    let stray = Welcomed { link: vec![0u8; 16].into(), token: Vec::new(), reply: Value::Nil };
     let greetings: [&[u8]; 6] = [
-        b"TOWLINE\x03",
+        PREAMBLE,
         b"GET / HTTP/1.1\r\n\r\n",
         b"TOWL",
-        b"TOWLINE\x03\xff\xff\xff\xff",
+        b"TOWLINE\x04\xff\xff\xff\xff",
         b"",
-        &[PREAMBLE, &stray_lane].concat(),
+        &[PREAMBLE, &stray.join(vec![0u8; 32].into())].concat(),
     ];
     let mut strangers = greetings.map(|greeting| {
-        let (mut stream, _) = knock(address);
-        stream.write_all(greeting).unwrap();
-        stream
+        let (mut inside, mut outside) =
+            (Socket::connect(address), TcpStream::connect(address).unwrap());
+        inside.write_all(greeting).and(outside.write_all(greeting)).unwrap();
+        (inside, outside)
     });
     path.engine().session(address).await.unwrap().notify("meanwhile").await.unwrap();
-    let answers = strangers.each_mut().map(read_until_closed);
+    let answers = strangers.each_mut().map(|(inside, _)| read_until_closed(inside));
     assert!(answers[..5].iter().all(Vec::is_empty));
     assert!(String::from_utf8_lossy(&answers[5]).contains("Refused"));
+    assert!(strangers.iter_mut().all(|(_, outside)| read_until_closed(outside).len() <= 8));
 }
 
-async fn dial_a_server_that_says(path: Path, answer: Vec<u8>) -> Error {
+async fn dial_a_server_that_says(path: Path, in_tls: bool, answer: Vec<u8>) -> Error {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     let server = std::thread::spawn(move || {
-        let (mut stream, _) = listener.accept().unwrap();
-        stream.write_all(&answer).unwrap();
-        read_until_closed(&mut stream);
+        let in_clear = || Socket { tcp: listener.accept().unwrap().0, binding: [0; 32], tls: None };
+        let mut socket = if in_tls { Socket::accept(&listener) } else { in_clear() };
+        socket.write_all(&answer).unwrap();
+        read_until_closed(&mut socket);
     });
     let error = path.engine().session(address).await.unwrap_err();
     server.join().unwrap();
@@ -184,20 +190,52 @@ async fn dial_a_server_that_says(path: Path, answer: Vec<u8>) -> Error {
 }
 
 async fn dialling_a_stranger_says_what_it_found(path: Path) {
-    assert_eq!(
-        dial_a_server_that_says(path, b"SSH-2.0-server\r\n".into()).await.kind(),
-        ErrorKind::Protocol
-    );
-    let error = dial_a_server_that_says(path, b"TOWLINE\x01".into()).await;
-    let names_both = error.to_string().contains("version 1, and this engine 3");
-    assert!(error.kind() == ErrorKind::WrongVersion && names_both, "{error}");
+    let tls_alert = [21, 3, 3, 0, 2, 2, 40];
+    for said in [b"SSH-2.0-server\r\n", &tls_alert[..]] {
+        let error = dial_a_server_that_says(path, false, said.into()).await;
+        assert!(
+            error.kind() == ErrorKind::Protocol && error.to_string().contains("does not speak")
+        );
+    }
+    for (in_tls, version) in [(false, 1), (true, 5)] {
+        let error =
+            dial_a_server_that_says(path, in_tls, [b"TOWLINE", &[version][..]].concat()).await;
+        let names_both =
+            error.to_string().contains(&format!("version {version}, and this engine 4"));
+        assert!(error.kind() == ErrorKind::WrongVersion && names_both, "{error}");
+    }
+}
+
+async fn a_dialler_of_another_version_is_told_ours(path: Path) {
+    let (log, target) = (Log::capture(tracing::Level::WARN), path.engine());
+    let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
+    // Version 1 waits for the listener to speak.
+    assert_eq!(read_bytes(&mut TcpStream::connect(address).unwrap(), 8), PREAMBLE);
+    until(|| log.text().contains("version 1 does, and this engine speaks 4")).await;
+    let mut later = Socket::connect(address);
+    later.write_all(b"TOWLINE\x05").unwrap();
+    assert_eq!(read_bytes(&mut later, 8), PREAMBLE);
+    until(|| log.text().contains("version 5, and this engine 4")).await;
+}
+
+async fn a_dialler_that_is_slow_to_speak_still_connects(path: Path) {
+    let (engine, target) = (path.engine(), path.engine());
+    let proxy = Proxy::to(target.listen("127.0.0.1:0").await.unwrap().local_addr()).await;
+    proxy.hold_control();
+    let released = async {
+        until(|| proxy.has_carried(Flow::Down(0))).await;
+        assert_eq!(proxy.recording(Flow::Down(0)), PREAMBLE);
+        proxy.release();
+    };
+    tokio::join!(engine.session(proxy.address), released).0.unwrap();
+    assert_eq!(proxy.sockets(), 1 + LANES);
 }
 
 async fn a_peers_text_stays_text(path: Path) {
     let text = format!("\x1b[2J\nforged line\u{202e}{}", "x".repeat(100_000));
     let refusal =
         message("Refused", [("fault", raw::map([("code", 200.into()), ("text", text.into())]))]);
-    let said = dial_a_server_that_says(path, [PREAMBLE, &refusal].concat()).await.to_string();
+    let said = dial_a_server_that_says(path, true, [PREAMBLE, &refusal].concat()).await.to_string();
     assert!(said.contains("forged line") && said.len() < 1000, "{said}");
     assert!(
         said.chars().all(|character| character.is_ascii() && !character.is_control()),

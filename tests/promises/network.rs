@@ -16,7 +16,8 @@ crate::scenarios![
     dropping_every_packet_fails_and_then_heals on Tcp if needs_root,
     a_filtered_stripe_fails_no_transfer on Tcp if needs_root,
     no_route_is_unreachable_and_a_zone_id_works on Tcp if needs_root,
-    an_open_listener_warns_once on Tcp if needs_root,
+    only_an_open_listener_warns on Once if needs_root,
+    a_ticket_finds_the_one_address_that_works on Once if needs_root,
     a_peer_that_fails_the_trial_is_not_local on Tcp if needs_root,
 ];
 
@@ -215,20 +216,28 @@ async fn no_route_is_unreachable_and_a_zone_id_works(path: Path) {
     );
 }
 
-async fn an_open_listener_warns_once(path: Path) {
+async fn only_an_open_listener_warns(path: Path) {
     let log = Log::capture(tracing::Level::WARN);
-    let guarded = [
-        path.engine_with(|config| config.secret = Some(Secret::new("one"))),
-        path.engine_with(|config| config.allow = Some(Vec::new())),
-    ];
-    futures::future::try_join_all(guarded.iter().map(|engine| engine.listen("0.0.0.0")))
-        .await
-        .unwrap();
-    let open = path.engine();
-    open.listen("127.0.0.1").await.unwrap();
+    let open = path.engine_with(|config| (config.secret, config.trust) = (None, Trust::Network));
+    let guarded = path.engine();
+    tokio::try_join!(guarded.listen("0.0.0.0"), open.listen("127.0.0.1")).unwrap();
+    open.set_allow_list(Some(Vec::new())).unwrap();
+    open.listen("0.0.0.0").await.unwrap();
     assert_eq!(log.text(), "");
-    tokio::try_join!(open.listen("0.0.0.0"), open.listen("[::]")).unwrap();
-    assert_eq!(log.text().matches("neither TOWLINE_SECRET nor TOWLINE_ALLOW").count(), 1);
+    open.set_allow_list(None).unwrap();
+    open.listen("[::]").await.unwrap();
+    assert_eq!(log.text().matches("whoever can reach it may connect").count(), 1);
+}
+
+/// The first address is silent, and the second is a bridge at which we reach ourselves.
+async fn a_ticket_finds_the_one_address_that_works(path: Path) {
+    let (mut far, engine) = (Far::start(path, KIB, 3), path.engine());
+    far.drop_packets("ip daddr 10.0.0.2");
+    run("ip address add 10.0.1.2/32 dev lo");
+    engine.listen(format!("10.0.1.2:{}", far.port)).await.unwrap();
+    let connection = engine.session(far.peer.ticket()).await.unwrap();
+    assert_eq!(connection.peer_address(), far.address());
+    connection.lookup("kv").await.unwrap();
 }
 
 async fn a_peer_that_fails_the_trial_is_not_local(path: Path) {

@@ -169,6 +169,11 @@ impl Listener {
         Ok(self.0.get()?.advertised_addr().or_raise()?.to_string())
     }
 
+    #[getter]
+    fn ticket(&self) -> PyResult<String> {
+        Ok(self.0.get()?.ticket().or_raise()?.to_string())
+    }
+
     fn accept(&self) -> PyResult<Operation> {
         let listener = self.0.get()?.clone();
         Ok(Operation::new(async move { listener.accept().await.map(Connection::new) }))

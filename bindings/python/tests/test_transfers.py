@@ -223,6 +223,19 @@ def test_an_engine_that_listens_need_not_be_kept(spawn):
     assert spawn(program).succeeds() == "[]"
 
 
+def test_a_ticket_works_in_place_of_an_address(pair):
+    with towline.Engine(secret="another cluster's secret", encryption="required") as guest:
+        with pytest.raises(towline.PeerError, match="TOWLINE_SECRET"):
+            guest.connect(pair.listener.address)
+        ticket = pair.listener.ticket
+        peer = guest.connect(f" {ticket}\n")
+        assert peer.peer_address == pair.listener.address
+        assert len(peer.published()) == len(pair.peer.published()) > 0
+        with pytest.raises(ValueError, match="cut short") as raised:
+            guest.connect(ticket[:-1])
+        assert ticket[15:39] not in f"{raised.value!r} {peer!r} {pair.listener!r}"
+
+
 def test_settings_and_endings_are_explained(pair):
     with pytest.raises(ValueError, match="TOWLINE_TCP_LANES"):
         towline.Engine(tcp_lanes=99)
@@ -236,7 +249,7 @@ def test_settings_and_endings_are_explained(pair):
     with pytest.raises(TypeError, match="register"):
         pair.peer.write(pair.here, pair.remote)
     with (
-        towline.Engine(secret="open", tcp_no_delay=True, allow=["127.0.0.1"]) as guarded,
+        towline.Engine(secret="open sesame, please", tcp_no_delay=True, allow=["127.0.0.1"]) as guarded,
         pytest.raises(towline.PeerError, match="secret"),
     ):
         pair.near.connect(guarded.listen("127.0.0.1").address)

@@ -95,7 +95,8 @@ class Engine:
     def listen(self, address: Address) -> Listener:
         """Lets peers connect at `address`, such as "[::]:7400". Without a port it picks one.
 
-        Without a secret or an allow-list, whoever can reach it can use every published grant.
+        A peer gets in with this engine's secret or key file, or with the listener's ticket.
+        It can then use every published grant.
         """
         return Listener(wait(self._native.listen(host_and_port(address))), self)
 
@@ -103,7 +104,7 @@ class Engine:
         return Listener(await wait_async(self._native.listen(host_and_port(address))), self)
 
     def connect(self, address: Address) -> Connection:
-        """The connection to "host:port", from the engine's cache or freshly dialled."""
+        """The connection to "host:port" or a ticket, from the engine's cache or freshly dialled."""
         return self._connection(wait(self._native.session(host_and_port(address))))
 
     async def connect_async(self, address: Address) -> Connection:
@@ -113,7 +114,7 @@ class Engine:
         return Pools(native, self._connection(native.connection()))
 
     def pools(self, address: Address) -> Pools:
-        """Connects to the durable pools that are served at "host:port"."""
+        """Connects to the durable pools that are served at "host:port", or at a ticket."""
         return self._pools(wait(self._native.pools(host_and_port(address))))
 
     async def pools_async(self, address: Address) -> Pools:
@@ -183,6 +184,14 @@ class Listener:
     def address(self) -> str:
         """A "host:port" to give to peers. If it listens everywhere, it is on the best interface."""
         return self._native.address
+
+    @property
+    def ticket(self) -> str:
+        """A word that works in place of `address`, and lets its holder in with no shared secret.
+
+        It lasts until this listener stops. Keep it as private as a password.
+        """
+        return self._native.ticket
 
     def accept(self, timeout: float | None = None) -> Connection:
         """The next connection that a peer made. Peers are served whether or not this is called."""

@@ -20,7 +20,7 @@ use crate::device::Devices;
 use crate::error::{Error, Result};
 use crate::id::{self, EngineId};
 use crate::memory::{GrantTarget, GrantedFile, Grants, Memory};
-use crate::net::Address;
+use crate::net::{Address, Destination};
 use crate::runtime::wakers;
 use crate::transport::Transports;
 use crate::wire::Access;
@@ -41,6 +41,8 @@ pub struct Engine {
 
 impl Engine {
     /// Starts an engine with a new random id.
+    ///
+    /// Where no secret is set, it reads the user's key file, and makes that if there is none.
     pub fn new(config: Config) -> Result<Self> {
         config.validate()?;
         if let Some(name) = &config.tcp_congestion {
@@ -51,7 +53,8 @@ impl Engine {
         let transports = Arc::new(Transports::open(&config, &grants, &devices)?);
         let actors = Actors::start(config.clone(), Arc::clone(&transports), Arc::clone(&grants))?;
         let usable: Vec<_> = transports.iter().map(|(transport, _)| transport).collect();
-        tracing::info!(id = %grants.engine(), driver = %actors.driver, transports = ?usable, "engine started");
+        let (id, driver, credential) = (grants.engine(), actors.driver, &actors.credential);
+        tracing::info!(%id, %driver, transports = ?usable, credential, "engine started");
         Ok(Self { grants, transports, devices, config: Arc::new(config), actors: Arc::new(actors) })
     }
 
@@ -68,6 +71,12 @@ impl Engine {
     /// The I/O driver that it chose, or was given.
     pub fn io_driver(&self) -> IoDriver {
         self.actors.driver
+    }
+
+    /// Says what it proves itself with, for people to read. That includes where its key file is, or why it
+    /// has none.
+    pub fn describe_credential(&self) -> &str {
+        &self.actors.credential
     }
 
     /// Allocates `len` zeroed bytes as a region. Pages take up memory only once they are touched.
@@ -118,8 +127,8 @@ impl Engine {
     /// Lets peers connect at `address`, such as `"[::]:7400"` for every IPv4 and IPv6 interface.
     /// Without a port, or with port 0, it picks a free one, from `TOWLINE_PORT_RANGE` if that is set.
     ///
-    /// Whoever is let in can use every published grant. Without a secret or an allow-list, that is
-    /// whoever can reach the address.
+    /// A peer gets in with this engine's secret or key file, or with the [ticket](Listener::ticket). It can
+    /// then use every published grant.
     ///
     /// Not cancel-safe: a dropped call may leave the engine listening.
     pub async fn listen(&self, address: impl ToString) -> Result<Listener> {
@@ -140,7 +149,7 @@ impl Engine {
             .map(Listener::new)
     }
 
-    /// Replaces the allow-list of every listener. `None` lets everyone in, and no rules let nobody.
+    /// Replaces the allow-list of every listener. `None` lets every address try, and no rules let none.
     ///
     /// Live connections go on, and count against the new limits. One that the new list would turn
     /// away ends if it must replace one of its sockets.
@@ -148,7 +157,8 @@ impl Engine {
         self.actors.allow_list.set(rules)
     }
 
-    /// The connection to whoever listens at `address`, from the cache or freshly dialled.
+    /// The connection to whoever listens at `address`, from the cache or freshly dialled. A
+    /// [`Ticket`](crate::Ticket) will do in place of an address, here and in every other call that dials.
     ///
     /// Concurrent callers share one dial. The connection can be kept for as long as the engine
     /// is: after a loss, the next operation on it dials again.
@@ -158,7 +168,7 @@ impl Engine {
     ///
     /// Cancel-safe.
     pub async fn session(&self, address: impl ToString) -> Result<Connection> {
-        let address = Address::parse(&address.to_string())?;
+        let address = Destination::parse(&address.to_string())?;
         let from_cache =
             || self.actors.ask(|reply| AcceptRequest::Session { address: address.clone(), reply });
         let mut handle = from_cache().await?;
@@ -198,7 +208,7 @@ impl Engine {
         address: impl ToString,
         options: ConnectOptions,
     ) -> Result<Connection> {
-        let address = Address::parse(&address.to_string())?;
+        let address = Destination::parse(&address.to_string())?;
         let ConnectOptions { tag, data } = options;
         let connection = Connection::new(
             self.actors.ask(|reply| AcceptRequest::Connect { address, tag, data, reply }).await?,

@@ -42,6 +42,9 @@ pub fn run() -> Result<()> {
     if !ports.is_empty() {
         rdma(&ports)?;
     }
+    if let Ok(engine) = &engine {
+        say(format_args!("\nCredential\n  {}", engine.describe_credential()))?;
+    }
     say("\nSettings")?;
     for (variable, value) in config.variables() {
         match variable {

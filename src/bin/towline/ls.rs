@@ -8,7 +8,7 @@ use crate::terminal::say;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Where the peer listens, as HOST:PORT
+    /// Where the peer listens, as HOST:PORT or a ticket
     #[arg(value_name = "ADDR")]
     address: String,
 }

@@ -20,7 +20,7 @@ const CHUNKS: u64 = 8;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Where the peer listens, as HOST:PORT
+    /// Where the peer listens, as HOST:PORT or a ticket
     #[arg(value_name = "ADDR")]
     address: String,
     /// The file's or the pool's name; `towline ls` lists them

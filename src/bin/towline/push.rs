@@ -31,7 +31,7 @@ const PAUSE: Duration = Duration::from_millis(20);
 pub struct Options {
     /// The file to upload
     file: PathBuf,
-    /// Where `towline serve --pools` listens, as HOST:PORT
+    /// Where `towline serve --pools` listens, as HOST:PORT or a ticket
     #[arg(value_name = "ADDR")]
     address: String,
     /// The pool to make or replace [default: the file's name]

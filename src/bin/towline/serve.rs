@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
 use towline::{Config, Engine, ErrorKind, PoolServer, PublishedFile, RpmemServer};
 
-use crate::terminal::{printable, say};
+use crate::terminal::{printable, say, say_ticket};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,13 +17,15 @@ pub struct Options {
     #[arg(long, value_name = "DIR")]
     pools: Option<PathBuf>,
     /// Serve one FILE to rpmem clients instead, at the HOST:PORT of an RDMA device. That protocol has
-    /// no authentication: whoever TOWLINE_ALLOW lets in can write the file
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["pools", "listen"])]
+    /// no authentication, so it needs TOWLINE_ALLOW or TOWLINE_TRUST=network
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["pools", "listen", "ticket"])]
     rpmem: Option<String>,
-    /// Where to listen, as HOST:PORT. Without TOWLINE_SECRET or TOWLINE_ALLOW, whoever can reach it
-    /// can read the files, and write the pools
+    /// Where to listen, as HOST:PORT. A peer needs your key file, the same TOWLINE_SECRET, or the ticket
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400")]
     listen: String,
+    /// Print a ticket: one word that works as ADDR, and lets in whoever has it
+    #[arg(long)]
+    ticket: bool,
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -66,6 +68,9 @@ pub async fn run(options: Options) -> Result<()> {
         files.into_iter().chain(pools).collect::<Vec<_>>().join(" and "),
         listener.local_addr()
     ))?;
+    if options.ticket {
+        say_ticket(&listener)?;
+    }
     // Discard notifications, which would otherwise take up memory until they reach their limit.
     let notifications = engine.notifications();
     while notifications.recv().await.is_some() {}

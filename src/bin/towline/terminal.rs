@@ -24,13 +24,21 @@ pub fn say(line: impl fmt::Display) -> Result<()> {
     })
 }
 
+pub const TICKET_LABEL: &str = "ticket: ";
+
+pub fn say_ticket(listener: &towline::Listener) -> Result<()> {
+    say(format_args!("{TICKET_LABEL}{}", listener.ticket()?))
+}
+
 /// Prints a line that is not part of the result.
 pub fn note(line: impl fmt::Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
 pub fn complain(message: &str) {
-    note(format_args!("towline: {}", printable(message)));
+    // The library's errors hide tickets, which a slip can put in the place of any argument.
+    let hidden = towline::Error::new(towline::ErrorKind::InvalidInput, message);
+    note(format_args!("towline: {}", printable(&hidden.to_string())));
 }
 
 /// Escapes whatever could move the cursor, start a line or reorder the text.

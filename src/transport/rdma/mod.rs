@@ -134,7 +134,7 @@ impl Backend for Rdma {
         self.provider.pollers()
     }
 
-    fn offer(&self) -> Vec<u8> {
+    fn offer(&self, _: &Config) -> Vec<u8> {
         codec::encode_body(&self.provider.nics())
     }
 
@@ -144,7 +144,7 @@ impl Backend for Rdma {
         link: &LinkInfo,
         _: &ListenerInfo,
     ) -> Result<(Vec<u8>, PendingPath)> {
-        Ok((self.offer(), self.pending_path(offer, link, false)?))
+        Ok((self.offer(&link.env.config), self.pending_path(offer, link, false)?))
     }
 
     async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath> {

@@ -16,8 +16,13 @@ pub(super) const SMALL: usize = 4 << 10;
 const MOST_SPARE: usize = 8;
 
 thread_local! {
-    /// An I/O thread's large buffers that no lane is using. They are likely to be in its cache.
+    /// A thread's large buffers that no lane is using. They are likely to be in its cache.
     static SPARE: RefCell<Vec<Vec<u8>>> = RefCell::default();
+}
+
+/// `None` on a caller's thread that is exiting.
+fn with_spares<T>(change: impl FnOnce(&mut Vec<Vec<u8>>) -> T) -> Option<T> {
+    SPARE.try_with(|spare| change(&mut spare.borrow_mut())).ok()
 }
 
 #[derive(Default)]
@@ -30,6 +35,10 @@ pub(crate) struct Buffer {
 impl Buffer {
     pub(crate) fn filled(&self) -> &[u8] {
         &self.bytes[self.start..]
+    }
+
+    pub(super) fn filled_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[self.start..]
     }
 
     pub(super) fn len(&self) -> usize {
@@ -56,7 +65,7 @@ impl Buffer {
     /// that.
     pub(super) fn make_room(&mut self, total: usize) -> usize {
         if self.bytes.capacity() < total + ALIGNMENT {
-            let spare = (total > SMALL).then(|| SPARE.with_borrow_mut(Vec::pop));
+            let spare = (total > SMALL).then(|| with_spares(Vec::pop).flatten());
             let mut larger = spare.flatten().unwrap_or_default();
             larger.reserve_exact(if total > SMALL { total.max(LARGE) } else { SMALL } + ALIGNMENT);
             larger.extend_from_slice(self.filled());
@@ -73,7 +82,7 @@ impl Buffer {
         if self.len() == 0 && self.bytes.capacity() > 2 * SMALL {
             let mut bytes = std::mem::take(self).bytes;
             bytes.clear();
-            SPARE.with_borrow_mut(|spare| {
+            with_spares(|spare| {
                 if spare.len() < MOST_SPARE && (LARGE..=2 * LARGE).contains(&bytes.capacity()) {
                     spare.push(bytes);
                 }

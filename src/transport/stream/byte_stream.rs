@@ -26,6 +26,7 @@ pub(super) enum Direction {
 
 /// What one call moved.
 pub(super) struct Moved {
+    /// It shows progress, and may count the stream's own overhead.
     pub(super) bytes: usize,
     /// The stream could not fill the call, so the next one should wait first.
     pub(super) drained: bool,
@@ -35,6 +36,11 @@ pub(super) struct Moved {
 pub(super) trait ByteStream: Send + Sync {
     /// Sends as much as it can of the buffer's bytes, and then of the scatter's.
     fn try_send(&self, buffer: &mut Buffer, scatter: &mut Scatter) -> io::Result<Moved>;
+
+    /// Whether it has taken bytes that have not left yet. Only further sends move them.
+    fn has_unsent(&self) -> bool {
+        false
+    }
 
     /// Receives into the scatter, and then up to `room` bytes into the buffer's spare capacity.
     fn try_recv(

@@ -2,9 +2,8 @@
 //!
 //! ```text
 //! dialler              listener
-//!         ◀── Challenge ──
-//!         ──── Join ─────▶     the link's token, the lane's number, and a proof
-//!         ◀─── Joined ────     or Refused
+//!         ──── Join ─────▶     the link's id, the lane's number, and a proof of the link's token
+//!         ◀─── Joined ────     a proof of the same; or Refused
 //! ```
 
 use std::sync::Arc;
@@ -16,11 +15,10 @@ use super::byte_stream::ByteStream;
 use super::path::{LaneAcceptor, LaneDialler, LaneSource, Lanes};
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::id;
-use crate::net::handshake::AsyncSocket;
-use crate::net::{Joining, Statement, handshake};
+use crate::net::handshake::Channel;
+use crate::net::{Binding, Joining, Statement, handshake};
 use crate::transport::{LinkInfo, ListenerInfo, PendingPath};
-use crate::wire::{Answer, Challenge, Greeting, Join};
+use crate::wire::{Answer, Greeting, Join};
 
 /// The part of an offer or a reply that every kind of stream has.
 #[derive(Serialize, Deserialize)]
@@ -52,12 +50,12 @@ pub(super) fn dial(link: &LinkInfo, count: u16, dialler: Arc<dyn LaneDialler>) -
     })
 }
 
-/// `adopt` makes a stream of each socket that joins.
+/// `adopt` answers each socket that joins, and makes a stream of it.
 pub(super) fn accept(
     link: &LinkInfo,
     listener: &ListenerInfo,
     count: u16,
-    adopt: impl Fn(&Joining) -> Result<Arc<dyn ByteStream>> + Send + 'static,
+    adopt: impl Fn(Joining) -> Result<Arc<dyn ByteStream>> + Send + 'static,
 ) -> PendingPath {
     let env = Arc::clone(&link.env);
     let mut acceptor =
@@ -70,45 +68,34 @@ pub(super) fn accept(
                 .get_mut(joining.lane)
                 .filter(|place| place.is_none() && joining.generation == 0);
             *place.ok_or_else(|| Error::protocol("a lane that was not expected"))? =
-                Some(acceptor.confirm(joining)?);
+                Some((acceptor.adopt)(joining)?);
         }
         let streams = streams.into_iter().flatten().collect();
         Ok(Lanes::opener(env, LaneSource::Accepted(acceptor), streams))
     })
 }
 
-/// Reads the listener's challenge, and gives its nonce if the link's peer has sent it.
-pub(super) async fn expect_peer(
-    socket: &mut impl AsyncSocket,
-    link: &LinkInfo,
-    at: impl std::fmt::Display,
-) -> Result<u128> {
-    match handshake::read_challenge(socket).await? {
-        Challenge { engine, nonce, .. } if engine == link.peer => Ok(nonce),
-        _ => Err(Error::connection_lost(format!("another engine answers at {at}"))),
-    }
-}
-
 /// Sends `Join`, and gives what the listener must prove in its answer.
 pub(super) async fn ask_to_join(
-    socket: &mut impl AsyncSocket,
+    channel: &mut impl Channel,
     link: &LinkInfo,
-    challenge: u128,
+    binding: Binding,
     (lane, generation): (u16, u32),
 ) -> Result<Statement> {
-    let join = Join { token: link.token, lane, generation, nonce: id::random()?, proof: None };
-    let [ours, theirs] = Statement::of_join(&join, link.peer, challenge);
-    let proof = ours.prove(link.env.secret.as_ref());
-    handshake::write(socket, true, &Greeting::Join(Join { proof, ..join })).await.map(|()| theirs)
+    let [ours, theirs] = Statement::of_join(&binding, lane, generation);
+    let join =
+        Join { link: link.id, lane, generation, proof: ours.prove(&link.token.to_be_bytes()) };
+    handshake::write(channel, true, &Greeting::Join(join)).await.map(|()| theirs)
 }
 
 pub(super) async fn await_joined(
-    socket: &mut impl AsyncSocket,
+    channel: &mut impl Channel,
     link: &LinkInfo,
     theirs: Statement,
 ) -> Result<()> {
-    match handshake::read_answer(socket, false).await? {
-        Answer::Joined { proof } => theirs.check(link.env.secret.as_ref(), proof.as_ref()),
+    match handshake::read_answer(channel, true).await? {
+        Answer::Joined { proof } if theirs.is_proved(&link.token.to_be_bytes(), &proof) => Ok(()),
+        Answer::Joined { .. } => Err(Error::unauthorized("a lane's listener did not prove itself")),
         _ => Err(Error::protocol("Join was not answered by Joined")),
     }
 }

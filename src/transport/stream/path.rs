@@ -28,7 +28,7 @@ use crate::runtime::{TaskSet, task};
 use crate::transport::{
     DataPath, Environment, Hints, InlinePath, OpenPath, PathContext, PathOutput,
 };
-use crate::wire::{Answer, codec};
+use crate::wire::codec;
 
 /// A slice under which this many lanes are lost will never get through.
 const ATTEMPTS: u8 = 16;
@@ -42,20 +42,12 @@ pub(super) trait LaneDialler: Send + Sync {
     async fn dial(&self, lane: u16, generation: u32) -> Result<Arc<dyn ByteStream>>;
 }
 
-type Adopt = dyn Fn(&Joining) -> Result<Arc<dyn ByteStream>> + Send;
+/// Answers the dialler. Call it only once the lane's earlier generations have stopped.
+type Adopt = dyn Fn(Joining) -> Result<Arc<dyn ByteStream>> + Send;
 
 pub(super) struct LaneAcceptor {
     pub(super) joins: flume::r#async::RecvStream<'static, Joining>,
     pub(super) adopt: Box<Adopt>,
-}
-
-impl LaneAcceptor {
-    /// Answers the dialler. Call it only once the lane's earlier generations have stopped.
-    pub(super) fn confirm(&self, joining: Joining) -> Result<Arc<dyn ByteStream>> {
-        let stream = (self.adopt)(&joining);
-        let answer = stream.as_ref().map_or_else(Answer::refusal, |_| joining.answer);
-        handshake::write_now(&joining.socket, false, &answer).and(stream)
-    }
 }
 
 /// Where a link's lanes come from.
@@ -193,7 +185,7 @@ impl Lanes {
                     Some(AbortOnDropHandle::new(task::spawn(&self.env.runtime, &name, dial)));
             }
             (LaneSource::Accepted(acceptor), Some(joining)) => {
-                if let (generation, Ok(stream)) = (joining.generation, acceptor.confirm(joining)) {
+                if let (generation, Ok(stream)) = (joining.generation, (acceptor.adopt)(joining)) {
                     self.start(lane, generation, stream, now);
                 }
             }

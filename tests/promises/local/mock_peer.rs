@@ -1,7 +1,7 @@
 //! A peer on this host that stops at chosen moments, or writes nonsense into the shared memory.
 
 use std::fs::File;
-use std::net::TcpStream;
+
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use tokio::net::UnixStream;
 use towline::*;
 
 use crate::support::ring::{self, Ring};
+use crate::support::tls::Socket;
 use crate::support::*;
 
 crate::scenarios![
@@ -39,7 +40,7 @@ const TAG: u64 = 5 * 256 + 3;
 const LEN: u32 = 128 << 10;
 
 struct Mock {
-    control: TcpStream,
+    control: Socket,
     ring: Arc<Ring>,
     lane: DuplexStream,
     file: File,
@@ -74,21 +75,15 @@ fn export(number: u64, file: &File, len: u64) -> Vec<u8> {
 }
 
 /// Gives the control stream, the lane's socket and the answer to `Join`.
-async fn join(pair: &Pair, file: &File) -> (TcpStream, UnixStream, Value) {
-    let (control, welcome) = raw::greet(pair.listener.local_addr(), "local", &raw::one_lane());
-    let reply = raw::body_of(&welcome["capabilities"]["transports"][0]);
-    let mut socket =
-        UnixStream::connect(ring::local_socket_path(reply["socket"].as_slice().unwrap()))
-            .await
-            .unwrap();
-    ring::read_message(&mut socket, true).await.unwrap();
-    socket
-        .write_all(&[raw::PREAMBLE, &raw::join(welcome["token"].clone())].concat())
-        .await
-        .unwrap();
+async fn join(pair: &Pair, file: &File) -> (Socket, UnixStream, Value) {
+    let (control, link) = raw::greet(pair.listener.local_addr(), "local", &raw::one_lane());
+    let name = link.reply["socket"].as_slice().unwrap();
+    let mut socket = UnixStream::connect(ring::local_socket_path(name)).await.unwrap();
+    let join = link.join(link.proof("towline join", &[0; 32]));
+    socket.write_all(&[raw::PREAMBLE, &join].concat()).await.unwrap();
     ring::send_file(&socket, file).unwrap();
-    let answer = ring::read_message(&mut socket, false).await.unwrap();
-    (control, socket, rmpv::decode::read_value(&mut &answer[4..]).unwrap())
+    let answer = ring::read_message(&mut socket).await.unwrap();
+    (control, socket, rmpv::decode::read_value(&mut &answer[12..]).unwrap())
 }
 
 impl Mock {

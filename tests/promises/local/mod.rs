@@ -60,7 +60,10 @@ async fn is_pulled(pair: &Pair, back: &Connection, source: &Region, block: u64) 
 }
 
 async fn it_is_chosen_by_itself_and_reported(path: Path) {
-    let (engine, peer) = (Engine::new(Config::default()).unwrap(), Peer::start(path, KIB));
+    let (engine, peer) = (
+        path.engine_with(|config| config.transports = Config::default().transports),
+        Peer::start(path, KIB),
+    );
     let connection = engine.session(&peer.address).await.unwrap();
     assert!(connection.is_local() && connection.stats().transport == Some(Transport::Local));
 

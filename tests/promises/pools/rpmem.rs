@@ -37,6 +37,7 @@ impl Served {
         let (folder, mut config) = (disk::folder(), Config::default());
         let file = folder.path().join("file");
         fs::write(&file, noise(2, LEN as u64)).unwrap();
+        config.set("allow", "198.18.0.0/16").unwrap();
         change(&mut config);
         Self {
             server: RpmemServer::start(&config, "198.18.1.2", &file).unwrap(),
@@ -208,8 +209,7 @@ async fn only_listed_clients_get_in(_: Path) {
     assert!(served.try_client("198.18.1.2").is_none());
     let mut client = served.client();
     assert!(served.try_client("198.18.1.1").is_none() && client.number(OPEN, 0, 0) == LEN);
-    fails(
-        RpmemServer::start(&Config::default(), "198.18.1.2", &served.file),
-        ErrorKind::AlreadyExists,
-    );
+    let mut trusting = Config::default();
+    trusting.trust = Trust::Network;
+    fails(RpmemServer::start(&trusting, "198.18.1.2", &served.file), ErrorKind::AlreadyExists);
 }

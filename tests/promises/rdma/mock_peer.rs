@@ -1,13 +1,14 @@
 //! Promise 8, for the control messages of verbs.
 
 use std::io::Write;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use rmpv::Value;
 use towline::*;
 
 use crate::support::raw::{self, expect, map, message};
+use crate::support::tls::Socket;
 use crate::support::*;
 
 crate::scenarios![
@@ -16,7 +17,7 @@ crate::scenarios![
     a_broken_peer_is_cut_off_alone on Verbs,
 ];
 
-fn connect(address: SocketAddr) -> TcpStream {
+fn connect(address: SocketAddr) -> Socket {
     let gid = map([("value", [1u8; 16][..].into()), ("kind", "RoceV2".into())]);
     let nics = Value::Array(vec![map([("name", "mock".into()), ("gid", gid)])]);
     let (mut control, _) = raw::greet(address, "verbs", &nics);
@@ -29,7 +30,7 @@ fn path_message(to: &str, name: &str, fields: Value) -> Vec<u8> {
     message("Path", [("transport", "verbs".into()), ("body", body.into())])
 }
 
-fn next_answer(control: &mut TcpStream) -> Value {
+fn next_answer(control: &mut Socket) -> Value {
     raw::body_of(&expect(control, "Path"))["ToInitiator"].clone()
 }
 
@@ -46,7 +47,7 @@ fn borrow(hold: u64, frame: Vec<u8>) -> Vec<u8> {
     to_target("ResolveSlice", [("hold", hold.into()), ("frame", frame.into())])
 }
 
-fn ask(control: &mut TcpStream, question: Vec<u8>) -> Value {
+fn ask(control: &mut Socket, question: Vec<u8>) -> Value {
     control.write_all(&question).unwrap();
     next_answer(control)
 }

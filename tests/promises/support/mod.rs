@@ -7,6 +7,7 @@ pub mod proxy;
 pub mod raw;
 pub mod ring;
 pub mod spy;
+pub mod tls;
 pub mod wire;
 
 use std::fmt::Debug;
@@ -23,6 +24,8 @@ pub use peer::Peer;
 pub use proxy::{Flow, Proxy};
 pub use wire::{Wire, lacks_wires};
 
+/// Every engine has this, unless its scenario is about credentials.
+pub const SECRET: &str = "the secret of the promise suite";
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 /// Lane 0 is for short transfers, and four are for long ones.
@@ -101,6 +104,7 @@ impl Path {
         (config.workers, config.tcp_lanes, config.tcp_slice_size) = (2, LANES - 1, MIB);
         (config.timeout, config.peer_timeout, config.connect_timeout) = (LONG, LONG, LONG);
         config.local_pull = self.pull != Pull::Never;
+        (config.secret, config.encryption) = (Some(Secret::new(SECRET)), self.encryption);
         if self.is_rdma() {
             // The device retries for 8.6 s, so that a wire that is held is not a rail that is dead.
             (config.rdma_devices, config.rdma_rail_timeout, config.rdma_ack_timeout) =

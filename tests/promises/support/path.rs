@@ -3,7 +3,7 @@
 
 use std::sync::OnceLock;
 
-use towline::{IoDriver, Transport};
+use towline::{Encryption, IoDriver, Transport};
 
 #[derive(Clone, Copy)]
 pub struct Path {
@@ -13,6 +13,7 @@ pub struct Path {
     /// The best of those.
     pub transport: Transport,
     pub driver: IoDriver,
+    pub encryption: Encryption,
     pub pull: Pull,
     /// Where `filled` puts its regions.
     pub memory: Memory,
@@ -40,11 +41,16 @@ const fn path(
     pull: Pull,
     memory: Memory,
 ) -> Path {
-    Path { name, transports, transport: transports[0], driver, pull, memory }
+    let encryption = Encryption::On;
+    Path { name, transports, transport: transports[0], driver, encryption, pull, memory }
+}
+
+const fn in_clear(path: Path) -> Path {
+    Path { encryption: Encryption::Off, ..path }
 }
 
 #[rustfmt::skip]
-pub const PATHS: [Path; 11] = {
+pub const PATHS: [Path; 13] = {
     use {IoDriver::*, Memory::*, Pull::*, Transport::*};
     [
         path("tcp_uring",      &[Tcp],        Uring, Never,          Host),
@@ -58,6 +64,8 @@ pub const PATHS: [Path; 11] = {
         path("gpu_local",      &[Local],      Epoll, AsTwoProcesses, SimulatedGpu),
         path("real_gpu_tcp",   &[Tcp],        Epoll, Never,          RealGpu),
         path("real_gpu_local", &[Local],      Epoll, AsOneProcess,   RealGpu),
+        in_clear(path("clear_uring", &[Tcp], Uring, Never, Host)),
+        in_clear(path("clear_epoll", &[Tcp], Epoll, Never, Host)),
     ]
 };
 

@@ -54,6 +54,11 @@ impl Peer {
         self.hear().parse().unwrap()
     }
 
+    pub fn ticket(&mut self) -> String {
+        writeln!(self.child.stdin.as_mut().unwrap(), "ticket").unwrap();
+        self.hear()
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
@@ -80,7 +85,7 @@ impl Peer {
             .sum()
     }
 
-    fn spawn(mut command: Command, path: Path, len: u64, address: &str) -> Self {
+    pub fn spawn(mut command: Command, path: Path, len: u64, address: &str) -> Self {
         command
             .args([path.name, &len.to_string(), address])
             .stdin(Stdio::piped())
@@ -139,6 +144,7 @@ pub fn main() {
     let [_, path, len, address] = std::env::args().collect::<Vec<_>>().try_into().unwrap();
     let path = super::path::PATHS.into_iter().find(|known| known.name == path).unwrap();
     let engine = super::path::CURRENT.get_or_init(|| path).engine_with(|config| {
+        config.secret.take_if(|_| std::env::var_os("PEER_HAS_NO_SECRET").is_some());
         for name in ["TOWLINE_MAX_HANDSHAKES", "TOWLINE_TRANSPORTS"] {
             config.set(name, &std::env::var(name).unwrap_or_default()).unwrap();
         }
@@ -154,7 +160,10 @@ pub fn main() {
         });
         println!("{}", listener.local_addr());
         for line in std::io::stdin().lines().map(Result::unwrap) {
-            let (verb, address) = line.split_once(' ').unwrap();
+            let Some((verb, address)) = line.split_once(' ') else {
+                println!("{}", listener.ticket().unwrap());
+                continue;
+            };
             let start = if verb == "read" { Connection::read } else { Connection::write };
             let connection = engine.session(address).await.unwrap();
             let remote = connection.lookup("kv").await.unwrap();

@@ -1,5 +1,6 @@
 //! A proxy that holds bytes back, as a slow network would. With a wire, what is asked of any lane
-//! happens to all RDMA traffic. Local lanes end at its own rings, so nothing is lent across it.
+//! happens to all RDMA traffic. Local lanes end at its own rings, so nothing is lent across it. For that
+//! it must change a control message, and so there it ends TLS, and proves the secret to both sides.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
@@ -9,9 +10,10 @@ use rustix::fs::SealFlags;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::{mpsc, watch};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use super::ring::{self, Ring};
-use super::{LANES, Wire};
+use super::{LANES, SECRET, Wire, path, tls};
 
 /// One direction of one socket. Sockets count from 0 in the order in which they connect, so a
 /// link's control stream comes before its lanes.
@@ -31,6 +33,8 @@ impl Flow {
     }
 }
 
+const RECORDED: u64 = 256 << 10;
+
 #[derive(Default)]
 struct State {
     /// Flows that are not listed run freely.
@@ -40,7 +44,10 @@ struct State {
     cut: HashSet<usize>,
     /// A socket is cut once one of its flows has carried this much.
     lifetime: Option<u64>,
-    openings: HashMap<Flow, Vec<u8>>,
+    /// The first `RECORDED` bytes of each flow.
+    recordings: HashMap<Flow, Vec<u8>>,
+    /// A bit of each of these flows is flipped once it has carried this much more.
+    flips: HashMap<Flow, usize>,
 }
 
 pub struct Proxy {
@@ -61,7 +68,12 @@ impl Proxy {
                 let socket = count_socket(&state);
                 let Ok(far) = TcpStream::connect(target).await else { continue };
                 near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
-                tokio::spawn(relay_both(Arc::clone(&state), socket, near, far));
+                match path::CURRENT.get().unwrap().transport {
+                    towline::Transport::Local => {
+                        drop(tokio::spawn(relay_opened(Arc::clone(&state), socket, near, far)))
+                    }
+                    _ => drop(tokio::spawn(relay_both(Arc::clone(&state), socket, near, far))),
+                }
             }
         });
         proxy
@@ -100,8 +112,17 @@ impl Proxy {
     }
 
     /// The flow's first bytes.
-    pub fn opening(&self, flow: Flow) -> Vec<u8> {
-        self.state.borrow().openings[&flow].clone()
+    pub fn recording(&self, flow: Flow) -> Vec<u8> {
+        self.state.borrow().recordings[&flow].clone()
+    }
+
+    pub fn has_carried(&self, flow: Flow) -> bool {
+        self.state.borrow().recordings.contains_key(&flow)
+    }
+
+    pub fn flip_a_bit(&self, flows: impl IntoIterator<Item = Flow>, after: usize) {
+        self.state
+            .send_modify(|state| state.flips.extend(flows.into_iter().map(|flow| (flow, after))));
     }
 
     pub fn hold_control(&self) {
@@ -153,6 +174,31 @@ fn count_socket(state: &watch::Sender<State>) -> usize {
     socket
 }
 
+async fn relay_opened(
+    state: Arc<watch::Sender<State>>,
+    socket: usize,
+    near: TcpStream,
+    far: TcpStream,
+) -> std::io::Result<()> {
+    let mut far =
+        TlsConnector::from(Arc::clone(&tls::CLIENT)).connect(tls::any_name(), far).await?;
+    let mut near = TlsAcceptor::from(Arc::clone(&tls::SERVER)).accept(near).await?;
+    let bindings = [tls::binding(near.get_ref().1), tls::binding(far.get_ref().1)];
+    let proved_anew = |mut message: Vec<u8>, role, from: usize| {
+        let [old, new] =
+            [from, 1 - from].map(|side| tls::proof(SECRET.as_bytes(), role, &bindings[side], &[]));
+        if let Some(at) = message.windows(old.len()).position(|window| window == old) {
+            message[at..][..new.len()].copy_from_slice(&new);
+        }
+        message
+    };
+    far.write_all(&proved_anew(ring::read_message(&mut near).await?, "towline dialler", 0)).await?;
+    near.write_all(&proved_anew(ring::read_message(&mut far).await?, "towline listener", 1))
+        .await?;
+    relay_both(state, socket, TlsStream::from(near), TlsStream::from(far)).await;
+    Ok(())
+}
+
 /// Makes a `Welcome` name a Unix socket of ours.
 fn divert_local_socket(state: &Arc<watch::Sender<State>>, bytes: &mut [u8]) {
     const KEY: &[u8] = b"\xa6socket\xc4\x10";
@@ -177,13 +223,13 @@ async fn relay_lane(
     mut near: UnixStream,
     real: String,
 ) -> std::io::Result<()> {
+    let join = ring::read_message(&mut near).await?;
     let mut far = UnixStream::connect(real).await?;
-    near.write_all(&ring::read_message(&mut far, true).await?).await?;
-    far.write_all(&ring::read_message(&mut near, true).await?).await?;
+    far.write_all(&join).await?;
     let theirs = ring::receive_file(&near).await?;
     let ours = ring::memory_file(ring::FILE_BYTES, SealFlags::SHRINK);
     ring::send_file(&far, &ours)?;
-    near.write_all(&ring::read_message(&mut far, false).await?).await?;
+    near.write_all(&ring::read_message(&mut far).await?).await?;
     relay_both(state, socket, Ring::start(near, &theirs, 1).1, Ring::start(far, &ours, 0).1).await;
     Ok(())
 }
@@ -219,8 +265,12 @@ async fn relay(
             }
             state.send_modify(|state| {
                 *state.held.entry(flow).or_default() += len as u64;
-                if carried < 1024 {
-                    state.openings.entry(flow).or_default().extend(&chunk[..len]);
+                if carried < RECORDED {
+                    state.recordings.entry(flow).or_default().extend(&chunk[..len]);
+                }
+                match state.flips.remove(&flow) {
+                    Some(at) if at < len => chunk[at] ^= 1,
+                    later => state.flips.extend(later.map(|at| (flow, at - len))),
                 }
                 let (Flow::Up(socket) | Flow::Down(socket)) = flow;
                 state
@@ -250,6 +300,7 @@ async fn relay(
                     }
                 });
                 let _ = to.write_all(rest.split_off(..len as usize).unwrap()).await;
+                let _ = to.flush().await;
                 state.send_modify(|state| *state.held.get_mut(&flow).unwrap() -= len);
             }
         }

@@ -1,13 +1,16 @@
-//! A mock peer that speaks version 3 of the protocol from `docs/protocol.md`, sharing no code with
+//! A mock peer that speaks version 4 of the protocol from `docs/protocol.md`, sharing no code with
 //! the engine. So it also fails if the format changes.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 
 use rmpv::Value;
 use towline::Descriptor;
 
-pub const PREAMBLE: &[u8] = b"TOWLINE\x03";
+use super::SECRET;
+use super::tls::{Socket, proof};
+
+pub const PREAMBLE: &[u8] = b"TOWLINE\x04";
 pub const WRITE: u8 = 1;
 pub const READ: u8 = 2;
 pub const DATA: u8 = 3;
@@ -60,14 +63,14 @@ pub fn key(descriptor: &Descriptor) -> Vec<u8> {
     descriptor.to_bytes()[20..36].to_vec()
 }
 
-pub fn read_bytes(stream: &mut TcpStream, len: usize) -> Vec<u8> {
+pub fn read_bytes(stream: &mut impl Read, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     stream.read_exact(&mut bytes).unwrap();
     bytes
 }
 
 /// Skips messages until one of this name comes, and gives its fields.
-pub fn expect(stream: &mut TcpStream, name: &str) -> Value {
+pub fn expect(stream: &mut impl Read, name: &str) -> Value {
     loop {
         let len = u32::from_le_bytes(read_bytes(stream, 4).try_into().unwrap());
         let value =
@@ -79,43 +82,55 @@ pub fn expect(stream: &mut TcpStream, name: &str) -> Value {
 }
 
 /// Returns what came before the other end closed.
-pub fn read_until_closed(stream: &mut TcpStream) -> Vec<u8> {
+pub fn read_until_closed(stream: &mut impl Read) -> Vec<u8> {
     let mut bytes = Vec::new();
     let _ = stream.read_to_end(&mut bytes);
     bytes
 }
 
 pub struct Mock {
-    pub control: TcpStream,
-    pub lane: TcpStream,
+    pub control: Socket,
+    pub lane: Socket,
 }
 
 pub const MOCK_ID: [u8; 16] = [9; 16];
 
-/// Connects, and gives the fields of the `Challenge`.
-pub fn knock(address: SocketAddr) -> (TcpStream, Value) {
-    let mut stream = TcpStream::connect(address).unwrap();
-    stream.set_nodelay(true).unwrap();
-    assert_eq!(read_bytes(&mut stream, 8), PREAMBLE);
-    let challenge = expect(&mut stream, "Challenge");
-    (stream, challenge)
+/// Sends a socket's first message, and gives the fields of the first answer that has this name.
+pub fn open(socket: &mut Socket, greeting: &[u8], answer: &str) -> Value {
+    socket.write_all(&[PREAMBLE, greeting].concat()).unwrap();
+    assert_eq!(read_bytes(socket, 8), PREAMBLE);
+    expect(socket, answer)
 }
 
-fn open(address: SocketAddr, greeting: Vec<u8>) -> TcpStream {
-    let (mut stream, _) = knock(address);
-    stream.write_all(&[PREAMBLE, &greeting].concat()).unwrap();
-    stream
+pub fn authenticate(secret: &str, binding: &[u8; 32]) -> Vec<u8> {
+    let proofs = vec![proof(secret.as_bytes(), "towline dialler", binding, &[]).into()];
+    message("Authenticate", [("credential", "Secret".into()), ("proofs", Value::Array(proofs))])
 }
 
-pub fn hello(capabilities: Value, session: u64, nonce: &[u8], proof: Value) -> Vec<u8> {
+pub fn authenticated(proof: Value) -> Vec<u8> {
+    let (engine, link) = (MOCK_ID[..].into(), [1u8; 16][..].into());
+    message(
+        "Authenticated",
+        [("proof", proof), ("engine", engine), ("link", link), ("screened", false.into())],
+    )
+}
+
+/// Gives a control stream on which both ends have proved the secret, and its link's id.
+pub fn admitted(address: SocketAddr) -> (Socket, Value) {
+    let mut control = Socket::connect(address);
+    let binding = control.binding;
+    let answer = open(&mut control, &authenticate(SECRET, &binding), "Authenticated");
+    assert_eq!(answer["proof"], proof(SECRET.as_bytes(), "towline listener", &binding, &[]).into());
+    (control, answer["link"].clone())
+}
+
+pub fn hello(capabilities: Value, share: &str) -> Vec<u8> {
     message(
         "Hello",
         [
             ("capabilities", capabilities),
-            ("session", session.into()),
-            ("nonce", nonce.into()),
-            ("proof", proof),
-            ("share", "Never".into()),
+            ("session", fastrand::u64(..).into()),
+            ("share", share.into()),
             ("tag", "".into()),
             ("data", Vec::<u8>::new().into()),
         ],
@@ -126,19 +141,26 @@ pub fn chosen(transport: &str) -> Vec<u8> {
     message("Chosen", [("transports", Value::Array(vec![transport.into()]))])
 }
 
-/// Opens a control stream for one transport, and gives the fields of its `Welcome`.
-pub fn greet(address: SocketAddr, transport: &str, offer: &Value) -> (TcpStream, Value) {
-    let mut control = open(
-        address,
-        hello(capabilities(transport, offer), fastrand::u64(..), &[0; 16], Value::Nil),
-    );
+/// A link that has been welcomed.
+pub struct Welcomed {
+    pub link: Value,
+    pub token: Vec<u8>,
+    /// What the listener says of the transport.
+    pub reply: Value,
+}
+
+/// Opens a control stream for one transport.
+pub fn greet(address: SocketAddr, transport: &str, offer: &Value) -> (Socket, Welcomed) {
+    let (mut control, link) = admitted(address);
+    control.write_all(&hello(capabilities(transport, offer), "Never")).unwrap();
     let welcome = expect(&mut control, "Welcome");
     control.write_all(&chosen(transport)).unwrap();
-    (control, welcome)
+    let reply = body_of(&welcome["capabilities"]["transports"][0]);
+    (control, Welcomed { link, token: welcome["token"].as_slice().unwrap().into(), reply })
 }
 
 pub fn one_lane() -> Value {
-    map([("lanes", 1.into())])
+    map([("lanes", 1.into()), ("clear", true.into())])
 }
 
 pub fn capabilities(transport: &str, offer: &Value) -> Value {
@@ -152,23 +174,29 @@ pub fn capabilities(transport: &str, offer: &Value) -> Value {
     ])
 }
 
-pub fn join(token: Value) -> Vec<u8> {
-    message(
-        "Join",
-        [
-            ("token", token),
-            ("lane", 0.into()),
-            ("generation", 0.into()),
-            ("nonce", [0u8; 16][..].into()),
-        ],
-    )
+impl Welcomed {
+    /// Of generation 0 of lane 0.
+    pub fn proof(&self, role: &str, binding: &[u8; 32]) -> Value {
+        proof(&self.token, role, binding, &[0; 6]).into()
+    }
+
+    pub fn join(&self, proof: Value) -> Vec<u8> {
+        let link = self.link.clone();
+        message(
+            "Join",
+            [("link", link), ("lane", 0.into()), ("generation", 0.into()), ("proof", proof)],
+        )
+    }
 }
 
 impl Mock {
     pub fn connect(address: SocketAddr) -> Self {
-        let (mut control, welcome) = greet(address, "tcp", &one_lane());
-        let mut lane = open(address, join(welcome["token"].clone()));
-        expect(&mut lane, "Joined");
+        let (mut control, link) = greet(address, "tcp", &one_lane());
+        let mut lane = Socket::connect(address);
+        let [ours, theirs] =
+            ["towline join", "towline joined"].map(|role| link.proof(role, &lane.binding));
+        assert_eq!(open(&mut lane, &link.join(ours), "Joined")["proof"], theirs);
+        lane.tls.take_if(|_| link.reply["clear"] == true.into());
         expect(&mut control, "Ready");
         Self { control, lane }
     }

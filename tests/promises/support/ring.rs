@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::*;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, Interest};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, DuplexStream, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
@@ -37,9 +37,9 @@ pub fn memory_file(len: u64, seals: SealFlags) -> File {
     file
 }
 
-/// One message with its length, and with the preamble if it is the `first`.
-pub async fn read_message(stream: &mut UnixStream, first: bool) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; if first { 12 } else { 4 }];
+/// A socket's first message, with the preamble and its length.
+pub async fn read_message(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; 12];
     stream.read_exact(&mut bytes).await?;
     let start = bytes.len();
     bytes.resize(start + u32::from_le_bytes(*bytes.last_chunk().unwrap()) as usize, 0);

@@ -6,18 +6,19 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail};
 use towline::Transport;
 
-use super::target::BANNER;
+use crate::terminal::TICKET_LABEL;
 
 pub struct Child(std::process::Child);
 
 impl Child {
-    /// Starts the target process, and gives the address where it listens.
+    /// Starts the target process, and gives its ticket. That works even where there is no key file.
     pub fn start(transport: Transport) -> Result<(String, Self)> {
         let mut command =
             Command::new(std::env::current_exe().context("cannot find this program")?);
         command.args([
             "bench",
             "--child",
+            "--ticket",
             "--listen",
             "127.0.0.1:0",
             "--transport",
@@ -36,8 +37,8 @@ impl Child {
         let mut said = String::new();
         for line in BufReader::new(output.take(1 << 16)).lines() {
             said = line?;
-            if let Some(address) = said.strip_prefix(BANNER) {
-                return Ok((address.to_owned(), child));
+            if let Some(ticket) = said.strip_prefix(TICKET_LABEL) {
+                return Ok((ticket.to_owned(), child));
             }
         }
         bail!("the second process did not start: {}", said.trim_start_matches("towline: "))

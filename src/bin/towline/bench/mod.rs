@@ -21,12 +21,15 @@ use crate::terminal::progress_bar;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Where `towline bench --listen` waits [default: start a second process on this host]
+    /// Where `towline bench --listen` waits, as HOST:PORT or a ticket [default: start a second process on this host]
     #[arg(value_name = "ADDR")]
     address: Option<String>,
     /// Be the far end for other hosts, at HOST:PORT
     #[arg(long, value_name = "ADDR", conflicts_with_all = ["address", "workload", "op", "memory", "seconds", "shrink", "json"])]
     pub listen: Option<String>,
+    /// With --listen, print a ticket: one word that works as ADDR, and lets in whoever has it
+    #[arg(long, requires = "listen")]
+    ticket: bool,
     /// Any of local, verbs and tcp [default: all that work]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     transport: Vec<Transport>,
@@ -94,7 +97,7 @@ pub async fn run(options: Options) -> Result<()> {
     }
     if let Some(address) = &options.listen {
         return tokio::select! {
-            result = target::run(config, address) => result,
+            result = target::run(config, address, options.ticket) => result,
             () = child::orphaned(), if options.child => Ok(()),
         };
     }

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use towline::{Access, Config, Descriptor, Engine, EngineId, Grant, Notification, Region};
 
 use super::workload::{Layout, Memory};
-use crate::terminal::say;
+use crate::terminal::{say, say_ticket};
 
 /// Published so that a client can tell a benchmark target from any other engine.
 pub const MARKER: &str = "towline bench 1";
-pub const BANNER: &str = "waiting for `towline bench` on ";
+
 /// The most clients at once. Each has a pool of its own, so that they cannot spoil each other's bytes.
 const CLIENTS: usize = 8;
 
@@ -34,13 +34,17 @@ pub enum Request {
 /// The client's pool, or what went wrong.
 pub type Reply = Result<Descriptor, String>;
 
-pub async fn run(config: Config, address: &str) -> Result<()> {
+pub async fn run(config: Config, address: &str, gives_ticket: bool) -> Result<()> {
     // The pools are dropped after the engine, so that a peer hears that we have stopped, and not that a
     // grant was revoked.
     let mut pools = HashMap::new();
     let engine = Engine::new(config)?;
     let _marker = engine.alloc(0)?.grant(.., Access::Read)?.publish(MARKER)?;
-    say(format_args!("{BANNER}{}", engine.listen(address).await?.local_addr()))?;
+    let listener = engine.listen(address).await?;
+    say(format_args!("waiting for `towline bench` on {}", listener.local_addr()))?;
+    if gives_ticket {
+        say_ticket(&listener)?;
+    }
     let notifications = engine.notifications();
     while let Some(notification) = notifications.recv().await {
         match notification {

@@ -89,6 +89,7 @@ pub(super) struct LocalEnd {
 }
 
 pub(crate) fn probe(config: &Config) -> Result<()> {
+    config.check_allows_rdma()?;
     survey::usable(survey::survey(config)?).map(drop)
 }
 
@@ -97,6 +98,7 @@ pub(crate) fn open(
     grants: &Arc<Grants>,
     _: &Arc<Devices>,
 ) -> Result<Arc<dyn Backend>> {
+    config.check_allows_rdma()?;
     let is_asked_for = config.rdma_devices.iter().any(|item| !item.starts_with('^'));
     let verbs = Verbs::new(config, &grants.allocator).map_err(|error| match error.kind() {
         // A host without RDMA is ordinary, and the engine goes on without it. That is a real error only

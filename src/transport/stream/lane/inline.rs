@@ -46,7 +46,7 @@ impl InlinePath for LaneShared {
         scatter.clear();
         self.connection.bytes_sent.fetch_add(payload as u64, Ordering::Relaxed);
         // If the stream has broken, the writer will find that out again.
-        if self.stream.try_send(buffer, scatter).is_err() || buffer.len() > 0 {
+        if self.stream.try_send(buffer, scatter).is_err() || self.has_unsent(buffer) {
             self.wake_writer.notify_one();
         }
         None

@@ -77,6 +77,10 @@ impl LaneShared {
         self.stream.shutdown();
     }
 
+    fn has_unsent(&self, buffer: &Buffer) -> bool {
+        buffer.len() > 0 || self.stream.has_unsent()
+    }
+
     /// Adds the slice's request to the writing half, and files the slice under its tag.
     fn add_request(&self, half: &mut Half, slice: Slice, flags: u8) {
         let (start, tag) = (half.buffer.bytes.len(), half.next_tag);

@@ -56,7 +56,8 @@ impl<'a> Writer<'a> {
                 idle = false;
                 self.request(slice).await?;
             }
-            if self.half.buffer.len() >= LARGE / 2 || (idle && self.half.buffer.len() > 0) {
+            if self.half.buffer.len() >= LARGE / 2 || (idle && shared.has_unsent(&self.half.buffer))
+            {
                 self.flush(false).await?;
             } else if idle {
                 self.half.buffer.shrink();
@@ -238,7 +239,7 @@ impl<'a> Writer<'a> {
     /// Sends the buffer, and the scatter too if `in_place`.
     async fn flush(&mut self, in_place: bool) -> Result<()> {
         while let Half { buffer, scatter, .. } = &mut self.half
-            && (buffer.len() > 0 || (in_place && scatter.remaining() > 0))
+            && (self.lane.shared.has_unsent(buffer) || (in_place && scatter.remaining() > 0))
         {
             let scatter = if in_place { scatter } else { &mut Scatter::default() };
             let moved = self.lane.shared.stream.try_send(buffer, scatter).map_err(broken)?;

@@ -41,8 +41,8 @@ use crate::device::Devices;
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::{Grants, HUGE_PAGE, Memory};
-use crate::net::Joining;
 use crate::net::handshake::cut_short;
+use crate::net::{self, Joining};
 use crate::transport::{Backend, LinkInfo, ListenerInfo, PendingPath};
 use crate::wire::codec;
 
@@ -59,7 +59,6 @@ mod method {
 }
 
 struct Shm {
-    offer: Vec<u8>,
     pulls: bool,
     imports: Arc<Imports>,
     shared_regions: Arc<Semaphore>,
@@ -93,7 +92,6 @@ pub(crate) fn open(
         && matches!(setting("kernel/yama/ptrace_scope").trim(), "" | "0")
         && setting("vm/overcommit_memory").trim() != "2";
     Ok(Arc::new(Shm {
-        offer: codec::encode_body(&LaneOffer::new(config)),
         pulls: config.local_pull,
         imports: Imports::new(&grants.allocator, devices),
         shared_regions: Arc::new(Semaphore::new(if shares { limits::SHARED_REGIONS } else { 0 })),
@@ -103,7 +101,7 @@ pub(crate) fn open(
 impl Shm {
     /// Both ends must have mapped the ring.
     fn stream(&self, socket: Arc<OwnedFd>, mut ring: Ring) -> Result<Arc<dyn ByteStream>> {
-        let (pid, is_our_user) = socket::peer_of(&socket).map_err(cut_short)?;
+        let (pid, is_our_user) = net::peer_of(&socket).map_err(cut_short)?;
         ring.meet(pid, is_our_user, self.pulls);
         Ok(Arc::new(ShmStream {
             ring: Arc::new(ring),
@@ -128,8 +126,8 @@ impl Backend for Shm {
             .ok()
     }
 
-    fn offer(&self) -> Vec<u8> {
-        self.offer.clone()
+    fn offer(&self, config: &Config) -> Vec<u8> {
+        codec::encode_body(&LaneOffer::new(config))
     }
 
     async fn accept(
@@ -143,14 +141,17 @@ impl Backend for Shm {
             socket::listen(link).map_err(|error| Error::io("cannot make a Unix socket", &error))?;
         let reply =
             ShmReply { lanes: LaneOffer::new(&link.env.config), socket: name.to_be_bytes().into() };
-        let adopt = move |joining: &Joining| {
+        let adopt = move |mut joining: Joining| {
             // The socket listens for as long as the link can take lanes.
             let _ = &listening;
-            let file = joining
-                .file
-                .as_ref()
-                .ok_or_else(|| io::Error::other("no descriptor came, or none was free"));
-            self.stream(Arc::clone(&joining.socket), file.and_then(Ring::accept).map_err(no_ring)?)
+            let missing = || io::Error::other("no descriptor came, or none was free");
+            let file = joining.socket.file.as_ref().ok_or_else(missing);
+            let ring = file.and_then(Ring::accept).map_err(no_ring);
+            // The ring is met first, since the dialler looks at it as soon as it is answered.
+            match ring.and_then(|ring| self.stream(Arc::clone(&joining.socket.fd), ring)) {
+                Ok(stream) => joining.confirm().map(|_| stream),
+                Err(error) => joining.socket.refuse(error),
+            }
         };
         Ok((codec::encode_body(&reply), establish::accept(link, listener, count, adopt)))
     }
@@ -159,7 +160,7 @@ impl Backend for Shm {
         let ShmReply { lanes, socket } = codec::decode_body(reply)?;
         let name = u128::from_be_bytes(*socket);
         // Reaching the socket is what shows that the peer is on this host.
-        socket::connect(name, link).await.map_err(|error| {
+        socket::connect(name).await.map_err(|error| {
             tracing::debug!(%error, "not on this host");
             Error::unsupported("the two are on different hosts, or in different network namespaces")
         })?;
@@ -177,9 +178,9 @@ struct ShmDialler {
 #[async_trait]
 impl LaneDialler for ShmDialler {
     async fn dial(&self, lane: u16, generation: u32) -> Result<Arc<dyn ByteStream>> {
-        let (mut socket, challenge) = socket::connect(self.name, &self.link).await?;
+        let (mut socket, binding) = (socket::connect(self.name).await?, socket::BINDING);
         let theirs =
-            establish::ask_to_join(&mut socket, &self.link, challenge, (lane, generation)).await?;
+            establish::ask_to_join(&mut socket, &self.link, binding, (lane, generation)).await?;
         let (ring, file) = Ring::create().map_err(no_ring)?;
         socket::send_file(&socket, file).await.map_err(no_ring)?;
         establish::await_joined(&mut socket, &self.link, theirs).await?;

@@ -3,12 +3,10 @@
 //! Its name is random, new for each link, and in no file system. So whoever reaches it is on this host,
 //! and a process that is killed leaves nothing behind.
 
-#![allow(unsafe_code)]
-
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::sync::Arc;
@@ -23,13 +21,12 @@ use tokio::net::UnixStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::{Error, Result};
-use crate::net::handshake;
+use crate::limits;
 use crate::net::handshake::cut_short;
+use crate::net::{Binding, JoinSocket, handshake};
 use crate::runtime::task;
-use crate::transport::stream::establish;
 use crate::transport::{Environment, LinkInfo};
-use crate::wire::{Answer, Challenge, Greeting};
-use crate::{id, limits};
+use crate::wire::Greeting;
 
 fn spelt(name: u128) -> String {
     format!("towline-{name:032x}")
@@ -62,29 +59,23 @@ pub(super) fn listen(link: &LinkInfo) -> io::Result<(u128, AbortOnDropHandle<()>
     Ok((name, AbortOnDropHandle::new(task)))
 }
 
+/// Nobody can sit between the two ends while the link lasts, since the socket's name is taken. And no proof
+/// can be used twice, since each generation of a lane joins once.
+pub(super) const BINDING: Binding = Binding([0; 32]);
+
 async fn answer(env: &Environment, mut socket: UnixStream) -> Result<()> {
-    let (engine, nonce) = (env.grants.engine(), id::random()?);
-    handshake::write(
-        &mut socket,
-        true,
-        &Answer::Challenge(Challenge { engine, nonce, screened: false }),
-    )
-    .await?;
     let Greeting::Join(join) = handshake::read(&mut socket, true).await? else {
-        return handshake::refuse(&mut socket, Error::protocol("only lanes join here")).await;
+        return handshake::refuse(&mut socket, true, Error::protocol("only lanes join here")).await;
     };
     // The dialler sends its ring without waiting, and must not find the socket closed.
     let file = receive_file(&socket).await.map_err(cut_short)?;
-    env.joins.admit(socket.into_std().map_err(cut_short)?.into(), file, nonce, join)
+    let fd = Arc::new(socket.into_std().map_err(cut_short)?.into());
+    env.joins.admit(JoinSocket { fd, records: None, file }, &BINDING, &join)
 }
 
-/// Gives a socket to the link's peer, and its challenge.
-pub(super) async fn connect(name: u128, link: &LinkInfo) -> Result<(UnixStream, u128)> {
+pub(super) async fn connect(name: u128) -> Result<UnixStream> {
     let connected = UnixStream::connect(format!("\0{}", spelt(name))).await;
-    let mut socket = connected.map_err(|error| Error::io("cannot connect", &error))?;
-    establish::expect_peer(&mut socket, link, "the Unix socket")
-        .await
-        .map(|challenge| (socket, challenge))
+    connected.map_err(|error| Error::io("cannot connect", &error))
 }
 
 pub(super) async fn send_file(stream: &UnixStream, file: File) -> io::Result<()> {
@@ -114,18 +105,4 @@ async fn receive_file(stream: &UnixStream) -> io::Result<Option<File>> {
         }))
     };
     Ok(stream.async_io(Interest::READABLE, receive).await?.map(File::from))
-}
-
-/// The peer's process, which is 0 in another PID namespace, and whether it runs as our user.
-pub(super) fn peer_of(socket: &OwnedFd) -> io::Result<(i32, bool)> {
-    // rustix has no way to give a process number of 0.
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let (to, mut len) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes, of the struct that it expects.
-    match unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, to, &raw mut len)
-    } {
-        0 => Ok((peer.pid, peer.uid == rustix::process::geteuid().as_raw())),
-        _ => Err(io::Error::last_os_error()),
-    }
 }

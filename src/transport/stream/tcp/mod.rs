@@ -1,45 +1,79 @@
 //! The TCP transport. Each lane is a socket that dials the same listener as the control stream.
 //!
+//! A lane joins inside TLS, and stays in it unless both ends have turned encryption off.
+//!
 //! The sender always copies. `vmsplice` would spare that, but the kernel never says when it lets go of a
 //! page, so bytes that are written after a fence could still leave.
 
+mod encrypted;
 pub(crate) mod routes;
 mod stream;
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpStream;
 
+use self::encrypted::EncryptedStream;
 use self::routes::{AltAddress, TcpRoute};
 use self::stream::TcpByteStream;
 use super::byte_stream::ByteStream;
 use super::establish;
 use super::establish::LaneOffer;
 use super::path::LaneDialler;
-use crate::config::Config;
+use crate::config::{Config, Encryption};
 use crate::device::Devices;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::Grants;
-use crate::net::handshake::cut_short;
-use crate::net::{Interface, Joining, socket};
+use crate::net::tls::{Records, TlsSocket};
+use crate::net::{Interface, JoinSocket, Joining, socket};
 use crate::transport::{Backend, LinkInfo, ListenerInfo, PendingPath};
 use crate::wire::codec;
 
 /// Another route is on our own subnet, so it answers at once or is filtered.
 const ROUTE_TIMEOUT: Duration = Duration::from_millis(300);
 
-struct Tcp {
-    offer: Vec<u8>,
+struct Tcp;
+
+#[derive(Serialize, Deserialize)]
+struct TcpOffer {
+    #[serde(flatten)]
+    lanes: LaneOffer,
+    /// This end would send payloads in clear.
+    clear: bool,
+}
+
+impl TcpOffer {
+    fn new(config: &Config) -> Self {
+        Self { lanes: LaneOffer::new(config), clear: config.encryption == Encryption::Off }
+    }
+
+    /// The number of lanes, and whether they are encrypted.
+    fn agree(&self, config: &Config) -> Result<(u16, bool)> {
+        Ok((self.lanes.agree(config)?, !(self.clear && Self::new(config).clear)))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 struct TcpReply {
     #[serde(flatten)]
-    lanes: LaneOffer,
+    offer: TcpOffer,
     addresses: Vec<AltAddress>,
+}
+
+/// Without `records`, the lane leaves TLS behind.
+fn lane(
+    socket: Arc<OwnedFd>,
+    records: Option<Records>,
+    link: &LinkInfo,
+) -> Result<Arc<dyn ByteStream>> {
+    let socket = TcpByteStream::open(socket)?;
+    Ok(match records {
+        Some(records) => Arc::new(EncryptedStream::new(socket, records, link)),
+        None => socket,
+    })
 }
 
 pub(crate) fn probe(_: &Config) -> Result<()> {
@@ -48,7 +82,7 @@ pub(crate) fn probe(_: &Config) -> Result<()> {
 
 pub(crate) fn open(config: &Config, _: &Arc<Grants>, _: &Arc<Devices>) -> Result<Arc<dyn Backend>> {
     probe(config)?;
-    Ok(Arc::new(Tcp { offer: codec::encode_body(&LaneOffer::new(config)) }))
+    Ok(Arc::new(Tcp))
 }
 
 /// Without the list a link still works, on the control stream's addresses.
@@ -58,8 +92,8 @@ async fn interfaces() -> Vec<Interface> {
 
 #[async_trait]
 impl Backend for Tcp {
-    fn offer(&self) -> Vec<u8> {
-        self.offer.clone()
+    fn offer(&self, config: &Config) -> Vec<u8> {
+        codec::encode_body(&TcpOffer::new(config))
     }
 
     async fn accept(
@@ -69,26 +103,30 @@ impl Backend for Tcp {
         listener: &ListenerInfo,
     ) -> Result<(Vec<u8>, PendingPath)> {
         let (config, reached) = (&link.env.config, link.local.ip());
-        let count = codec::decode_body::<LaneOffer>(offer)?.agree(config)?;
+        let (count, encrypts) = codec::decode_body::<TcpOffer>(offer)?.agree(config)?;
         let mut addresses = Vec::new();
         if listener.bound.is_unspecified() && !reached.is_loopback() && reached != link.remote.ip()
         {
             addresses = routes::alt_addresses(interfaces().await, config, listener.bound, reached);
         }
-        let reply = codec::encode_body(&TcpReply { lanes: LaneOffer::new(config), addresses });
-        let adopt = |joining: &Joining| TcpByteStream::open(Arc::clone(&joining.socket));
-        Ok((reply, establish::accept(link, listener, count, adopt)))
+        let (reply, own) = (TcpReply { offer: TcpOffer::new(config), addresses }, link.clone());
+        let adopt = move |joining: Joining| {
+            let JoinSocket { fd, records, .. } = joining.confirm()?;
+            lane(fd, records.filter(|_| encrypts).map(|records| *records), &own)
+        };
+        Ok((codec::encode_body(&reply), establish::accept(link, listener, count, adopt)))
     }
 
     async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath> {
-        let TcpReply { lanes, addresses } = codec::decode_body(reply)?;
+        let TcpReply { offer, addresses } = codec::decode_body(reply)?;
         let config = &link.env.config;
         let ours = if addresses.is_empty() { Vec::new() } else { interfaces().await };
         let routes = routes::routes(ours, config, (link.local.ip(), link.remote), &addresses);
+        let (count, encrypts) = offer.agree(config)?;
         Ok(establish::dial(
             link,
-            lanes.agree(config)?,
-            Arc::new(TcpDialler { link: link.clone(), routes }),
+            count,
+            Arc::new(TcpDialler { link: link.clone(), routes, encrypts }),
         ))
     }
 }
@@ -96,19 +134,21 @@ impl Backend for Tcp {
 struct TcpDialler {
     link: LinkInfo,
     routes: Vec<TcpRoute>,
+    encrypts: bool,
 }
 
 impl TcpDialler {
-    /// Gives a socket to the link's peer, and its challenge.
-    async fn connect(&self, TcpRoute { to, from }: &TcpRoute) -> Result<(TcpStream, u128)> {
-        let mut socket = socket::connect(&self.link.env.config, *to, from.as_ref()).await?;
-        establish::expect_peer(&mut socket, &self.link, to)
-            .await
-            .map(|challenge| (socket, challenge))
+    /// Gives a socket to the link's peer.
+    async fn connect(&self, TcpRoute { to, from }: &TcpRoute) -> Result<TlsSocket> {
+        let env = &self.link.env;
+        match env.tls.connect(socket::connect(&env.config, *to, from.as_ref()).await?).await? {
+            (socket, key) if key == self.link.listener_key => Ok(socket),
+            _ => Err(Error::connection_lost(format!("another engine answers at {to}"))),
+        }
     }
 
     /// Takes the lane's own route if that works. Otherwise it dials the address that the control stream used.
-    async fn reach(&self, lane: u16, generation: u32) -> Result<(TcpStream, u128)> {
+    async fn reach(&self, lane: u16, generation: u32) -> Result<TlsSocket> {
         let route = &self.routes[usize::from(lane.saturating_sub(1)) % self.routes.len()];
         // A route may pass a handshake and still lose long packets, so every other try avoids it.
         if route.from.is_some() && generation.is_multiple_of(2) {
@@ -125,10 +165,11 @@ impl TcpDialler {
 #[async_trait]
 impl LaneDialler for TcpDialler {
     async fn dial(&self, lane: u16, generation: u32) -> Result<Arc<dyn ByteStream>> {
-        let (mut socket, challenge) = self.reach(lane, generation).await?;
-        let theirs =
-            establish::ask_to_join(&mut socket, &self.link, challenge, (lane, generation)).await?;
-        establish::await_joined(&mut socket, &self.link, theirs).await?;
-        TcpByteStream::open(Arc::new(socket.into_std().map_err(cut_short)?.into()))
+        let (mut socket, link) = (self.reach(lane, generation).await?, &self.link);
+        let binding = socket.binding;
+        let theirs = establish::ask_to_join(&mut socket, link, binding, (lane, generation)).await?;
+        establish::await_joined(&mut socket, link, theirs).await?;
+        let (socket, records) = socket.into_lane()?;
+        self::lane(socket, self.encrypts.then_some(records), link)
     }
 }

@@ -1,4 +1,4 @@
-//! A TCP socket as a lane's byte stream. It sends gathered and receives scattered, and waits on io_uring
+//! A TCP socket as a lane's byte stream, in clear. It sends gathered and receives scattered, and waits on io_uring
 //! or on epoll.
 
 #![allow(unsafe_code)]
@@ -108,7 +108,7 @@ impl ByteStream for TcpByteStream {
 
 impl TcpByteStream {
     /// The socket must be non-blocking.
-    pub(super) fn open(socket: Arc<OwnedFd>) -> Result<Arc<dyn ByteStream>> {
+    pub(super) fn open(socket: Arc<OwnedFd>) -> Result<Arc<Self>> {
         // Without lingering, closing discards what is unsent, which is stale by then.
         sockopt::set_socket_linger(&socket, Some(Duration::ZERO))
             .map_err(|error| cut_short(error.into()))?;

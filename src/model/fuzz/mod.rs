@@ -1,32 +1,32 @@
 //! What the targets of `fuzz/` do with their input, and the valid inputs that they start from.
 
-use std::net::SocketAddr;
-use std::sync::{Arc, LazyLock};
+mod admission;
+
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use super::end::End;
-use crate::config::{Allow, Config, Secret};
 use crate::error::Error;
 use crate::id::{EngineId, GrantId};
 use crate::memory::{IssuedGrant, Plan};
-use crate::net::{AllowList, Interface, Statement};
 use crate::protocol::Work;
 use crate::transport::rdma::keys::KeyMap;
 use crate::transport::rdma::messages::{KeyReply, RdmaMessage, ToInitiator, ToTarget};
-use crate::transport::stream::tcp::routes::{AltAddress, TcpRoute, routes};
 use crate::wire::{
-    Access, Answer, Capabilities, Challenge, Control, Descriptor, Fault, FrameKind, Greeting,
-    Hello, Join, Page, Published, Query, Share, TransportOffer, codec, frame,
+    Access, Control, Descriptor, Fault, FrameKind, Page, Published, Query, codec, frame,
 };
 
 /// Each target's name, what it runs, and its first inputs.
 pub type Target = (&'static str, fn(&[u8]), fn() -> Vec<Vec<u8>>);
 
 /// Every target.
-pub const TARGETS: [Target; 4] = [
-    ("handshake", handshake, handshake_seeds),
+pub const TARGETS: [Target; 7] = [
+    ("tls", admission::tls, admission::tls_seeds),
+    ("records", admission::records, admission::record_seeds),
+    ("handshake", admission::handshake, admission::handshake_seeds),
+    ("tickets", admission::tickets, admission::ticket_seeds),
     ("control", control, control_seeds),
     ("frames", frames, frame_seeds),
     ("descriptors", descriptors, || vec![descriptor().to_bytes().into()]),
@@ -55,93 +55,6 @@ fn encoded(message: &impl Serialize) -> Vec<u8> {
 #[track_caller]
 fn assert_printable(error: &Error) {
     assert!(!error.to_string().contains(char::is_control), "{error}");
-}
-
-fn capabilities() -> Capabilities {
-    let transports = vec![TransportOffer { name: "tcp".into(), body: vec![1] }];
-    Capabilities { engine: PEER, peer_timeout_ms: 1000, transports }
-}
-
-fn handshake(input: &[u8]) {
-    static CONFIG: LazyLock<Config> = LazyLock::new(Config::default);
-    let secret = Secret::new("unknown to the fuzzer");
-    let ours = SocketAddr::from(([10, 0, 0, 1], 7));
-
-    match codec::decode(&mut &*input) {
-        Ok(Some(Greeting::Hello(hello))) => {
-            assert!(
-                Statement::of_hello(&hello, PEER, 1)[0]
-                    .check(Some(&secret), hello.proof.as_ref())
-                    .is_err()
-            );
-            let list = Arc::<AllowList>::default();
-            list.set(Some(vec![Allow::from(ours.ip()).tag("a")])).expect("it is short");
-            assert_eq!(
-                list.admit(ours.ip(), &hello.tag).inspect_err(assert_printable).is_ok(),
-                hello.tag == "a"
-            );
-        }
-        Ok(Some(Greeting::Join(join))) => {
-            assert!(
-                Statement::of_join(&join, PEER, 1)[0]
-                    .check(Some(&secret), join.proof.as_ref())
-                    .is_err()
-            )
-        }
-        Ok(None) => {}
-        Err(error) => assert_printable(&error),
-    }
-    if let Ok(Some(Answer::Refused { fault })) = codec::decode(&mut &*input) {
-        assert_printable(&fault.into_error(""));
-    }
-    if let Ok(Some::<Vec<AltAddress>>(offered)) = codec::decode(&mut &*input) {
-        let own = Interface {
-            name: "eth0".into(),
-            addresses: vec![(ours.ip(), 24)],
-            up: true,
-            ..Interface::default()
-        };
-        let peer = SocketAddr::from(([10, 0, 0, 2], 7));
-        // A peer must be able to send our lanes only to its own port, on our own subnets.
-        for TcpRoute { to, .. } in routes(vec![own.clone()], &CONFIG, (ours.ip(), peer), &offered) {
-            assert!(
-                to.port() == 7 && to != ours && own.networks().any(|net| net.contains(&to.ip()))
-            );
-        }
-    }
-}
-
-fn handshake_seeds() -> Vec<Vec<u8>> {
-    let proof = || Some(vec![1; 32].into());
-    let hello = Hello {
-        capabilities: capabilities(),
-        nonce: 1,
-        proof: proof(),
-        session: 2,
-        after: Some(3),
-        share: Share::Link(4),
-        tag: "a".into(),
-        data: vec![5],
-    };
-    vec![
-        encoded(&[AltAddress::new([10, 0, 0, 3].into(), 0)]),
-        encoded(&Greeting::Hello(hello)),
-        encoded(&Greeting::Join(Join {
-            token: 1,
-            lane: 2,
-            generation: 3,
-            nonce: 4,
-            proof: proof(),
-        })),
-        encoded(&Answer::Challenge(Challenge { engine: PEER, nonce: 1, screened: false })),
-        encoded(&Answer::Welcome {
-            capabilities: capabilities(),
-            token: 1,
-            proof: proof(),
-            data: vec![2],
-        }),
-        encoded(&Answer::Refused { fault: Fault::new(&Error::invalid("no")) }),
-    ]
 }
 
 /// Feeds the input, as a peer's control messages, to an end that has a job of every kind under way.

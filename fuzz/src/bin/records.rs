@@ -1,0 +1,3 @@
+#![no_main]
+
+towline_fuzz::target!();
