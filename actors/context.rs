@@ -9,7 +9,7 @@ use super::handle::{Inbox, PeerEvent};
 use super::messages::AcceptRequest;
 use super::registry::LinkRegistry;
 use crate::error::{Error, ErrorKind, Result};
-use crate::net::{AllowList, Credentials};
+use crate::net::{AllowList, Credentials, Warnings};
 use crate::transport::{Environment, Transports};
 
 pub(super) struct EngineContext {
@@ -19,6 +19,8 @@ pub(super) struct EngineContext {
     pub(super) started: Instant,
     pub(super) allow_list: Arc<AllowList>,
     pub(super) credentials: Credentials,
+    /// These have a rate of their own, so that strangers cannot crowd out other warnings.
+    pub(super) refusals: Warnings,
     pub(super) registry: Arc<LinkRegistry>,
     pub(super) inbox: Arc<Inbox>,
     pub(super) peer_events: broadcast::Sender<PeerEvent>,

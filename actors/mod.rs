@@ -84,6 +84,7 @@ impl Actors {
             started: Instant::now(),
             allow_list: Arc::clone(&allow_list),
             credentials,
+            refusals: Warnings::default(),
             registry: LinkRegistry::new(grants.engine()),
             inbox: Arc::clone(&inbox),
             peer_events: announcer,

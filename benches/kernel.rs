@@ -1,6 +1,7 @@
 //! `towline bench` as a share of what bare system calls reach (`limit.c`), in alternating rounds.
 //!
-//! `cargo bench --bench kernel [-- ROUNDS] [tcp | local]`. Both use the system's congestion control.
+//! `cargo bench --bench kernel [-- ROUNDS] [tcp | local]`. Both send in clear, with the system's
+//! congestion control.
 
 mod common;
 
@@ -27,7 +28,7 @@ fn limit(workload: &str, methods: &str) -> Result<f64> {
 }
 
 fn towline(workload: &str, transport: &str, memory: &str) -> Result<[f64; 2]> {
-    common::rates(Command::new(TOWLINE).args([
+    common::rates(Command::new(TOWLINE).env("TOWLINE_ENCRYPTION", "off").args([
         "bench",
         "--workload",
         workload,

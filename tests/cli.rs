@@ -401,14 +401,10 @@ fn a_stranger_needs_the_ticket_and_no_error_repeats_it() {
         succeeds(&mut stranger(&["ls", &ticket])).ends_with("b\n")
             && server.pulled("a") == b"private"
     );
-    for slip in [
-        &[&*ticket][..],
-        &["ls", "a", &ticket],
-        &["push", &ticket, "a"],
-        &["pull", &ticket, &ticket],
-    ] {
+    for slip in [&[&*ticket][..], &["ls", "a", &ticket], &["push", &ticket, "a"]] {
         fails(&mut stranger(slip), "(a ticket)");
     }
+    fails(&mut stranger(&["push", "a", &ticket, &ticket]), "only ADDR can be a ticket");
 }
 
 fn until_it_has_written(pull: &Child) {
@@ -527,10 +523,12 @@ fn bad_input_gets_one_clear_line() {
     fails(&mut run(&["serve"]), "FILE");
     fails(&mut run(&["serve", "--pools", "a", "--listen", "127.0.0.1:0"]), "Not a directory");
     fails(&mut run(&["serve", "--rpmem", "127.0.0.1", "a", "a"]), "one FILE");
-    fails(&mut run(&["serve", "--rpmem", "127.0.0.1", "a"]), "empty");
+    let rpmem = |file| run(&["serve", "--rpmem", "127.0.0.1", file]);
+    fails(&mut rpmem("a"), "TOWLINE_ALLOW");
+    fails(rpmem("a").env("TOWLINE_ALLOW", "127.0.0.1"), "empty");
     fs::write(server.files.path().join("b"), "b").unwrap();
     fails(
-        run(&["serve", "--rpmem", "127.0.0.1", "b"]).env("TOWLINE_RDMA_LIBRARY", "libabsent.so"),
+        rpmem("b").env("TOWLINE_TRUST", "network").env("TOWLINE_RDMA_LIBRARY", "libabsent.so"),
         "rpmem needs RDMA",
     );
     fails(&mut run(&["ls", "localhost"]), "HOST:PORT");

@@ -95,9 +95,9 @@ pub(super) async fn run(
         && !context.allow_list.is_set()
         && !unmapped(address).ip().is_loopback()
     {
-        context.env.warnings.warn(format_args!(
+        tracing::warn!(
             "listening on {address} with TOWLINE_TRUST=network: whoever can reach it may connect"
-        ));
+        );
     }
     let stops = [stop.clone(), stopped];
     let listening = ListenerHandle::new(address, config.clone(), (token, key), screened, stops);
@@ -111,7 +111,7 @@ pub(super) async fn run(
 fn report_failure(context: &EngineContext, from: SocketAddr, error: &Error) {
     match error.kind() {
         ErrorKind::Unauthorized | ErrorKind::WrongVersion => {
-            context.env.warnings.warn(format_args!("refused {from}: {error}"))
+            context.refusals.warn(format_args!("refused {from}: {error}"))
         }
         _ => tracing::debug!(%from, %error, "handshake failed"),
     }

@@ -84,8 +84,12 @@ async fn connect(
     ticket: Option<&Ticket>,
 ) -> Result<(TlsSocket, KeyHash, SocketAddr)> {
     let env = &context.env;
-    let (socket, key) = env.tls.connect(socket::connect(&env.config, address, None).await?).await?;
+    let (mut socket, key) =
+        env.tls.connect(socket::connect(&env.config, address, None).await?).await?;
     if ticket.is_some_and(|ticket| ticket.key != key) {
+        // This proves nothing, and lets that engine log why we leave.
+        let nothing = Authenticate { credential: CredentialKind::Ticket, proofs: Vec::new() };
+        let _ = write(&mut socket, true, &Greeting::Authenticate(nothing)).await;
         return Err(Error::unauthorized(format_args!(
             "another engine answers at {address}, and a ticket dies with its listener; get a new \
              one, or set TOWLINE_SECRET at both ends"

@@ -14,6 +14,7 @@ STYLES = {
     "nixl": ("NIXL", "#7f7f7f"),
     "towline": ("Towline, lists", "#6aaed6"),
     "towline-indexed": ("Towline, tables", "#08519c"),
+    "towline-clear": ("Towline, lists, TCP in clear", "#a1d99b"),
 }
 
 
@@ -24,7 +25,7 @@ def label(workload: str, seconds: float) -> str:
 
 
 def draw(paths: list[Results], file: str) -> None:
-    figure = Figure(figsize=(3.6 * len(paths), 5), layout="constrained")
+    figure = Figure(figsize=(3.6 * len(paths), 6), layout="constrained")
     for axes, results in zip(figure.subplots(1, len(paths), squeeze=False)[0], paths, strict=True):
         workloads = list(dict.fromkeys(workload for workload, _ in results.cases))
         height = 0.8 / len(results.engines)

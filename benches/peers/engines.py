@@ -11,7 +11,8 @@ from workloads import MIB, Offsets, Pool
 
 Transfer = Callable[[], object]
 PEERS = ("mooncake", "nixl")
-OURS = ("towline", "towline-indexed")
+CLEAR = "towline-clear"
+OURS = ("towline", "towline-indexed", CLEAR)
 
 
 class Engine(Protocol):
@@ -135,6 +136,8 @@ def start(name: str, path: str, role: str, address: str, device: str, pool: Pool
     default("TOWLINE_LOG", "error")
     if path != "local":
         default("TOWLINE_TRANSPORTS", "tcp")
-    return (
-        Mooncake("towline.mooncake", address, pool) if name == OURS[0] else Indexed(address, pool)
-    )
+    if name == CLEAR:
+        default("TOWLINE_ENCRYPTION", "off")
+    if name == "towline-indexed":
+        return Indexed(address, pool)
+    return Mooncake("towline.mooncake", address, pool)

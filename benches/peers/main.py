@@ -1,7 +1,8 @@
 """Times Mooncake, NIXL and Towline from Python: the same bytes, between two processes, checked
 afterwards. The paths are loopback TCP, each engine's best on one host, and TCP between two network
 namespaces at MTU 1500. `towline` is driven by the code that drives Mooncake, and `towline-indexed`
-through block tables, as NIXL is."""
+through block tables, as NIXL is. Both encrypt TCP, which the peers do not. `towline-clear` is
+`towline` with encryption off."""
 
 import argparse
 import importlib.metadata
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterable
 import compare
 import pressure
 import steal
-from engines import OURS, PEERS
+from engines import CLEAR, OURS, PEERS
 from hosts import PATHS
 from workloads import WORKLOADS
 
@@ -58,9 +59,9 @@ def main() -> None:
     for path in options.paths:
         if "compare" in options.parts:
             meter = steal.Meter()
-            compared.append(
-                compare.run(path, options.engines, cases, options.rounds, options.seconds)
-            )
+            # Nothing is encrypted on one host.
+            engines = [name for name in options.engines if (name, path) != (CLEAR, "local")]
+            compared.append(compare.run(path, engines, cases, options.rounds, options.seconds))
             compare.show(compared[-1])
             meter.show()
         if "pressure" in options.parts:

@@ -13,6 +13,7 @@ mod tests;
 
 use std::ffi::OsString;
 use std::fmt;
+use std::path::Path;
 use std::str::FromStr;
 
 pub use self::allow::Allow;
@@ -127,9 +128,15 @@ fn known_variables() -> impl Iterator<Item = &'static str> {
 
 /// The variable that `name` was most likely meant to be.
 fn nearest_variable(name: &str) -> &'static str {
+    let meant = |word| if matches!(word, "KEY" | "TOKEN" | "PASSWORD") { "SECRET" } else { word };
+    let name = name.trim_start_matches("TOWLINE_");
+    let typed: Vec<&str> = name.split('_').map(meant).collect();
+    // Whole words count most, in any order. Spelling decides the rest.
     let likeness = |known: &&str| {
-        let [name, known] = [name, known].map(|name| name.trim_start_matches("TOWLINE_"));
-        strsim::jaro_winkler(name, known)
+        let known = known.trim_start_matches("TOWLINE_");
+        let shared = known.split('_').filter(|word| typed.contains(word)).count();
+        let words = shared as f64 / typed.len().max(known.split('_').count()) as f64;
+        2.0 * words + strsim::jaro_winkler(name, known)
     };
     let nearest = known_variables().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     nearest.expect("there are settings")
@@ -196,7 +203,13 @@ impl Config {
     /// Every variable, with this configuration's value in a form that the variable takes. A secret
     /// shows as `(hidden)`.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
-        SETTINGS.iter().map(|setting| (setting.variable, (setting.show)(self)))
+        SETTINGS.iter().map(|setting| {
+            let (variable, shown) = (setting.variable, (setting.show)(self));
+            // A slip may have put the secret itself in place of its file's path.
+            let may_be_secret =
+                variable.ends_with("SECRET_FILE") && shown != "auto" && !Path::new(&shown).exists();
+            (variable, if may_be_secret { show::HIDDEN.into() } else { shown })
+        })
     }
 
     /// The secret and then the old one, as far as they are set.
@@ -205,7 +218,7 @@ impl Config {
             Secret::load("TOWLINE_SECRET", self.secret.as_ref(), self.secret_file.as_deref())?;
         let (old, old_file) = (self.old_secret.as_ref(), self.old_secret_file.as_deref());
         match (new, Secret::load("TOWLINE_OLD_SECRET", old, old_file)?) {
-            (None, Some(_)) => Err(Error::invalid("TOWLINE_OLD_SECRET needs a TOWLINE_SECRET too")),
+            (None, Some(_)) => Err(Error::invalid("an old secret needs a TOWLINE_SECRET too")),
             (new, old) => Ok(new.into_iter().chain(old).collect()),
         }
     }
@@ -224,5 +237,11 @@ impl Config {
         };
         let field = variable.trim_start_matches("TOWLINE_").to_ascii_lowercase();
         Err(Error::invalid(format!("Config::{field} ({variable}) takes {accepts}")))
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.variables()).finish()
     }
 }

@@ -1,8 +1,10 @@
 //! The shared secret. `net::credentials` shows a peer that we know it.
 
+use std::ffi::OsStr;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -51,6 +53,12 @@ impl Secret {
         }
     }
 
+    /// A whole cluster with the same slip would work, so nobody would notice.
+    fn is_a_slip(&self) -> bool {
+        let is_unexpanded = matches!(*self.0, [b'$', b'(', .., b')'] | [b'$', b'{', .., b'}']);
+        is_unexpanded || Path::new(OsStr::from_bytes(&self.0)).is_file()
+    }
+
     /// The secret of `variable`, or of the file that its `_FILE` twin names.
     pub(super) fn load(
         variable: &str,
@@ -61,6 +69,10 @@ impl Secret {
             (Some(_), Some(_)) => {
                 Err(Error::invalid(format!("{variable} and {variable}_FILE are both set")))
             }
+            (Some(given), None) if given.is_a_slip() => Err(Error::invalid(format!(
+                "{variable} holds a path or an unexpanded variable, which anyone could guess; give \
+                 it the secret itself, or put the path in {variable}_FILE"
+            ))),
             (given, None) => Ok(given.cloned()),
             // The path is left out, since a slip may have put the secret itself there.
             (None, Some(path)) => {

@@ -31,7 +31,7 @@ macro_rules! settings {
         /// An engine's settings. Start from [`Config::from_env`] or [`Config::default`], and set fields.
         ///
         #[doc = include_str!("../../docs/configuration.md")]
-        #[derive(Clone, Debug, PartialEq)]
+        #[derive(Clone, PartialEq)]
         #[non_exhaustive]
         pub struct Config {
             $(#[doc = concat!("`", $variable, "`")] pub $field: $type,)+

@@ -9,7 +9,7 @@ use super::secret::Secret;
 use super::{AddressFamily, Encryption, IoDriver, Transport, Trust};
 
 /// Is printed in place of a secret. It is too short to be one, so copied output cannot become a secret.
-const HIDDEN: &str = "(hidden)";
+pub(super) const HIDDEN: &str = "(hidden)";
 
 pub(super) trait Show {
     fn show(&self) -> String;

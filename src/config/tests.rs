@@ -107,10 +107,19 @@ fn the_secret_never_prints() {
 }
 
 #[test]
+fn a_secret_in_place_of_its_files_path_never_prints() {
+    let shown = |value| format!("{:?}", with("TOWLINE_SECRET_FILE", value).unwrap());
+    assert!(!shown("Open Sesame").contains("Sesame") && shown("/dev/null").contains("/dev/null"));
+}
+
+#[test]
 fn a_misspelt_variable_suggests_the_real_one() {
     for (typed, meant) in [
         ("TOWLINE_SECERT", Some("TOWLINE_SECRET")),
         ("TOWLINE_SECRET_KEY", Some("TOWLINE_SECRET")),
+        ("TOWLINE_PASSWORD", Some("TOWLINE_SECRET")),
+        ("TOWLINE_SECRET_OLD", Some("TOWLINE_OLD_SECRET")),
+        ("TOWLINE_LANES", Some("TOWLINE_TCP_LANES")),
         ("TOWLINE_SECRETFILE", Some("TOWLINE_SECRET_FILE")),
         ("TOWLINE_ENCRYPT", Some("TOWLINE_ENCRYPTION")),
         ("TOWLNE_SECRET", Some("TOWLINE_SECRET")),

@@ -95,6 +95,10 @@ impl Credentials {
             (theirs, ours) if theirs == ours && !self.keys.is_empty() => {
                 format!("each end has {ours}, and the two differ")
             }
+            (theirs, ours) if theirs == Nothing || ours == Nothing => format!(
+                "the dialler has {theirs}, and the listener has {ours}; that setting works only at both \
+                 ends, so set it at the other too, or remove it"
+            ),
             (theirs, ours) => format!("the dialler has {theirs}, and the listener has {ours}"),
         };
         Err(Error::unauthorized(format_args!("{why}; {CURE}")))

@@ -15,6 +15,8 @@ use crate::id;
 pub(super) fn load() -> io::Result<(Secret, PathBuf)> {
     let folder = configuration_folder()?.join("towline");
     make_folder(&folder)?;
+    let is_private = folder.metadata()?.mode() & 0o020 == 0;
+    require(is_private, "its group can write this folder").map_err(about(&folder))?;
     let path = folder.join("key");
     let key = match open(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -55,7 +57,7 @@ fn make_folder(path: &Path) -> io::Result<()> {
     made.and_then(|()| check_folder(path.metadata()?)).map_err(about(path))
 }
 
-/// Whoever else can write a folder could choose the key. Containers often have `/tmp` as their home.
+/// A stranger who can write a folder could choose the key. Containers often have `/tmp` as their home.
 fn check_folder(folder: Metadata) -> io::Result<()> {
     require(folder.mode() & 0o002 == 0, "every user can write this folder")?;
     require(is_us(folder.uid()) || folder.uid() == 0, "this folder belongs to another user")

@@ -45,8 +45,7 @@ impl Ticket {
 
     /// Whether the text is meant as a ticket, even as a damaged one.
     pub(super) fn is_meant(text: &str) -> bool {
-        let start = text.trim_start().get(..TICKET_PREFIX.len());
-        start.is_some_and(|start| start.eq_ignore_ascii_case(TICKET_PREFIX))
+        after_prefix(text).is_some()
     }
 
     fn to_bytes(&self) -> Vec<u8> {
@@ -78,6 +77,14 @@ impl Ticket {
     }
 }
 
+/// People paste quotes too, and the label that the command line prints.
+fn after_prefix(text: &str) -> Option<&str> {
+    let wraps = |letter: char| !letter.is_alphanumeric();
+    let word = text.trim_matches(wraps).trim_start_matches("ticket:").trim_start_matches(wraps);
+    let (start, rest) = word.split_at_checked(TICKET_PREFIX.len())?;
+    start.eq_ignore_ascii_case(TICKET_PREFIX).then_some(rest)
+}
+
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
     bytes.split_off(..N)?.try_into().ok()
 }
@@ -99,12 +106,17 @@ impl FromStr for Ticket {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        if !Self::is_meant(text) {
-            return Err(Error::invalid("the text does not begin as a ticket does"));
+        let no_ticket = || Error::invalid("the text does not begin as a ticket does");
+        let letters: String =
+            after_prefix(text).ok_or_else(no_ticket)?.split_whitespace().collect();
+        if letters.contains(':') {
+            return Err(Error::invalid(
+                "a ticket takes no port; write TICKET, or TICKET@HOST:PORT",
+            ));
         }
         let damaged =
             || Error::invalid("the ticket is cut short or mistyped; copy all of it again");
-        let letters: String = text.trim_start()[TICKET_PREFIX.len()..].split_whitespace().collect();
+
         let checked = BASE32_NOPAD.decode(letters.to_ascii_uppercase().as_bytes());
         match checked.map_err(|_| damaged())?.split_last_chunk::<CHECKSUM>() {
             Some((bytes, checksum)) if !sha256(bytes).starts_with(checksum) => Err(damaged()),
@@ -147,7 +159,7 @@ mod tests {
         let word = ticket().to_string();
         assert!(word.bytes().all(|byte| byte.is_ascii_alphanumeric()));
         let wrapped = format!(" {}\r\n{}\n", &word[..80], &word[80..]);
-        for typed in [word.clone(), word.to_uppercase(), wrapped] {
+        for typed in [word.clone(), word.to_uppercase(), wrapped, format!("“ticket: {word}”")] {
             assert_eq!(typed.parse::<Ticket>().unwrap(), ticket());
         }
     }

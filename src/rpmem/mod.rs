@@ -128,6 +128,9 @@ impl RpmemServer {
             stop: stop.into(),
         };
         served.allow_list.set(config.allow.clone())?;
+        if config.allow.is_none() {
+            tracing::warn!("with TOWLINE_TRUST=network, any rpmem client can write the file");
+        }
         let (address, mut threads) = (acceptor.address(), Threads::default());
         threads.spawn("towline-rpmem".into(), move || {
             let served = &served;

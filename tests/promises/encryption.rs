@@ -1,5 +1,7 @@
 //! Promise 11: what crosses TCP can be neither read nor changed.
 
+use std::io::Write;
+
 use towline::*;
 
 use crate::support::*;
@@ -8,6 +10,7 @@ crate::scenarios![
     payloads_are_in_clear_only_if_both_ends_say_so on Tcp,
     a_changed_bit_on_a_lane_reaches_no_memory on Tcp,
     a_changed_bit_on_the_control_stream_ends_the_link on Tcp,
+    a_record_that_arrives_slowly_counts_as_progress on Tcp,
     lanes_outlast_their_keys on Once,
     required_encryption_leaves_rdma_out on Verbs,
 ];
@@ -65,6 +68,25 @@ async fn a_changed_bit_on_the_control_stream_ends_the_link(path: Path) {
     fails(pair.connection.notify("changed").await, ErrorKind::ConnectionLost);
     let (_, error) = lost(&pair.target).await;
     assert!(error.to_string().contains("bytes were changed on their way"), "{error}");
+}
+
+async fn a_record_that_arrives_slowly_counts_as_progress(path: Path) {
+    let pair = path.pair(KIB).await;
+    let (mut mock, mut record) = (raw::Mock::connect(pair.listener.local_addr()), Vec::new());
+    let request = raw::request(raw::WRITE, &raw::key(&pair.descriptor), 0, KIB as u32);
+    let tls = mock.lane.tls.as_mut().unwrap();
+    tls.writer().write_all(&[request, noise(3, KIB)].concat()).unwrap();
+    tls.write_tls(&mut record).unwrap();
+    let (mut socket, mut unsent) = (&mock.lane.tcp, record.as_slice());
+    socket.set_read_timeout(Some(SHORT / 20)).unwrap();
+    while socket.peek(&mut [0]).is_err() {
+        assert!(unsent.len() > 1, "the target has not said that the frame is moving");
+        socket.write_all(unsent.split_off(..1).unwrap()).unwrap();
+    }
+    assert_holds(&pair.remote, &noise(2, KIB));
+    socket.write_all(unsent).and(socket.set_read_timeout(None)).unwrap();
+    assert_eq!(mock.next_header(), (raw::DONE, 0, 7));
+    assert_holds(&pair.remote, &noise(3, KIB));
 }
 
 /// A key lasts for 1 GiB.

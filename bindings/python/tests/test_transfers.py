@@ -249,7 +249,9 @@ def test_settings_and_endings_are_explained(pair):
     with pytest.raises(TypeError, match="register"):
         pair.peer.write(pair.here, pair.remote)
     with (
-        towline.Engine(secret="open sesame, please", tcp_no_delay=True, allow=["127.0.0.1"]) as guarded,
+        towline.Engine(
+            secret="open sesame, please", tcp_no_delay=True, allow=["127.0.0.1"]
+        ) as guarded,
         pytest.raises(towline.PeerError, match="secret"),
     ):
         pair.near.connect(guarded.listen("127.0.0.1").address)

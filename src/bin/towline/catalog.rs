@@ -56,7 +56,7 @@ impl Catalog {
             }
         }
         let address = self.peer.peer_address();
-        bail!("{address} publishes nothing named {name:?}; `towline ls {address}` lists its names")
+        bail!("{address} publishes nothing named {name:?}; `towline ls` lists its names")
     }
 
     async fn find_exactly(&self, name: &str) -> towline::Result<Found> {

@@ -14,9 +14,10 @@ mod serve;
 mod terminal;
 mod version;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::error::ErrorKind as ClapError;
 use clap::{Parser, Subcommand};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
@@ -103,6 +104,9 @@ fn usage_error(error: &clap::Error) -> String {
 }
 
 fn run(command: Command) -> Result<()> {
+    let is_ticket = |word: &OsString| word.to_string_lossy().parse::<towline::Ticket>().is_ok();
+    // A second one would become the name of a file or a pool, where others can read it.
+    ensure!(std::env::args_os().filter(is_ticket).count() < 2, "only ADDR can be a ticket");
     let is_server = command.is_server();
     logging::start(is_server, matches!(command, Command::Info))?;
     if is_server {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
 use towline::{Config, Engine, ErrorKind, PoolServer, PublishedFile, RpmemServer};
 
-use crate::terminal::{printable, say, say_ticket};
+use crate::terminal::{note, printable, say, say_ticket};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -70,6 +70,9 @@ pub async fn run(options: Options) -> Result<()> {
     ))?;
     if options.ticket {
         say_ticket(&listener)?;
+        if listener.local_addr().ip().is_loopback() {
+            note("The ticket works on this host only. For others, add --listen 0.0.0.0:7400.");
+        }
     }
     // Discard notifications, which would otherwise take up memory until they reach their limit.
     let notifications = engine.notifications();

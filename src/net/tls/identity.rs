@@ -22,9 +22,9 @@ pub(crate) type KeyHash = [u8; 32];
 const KEY_PREFIX: [u8; 12] = [0x30, 0x2a, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 3, 0x21, 0];
 
 #[derive(Clone, Debug)]
-pub(super) struct Identity(Arc<Ed25519KeyPair>);
+pub(super) struct EngineKey(Arc<Ed25519KeyPair>);
 
-impl Identity {
+impl EngineKey {
     pub(super) fn generate() -> Result<Self> {
         let seed = [id::random()?, id::random()?].map(u128::to_le_bytes);
         let pair = Ed25519KeyPair::from_seed_unchecked(seed.as_flattened());
@@ -45,7 +45,7 @@ impl Identity {
     }
 }
 
-impl SigningKey for Identity {
+impl SigningKey for EngineKey {
     fn choose_scheme(&self, offered: &[SignatureScheme]) -> Option<Box<dyn Signer>> {
         offered.contains(&self.scheme()).then(|| Box::new(self.clone()) as _)
     }
@@ -55,7 +55,7 @@ impl SigningKey for Identity {
     }
 }
 
-impl Signer for Identity {
+impl Signer for EngineKey {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rustls::Error> {
         Ok(self.0.sign(message).as_ref().into())
     }

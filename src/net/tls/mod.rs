@@ -23,7 +23,7 @@ use rustls::server::NoServerSessionStorage;
 use rustls::{ClientConfig, ClientConnection, Connection, KeyLog, ServerConfig, ServerConnection};
 
 pub(crate) use self::identity::KeyHash;
-use self::identity::{AnyRawKey, Identity};
+use self::identity::{AnyRawKey, EngineKey};
 pub(crate) use self::records::{Opener, RECORD_BYTES, RECORD_DATA, Records, Sealer, whole_record};
 pub(crate) use self::socket::TlsSocket;
 use super::crypto::sha256;
@@ -59,7 +59,7 @@ fn failed(error: rustls::Error) -> Error {
 
 impl Tls {
     pub(crate) fn new() -> Result<Self> {
-        let (provider, identity) = (Arc::new(provider::provider()), Identity::generate()?);
+        let (provider, identity) = (Arc::new(provider::provider()), EngineKey::generate()?);
         let mut client = ClientConfig::builder_with_provider(Arc::clone(&provider))
             .with_safe_default_protocol_versions()
             .map_err(failed)?

@@ -1,7 +1,7 @@
 //! TLS 1.3 records after the handshake (RFC 8446, 5), sealed and opened in the caller's buffer. It does no
 //! I/O.
 //!
-//! rustls could do this too, but it copies each record twice more on its way in, and its two directions
+//! rustls could do this too, but it copies each record more often on its way in, and its two directions
 //! cannot be used by two threads at once.
 
 use std::io;
@@ -24,8 +24,9 @@ const OVERHEAD: usize = RECORD_HEADER + 1 + TAG;
 pub(crate) const RECORD_BYTES: usize = 16 << 10;
 /// The data that it holds.
 pub(crate) const RECORD_DATA: usize = RECORD_BYTES - OVERHEAD;
-/// The longest body that a peer may send.
-const LONGEST_BODY: usize = (16 << 10) + 256;
+/// The most that a peer may put in a record, and the longest body that it may make of that.
+const LONGEST_DATA: usize = 16 << 10;
+const LONGEST_BODY: usize = LONGEST_DATA + 256;
 
 /// This is 1 GiB of full records. The cipher allows 256 times as many, but a new key costs next to nothing.
 pub(super) const RECORDS_PER_KEY: u64 = 1 << 16;
@@ -168,7 +169,7 @@ impl Opener {
         let unexpected = || io::Error::new(io::ErrorKind::InvalidData, "an unexpected TLS record");
         let len = content.iter().rposition(|&byte| byte != 0).ok_or_else(unexpected)?;
         match (content[len], &content[..len]) {
-            (APPLICATION_DATA, _) => Ok(len),
+            (APPLICATION_DATA, _) if len <= LONGEST_DATA => Ok(len),
             (HANDSHAKE, &[KEY_UPDATE, 0, 0, 1, asks @ (0 | 1)]) => {
                 self.asked.fetch_or(asks == 1, Ordering::Relaxed);
                 self.key.update();

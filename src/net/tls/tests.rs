@@ -30,7 +30,7 @@ fn both_roles() -> [Ends; 2] {
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_no_client_auth()
-        .with_cert_resolver(Identity::generate().unwrap().resolver());
+        .with_cert_resolver(EngineKey::generate().unwrap().resolver());
     let client = ClientConnection::new(Arc::new(client), "peer".try_into().unwrap()).unwrap();
     let server = ServerConnection::new(Arc::new(server)).unwrap();
     [Connection::from(client), server.into()].map(|mut theirs| {
@@ -151,7 +151,7 @@ fn a_changed_repeated_or_missing_record_is_never_opened() {
 #[test]
 fn a_listener_cannot_show_a_key_that_it_does_not_hold() {
     let (mut tls, [shown, held]) =
-        (Tls::new().unwrap(), [(); 2].map(|()| Identity::generate().unwrap()));
+        (Tls::new().unwrap(), [(); 2].map(|()| EngineKey::generate().unwrap()));
     let key = rustls::sign::CertifiedKey::new(vec![shown.encoded().into()], Arc::new(held));
     tls.server.cert_resolver =
         Arc::new(rustls::server::AlwaysResolvesServerRawPublicKeys::new(key.into()));

@@ -18,10 +18,6 @@ crate::scenarios![
     a_key_that_others_could_know_is_not_used on Once,
 ];
 
-fn lacks_root(_: Path) -> Option<String> {
-    (!rustix::process::geteuid().is_root()).then(|| "needs root, to be another user".into())
-}
-
 fn engine_at(path: Path, home: impl AsRef<std::ffi::OsStr>, transports: &[Transport]) -> Engine {
     // SAFETY: the scenario has this process to itself, and idle engines read no variable.
     unsafe {
@@ -137,8 +133,8 @@ async fn a_key_that_others_could_know_is_not_used(path: Path) {
     set_mode(home.path(), 0o755);
     assert!(credential().starts_with("its user's key file"));
     let key = key_in(&home);
-    for folder in key.ancestors().skip(1).take(3) {
-        set_mode(folder, 0o777);
+    for (folder, mode) in key.ancestors().skip(1).zip([0o770, 0o777, 0o777]) {
+        set_mode(folder, mode);
         assert!(credential().starts_with("no secret and no key file"));
         set_mode(folder, 0o755);
     }

@@ -60,6 +60,8 @@ async fn a_slip_in_the_settings_starts_no_engine(path: Path) {
     for (settings, says) in [
         (&[("secret", "fifteen letters")][..], "head -c 32 /dev/urandom"),
         (&[("secret", SECRET), ("trust", "network")], "lets anyone in"),
+        (&[("secret", "/proc/self/status")], "put the path in TOWLINE_SECRET_FILE"),
+        (&[("secret", "$(cat towline.secret)")], "unexpanded"),
         (&[("old_secret", SECRET)], "needs a TOWLINE_SECRET"),
         (&[("secret", SECRET), ("secret_file", "/dev/null")], "both set"),
         (&[("secret_file", SECRET)], "No such file"),

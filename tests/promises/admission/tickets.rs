@@ -67,10 +67,12 @@ async fn a_ticket_dies_with_its_listener(path: Path) {
     let live = dial().await.unwrap();
     listener.stop().await;
     fails(dial().await, ErrorKind::Refused);
-    for successor in [target.clone(), path.engine()] {
+    let log = Log::capture(tracing::Level::WARN);
+    for (count, successor) in [(1, target.clone()), (2, path.engine())] {
         let listener = successor.listen(address).await.unwrap();
         let error = fails(dial().await, ErrorKind::Unauthorized);
         assert!(error.to_string().contains("dies with"), "{error}");
+        until(|| log.text().matches("dies with").count() == count).await;
         listener.stop().await;
     }
     live.probe().await.unwrap();
@@ -87,7 +89,8 @@ async fn a_ticket_is_never_proved_to_another_engine(path: Path) {
     let address = impostor.local_addr().unwrap();
     let heard = std::thread::spawn(move || raw::read_until_closed(&mut Socket::accept(&impostor)));
     fails(guest.session(format!("{ticket}@{address}")).await, ErrorKind::Unauthorized);
-    assert!(heard.join().unwrap().is_empty());
+    let heard = raw::expect(&mut &heard.join().unwrap()[8..], "Authenticate");
+    assert_eq!(heard["proofs"], rmpv::Value::Array(Vec::new()));
 }
 
 /// The order of the two engines' ids decides who offers to share, so both orders are tried.

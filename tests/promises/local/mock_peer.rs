@@ -2,8 +2,12 @@
 
 use std::fs::File;
 
+use std::io::Write;
+use std::net::TcpListener;
 use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -25,6 +29,7 @@ crate::scenarios![
     a_loan_counts_only_while_it_stands on Local,
     a_loan_that_cannot_be_pulled_is_declined on Local,
     a_ring_that_could_shrink_is_refused on Local,
+    a_socket_that_another_user_has_named_like_the_peers_gets_no_lane on Local if lacks_root,
     a_broken_peer_is_cut_off_alone on Local,
     noise_in_the_shared_memory_reaches_nothing_else on Local,
 ];
@@ -291,4 +296,39 @@ async fn noise_in_the_shared_memory_reaches_nothing_else(path: Path) {
     assert!(found[..len] == before[..len] && found[2 * len..] == before[2 * len..]);
     assert!(found[len..2 * len] != before[len..2 * len]);
     pair.connection.probe().await.unwrap();
+}
+
+/// The listener is honest, and says that it is on another host.
+async fn a_socket_that_another_user_has_named_like_the_peers_gets_no_lane(path: Path) {
+    let (name, listener) =
+        (fastrand::u128(..).to_be_bytes(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let address = listener.local_addr().unwrap();
+    let squatter = std::thread::spawn(move || {
+        let nobody = rustix::process::Uid::from_raw(65534);
+        rustix::thread::set_thread_res_uid(nobody, nobody, nobody).unwrap();
+        let at = SocketAddr::from_abstract_name(&ring::local_socket_path(&name)[1..]).unwrap();
+        UnixListener::bind_addr(&at).unwrap()
+    });
+    let _squatter = squatter.join().unwrap();
+    let far = std::thread::spawn(move || {
+        let mut control = Socket::accept(&listener);
+        let proof = tls::proof(SECRET.as_bytes(), "towline listener", &control.binding, &[]);
+        let reply = raw::map([
+            ("lanes", 1.into()),
+            ("socket", name[..].into()),
+            ("namespace", "far".into()),
+        ]);
+        let fields = [
+            ("capabilities", raw::capabilities("local", &reply)),
+            ("token", name[..].into()),
+            ("data", name[..].into()),
+        ];
+        let said =
+            [raw::PREAMBLE, &raw::authenticated(proof.into()), &raw::message("Welcome", fields)];
+        control.write_all(&said.concat()).unwrap();
+        raw::read_until_closed(&mut control);
+    });
+    let error = fails(path.engine().session(address).await, ErrorKind::Unsupported);
+    assert!(error.to_string().contains("different hosts"), "{error}");
+    far.join().unwrap();
 }

@@ -23,11 +23,6 @@ crate::scenarios![
     regions_past_a_limit_are_private_and_still_move on Local if lacks_mapping,
 ];
 
-fn lacks_root(_: Path) -> Option<String> {
-    let unshares = std::process::Command::new("unshare").args(["--pid", "--fork", "true"]).output();
-    (!unshares.is_ok_and(|output| output.status.success())).then(|| "needs root".into())
-}
-
 /// Where Yama is on, a process cannot attach to its parent, and the engine shares no region.
 pub fn lacks_mapping(_: Path) -> Option<String> {
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");

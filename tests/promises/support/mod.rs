@@ -50,6 +50,11 @@ pub fn patience() -> Duration {
     Duration::from_secs(if in_guest() { 6 } else { 2 })
 }
 
+pub fn lacks_root(_: Path) -> Option<String> {
+    let unshares = std::process::Command::new("unshare").args(["--pid", "--fork", "true"]).output();
+    (!unshares.is_ok_and(|output| output.status.success())).then(|| "needs root".into())
+}
+
 /// For scenarios that hold data back.
 pub fn lacks_proxy(path: Path) -> Option<String> {
     lacks_wires(path).filter(|_| path.is_rdma())

@@ -74,7 +74,9 @@ pub fn table(rows: &[Row], config: &Config, driver: IoDriver) -> Result<()> {
         line([transport, &name(workload), &name(op), &format!("{blocks} x {size}"), &time, &rate])?;
     }
     let (lanes, congestion) = (config.tcp_lanes, congestion_control(config));
+    let encryption = config.encryption;
     say(format_args!(
-        "\nEvery byte verified. This end: {driver}, {lanes} lanes, {congestion} congestion control."
+        "\nEvery byte verified. This end: {driver}, {lanes} lanes, {congestion} congestion control, \
+         encryption {encryption}."
     ))
 }

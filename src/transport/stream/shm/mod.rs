@@ -70,6 +70,8 @@ struct ShmReply {
     lanes: LaneOffer,
     /// The name of the Unix socket at which the link's lanes join.
     socket: ByteArray<16>,
+    /// Where that name counts. See `socket::namespace`.
+    namespace: Option<String>,
 }
 
 pub(crate) fn probe(_: &Config) -> Result<()> {
@@ -139,8 +141,8 @@ impl Backend for Shm {
         let count = codec::decode_body::<LaneOffer>(offer)?.agree(&link.env.config)?;
         let (name, listening) =
             socket::listen(link).map_err(|error| Error::io("cannot make a Unix socket", &error))?;
-        let reply =
-            ShmReply { lanes: LaneOffer::new(&link.env.config), socket: name.to_be_bytes().into() };
+        let (lanes, socket) = (LaneOffer::new(&link.env.config), name.to_be_bytes().into());
+        let reply = ShmReply { lanes, socket, namespace: socket::namespace() };
         let adopt = move |mut joining: Joining| {
             // The socket listens for as long as the link can take lanes.
             let _ = &listening;
@@ -157,10 +159,9 @@ impl Backend for Shm {
     }
 
     async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath> {
-        let ShmReply { lanes, socket } = codec::decode_body(reply)?;
+        let ShmReply { lanes, socket, namespace } = codec::decode_body(reply)?;
         let name = u128::from_be_bytes(*socket);
-        // Reaching the socket is what shows that the peer is on this host.
-        socket::connect(name).await.map_err(|error| {
+        socket::check_is_peers(name, namespace).await.map_err(|error| {
             tracing::debug!(%error, "not on this host");
             Error::unsupported("the two are on different hosts, or in different network namespaces")
         })?;

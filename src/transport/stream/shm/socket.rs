@@ -1,7 +1,7 @@
 //! The Unix socket at which a link's lanes join, and pass their rings.
 //!
-//! Its name is random, new for each link, and in no file system. So whoever reaches it is on this host,
-//! and a process that is killed leaves nothing behind.
+//! Its name is random, new for each link, and in no file system. So a process that is killed leaves
+//! nothing behind.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -23,7 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::net::handshake::cut_short;
-use crate::net::{Binding, JoinSocket, handshake};
+use crate::net::{self, Binding, JoinSocket, handshake};
 use crate::runtime::task;
 use crate::transport::{Environment, LinkInfo};
 use crate::wire::Greeting;
@@ -59,7 +59,7 @@ pub(super) fn listen(link: &LinkInfo) -> io::Result<(u128, AbortOnDropHandle<()>
     Ok((name, AbortOnDropHandle::new(task)))
 }
 
-/// Nobody can sit between the two ends while the link lasts, since the socket's name is taken. And no proof
+/// Nobody can sit between the two ends while the link lasts, as `check_is_peers` has shown. And no proof
 /// can be used twice, since each generation of a lane joins once.
 pub(super) const BINDING: Binding = Binding([0; 32]);
 
@@ -76,6 +76,21 @@ async fn answer(env: &Environment, mut socket: UnixStream) -> Result<()> {
 pub(super) async fn connect(name: u128) -> Result<UnixStream> {
     let connected = UnixStream::connect(format!("\0{}", spelt(name))).await;
     connected.map_err(|error| Error::io("cannot connect", &error))
+}
+
+/// Names this run of the kernel and this network namespace, in which a socket's name has only one owner.
+pub(super) fn namespace() -> Option<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let network = std::fs::read_link("/proc/thread-self/ns/net").ok()?;
+    Some(format!("{} {}", boot.trim(), network.display()))
+}
+
+/// Reaching the name is not enough. Another user could read it on the peer's host, take it on ours, and
+/// relay the lanes. Our own user could read our memory anyway.
+pub(super) async fn check_is_peers(name: u128, peers_namespace: Option<String>) -> Result<()> {
+    let (_, is_our_user) = net::peer_of(connect(name).await?).map_err(cut_short)?;
+    let is_peers = is_our_user || (peers_namespace.is_some() && peers_namespace == namespace());
+    is_peers.then_some(()).ok_or_else(|| Error::unsupported("another user has taken its name here"))
 }
 
 pub(super) async fn send_file(stream: &UnixStream, file: File) -> io::Result<()> {

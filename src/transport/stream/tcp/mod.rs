@@ -52,7 +52,10 @@ impl TcpOffer {
 
     /// The number of lanes, and whether they are encrypted.
     fn agree(&self, config: &Config) -> Result<(u16, bool)> {
-        Ok((self.lanes.agree(config)?, !(self.clear && Self::new(config).clear)))
+        let (lanes, encrypted) =
+            (self.lanes.agree(config)?, !(self.clear && Self::new(config).clear));
+        tracing::debug!(lanes, encrypted, "agreed on TCP");
+        Ok((lanes, encrypted))
     }
 }
 

@@ -78,8 +78,8 @@ impl<'a> Reader<'a> {
 
     /// Its table, if it has one, is then at the front of the buffer.
     async fn next_header(&mut self) -> Result<Header> {
-        self.fill(HEADER).await?;
         self.waiting_since = None;
+        self.fill(HEADER).await?;
         let header = Header::decode(&field(self.half.buffer.filled(), 0))?;
         self.half.buffer.consume(HEADER);
         self.lane.attached.zero_copy().inspect(|zero_copy| zero_copy.frame_arrived());

@@ -65,7 +65,7 @@ impl Reader<'_> {
         if shared.stopped.is_cancelled() {
             return Err(Error::engine_stopped());
         }
-        let room = buffer.make_room(most);
+        let (had, room) = (buffer.len(), buffer.make_room(most));
         let moved = match call {
             Call::InPlace => shared.stream.try_recv(scatter, buffer, room),
             Call::Buffered => shared.stream.try_recv(&mut Scatter::default(), buffer, room),
@@ -81,9 +81,9 @@ impl Reader<'_> {
         let now = Instant::now();
         *shared.heard_at.lock() = Some(now);
         // If a payload is making us wait, its sender must hear that it is moving. Only a payload is
-        // received in place, or with a large `most`.
+        // received in place, or with a large `most`. But a header too must wait for all of its TLS record.
         if moved.drained
-            && (call == Call::InPlace || most > SMALL)
+            && (call == Call::InPlace || most > SMALL || buffer.len() == had)
             && now - *self.waiting_since.get_or_insert(now) >= SIGN_OF_LIFE
         {
             self.waiting_since = Some(now);
