@@ -73,7 +73,7 @@ def cost(workload: str, sample: Sample) -> str:
 
 def show(results: Results) -> None:
     def row(label: str, cells: list[str]) -> None:
-        print(f"{label:16}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
+        print(f"{label:16}" + "".join(f" {cell:>15}" for cell in cells), flush=True)
 
     def cells(case: Case, figure: Callable[[str, Sample], str]) -> list[str]:
         samples = (results.samples.get((name, case)) for name in results.engines)
