@@ -20,8 +20,7 @@ use crate::net::tls::TlsSocket;
 use crate::net::{JoinSocket, JoinToken, unmapped};
 use crate::transport::{LinkInfo, ListenerInfo, PendingPath};
 use crate::wire::{
-    Answer, Capabilities, CredentialKind, Greeting, Hello, LinkRequest, Share, TransportOffer,
-    check_lengths,
+    Answer, Capabilities, Greeting, Hello, LinkRequest, Share, TransportOffer, check_lengths,
 };
 
 /// Gives `None` for a socket that joins a link, and for a peer that shares a link which we dialled.
@@ -46,7 +45,7 @@ pub(crate) async fn answer(
         return Err(Error::protocol("Authenticate was not followed by Hello"));
     };
     // An engine's id is only a claim. So no session of ours may come to use a ticket holder's link.
-    if listener.is_screened() || dialler.credential == CredentialKind::Ticket {
+    if listener.is_screened() || dialler.credential.has_ticket() {
         hello.share = Share::Never;
     }
     let mut incoming = Incoming { context, listener, stream, from, link };

@@ -15,7 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::net::handshake::{cut_short, read, read_answer, refuse, write};
 use crate::net::tls::{KeyHash, TlsSocket};
-use crate::net::{Credentials, Destination, Ticket, socket};
+use crate::net::{Destination, Ticket, socket};
 use crate::wire::codec::{PREAMBLE, VERSION};
 use crate::wire::{Answer, Authenticate, CredentialKind, Greeting};
 
@@ -37,7 +37,9 @@ pub(super) struct ProvedListener {
 /// The dialler's side.
 pub(super) async fn reach(context: &EngineContext, to: &Destination) -> Result<ProvedListener> {
     let (mut control, key, address) = connect_to_any(context, to).await?;
-    let of_ticket = to.ticket().map(|ticket| Credentials::of_ticket(&ticket.token));
+    let of_ticket = to
+        .ticket()
+        .map(|ticket| context.credentials.with_ticket(&ticket.token, &context.env.config));
     let credentials = of_ticket.as_ref().unwrap_or(&context.credentials);
     let (offer, check) = credentials.offer(&control.binding);
     write(&mut control, true, &Greeting::Authenticate(offer)).await?;
@@ -147,8 +149,8 @@ pub(super) async fn admit(
     control: &mut TlsSocket,
     (dialler, link): (&Authenticate, u128),
 ) -> Result<()> {
-    let has_ticket = dialler.credential == CredentialKind::Ticket;
-    let of_ticket = has_ticket.then(|| Credentials::of_ticket(&listener.token));
+    let with_ticket = || context.credentials.with_ticket(&listener.token, &context.env.config);
+    let of_ticket = dialler.credential.has_ticket().then(with_ticket);
     let credentials = of_ticket.as_ref().unwrap_or(&context.credentials);
     match credentials.admit(&control.binding, dialler) {
         Ok(proof) => {

@@ -15,6 +15,7 @@ use crate::wire::check_lengths;
 pub struct ConnectOptions {
     pub(crate) tag: Option<String>,
     pub(crate) data: Vec<u8>,
+    pub(crate) is_lazy: bool,
 }
 
 impl ConnectOptions {
@@ -31,6 +32,11 @@ impl ConnectOptions {
     /// Up to 64 KiB for the listening program. It is sent only once the listener has proved itself.
     pub fn private_data(self, data: impl AsRef<[u8]>) -> Self {
         Self { data: data.as_ref().to_vec(), ..self }
+    }
+
+    /// Gives the connection at once. It dials when it is first used.
+    pub fn lazy(self) -> Self {
+        Self { is_lazy: true, ..self }
     }
 }
 

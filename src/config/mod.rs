@@ -193,7 +193,7 @@ impl Config {
         let (text, mut changed) = (value.trim(), self.clone());
         if !text.is_empty() && (set(&mut changed, text).is_none() || !is_valid(&changed)) {
             let shown =
-                if variable.ends_with("_SECRET") { "set".into() } else { format!("{value:?}") };
+                if *accepts == secret::A_SECRET { "set".into() } else { format!("{value:?}") };
             return Err(Error::invalid(format!("{variable} is {shown}, but it takes {accepts}")));
         }
         *self = changed;

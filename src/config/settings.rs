@@ -123,6 +123,8 @@ settings! {
         verbatim parse::secret, is_secret, A_SECRET;
     "TOWLINE_OLD_SECRET_FILE" old_secret_file: Option<PathBuf> = None,
         verbatim parse::or_auto, |_| true, "a path";
+    "TOWLINE_TICKET_NEEDS_SECRET" ticket_needs_secret: bool = false,
+        lowercase parse::switch, |_| true, "on or off";
     "TOWLINE_TRUST" trust: Trust = Trust::Credentials,
         lowercase |text: &str| text.parse().ok(), |_| true, "credentials or network";
     "TOWLINE_ENCRYPTION" encryption: Encryption = Encryption::On,

@@ -56,9 +56,13 @@ impl Credentials {
         }
     }
 
-    /// Those of both ends, on a connection that is made with a ticket.
-    pub(crate) fn of_ticket(token: &Secret) -> Self {
-        Self::new(CredentialKind::Ticket, vec![token.clone()])
+    /// This end's, on a connection that is made with a ticket.
+    pub(crate) fn with_ticket(&self, token: &Secret, config: &Config) -> Self {
+        if self.kind != CredentialKind::Secret || !config.ticket_needs_secret {
+            return Self::new(CredentialKind::Ticket, vec![token.clone()]);
+        }
+        let both = |secret: &Secret| Secret::new([token.bytes(), secret.bytes()].concat());
+        Self::new(CredentialKind::TicketAndSecret, self.keys.iter().map(both).collect())
     }
 
     /// The dialler's first message.
@@ -89,7 +93,7 @@ impl Credentials {
             {
                 return Ok(None);
             }
-            (_, Ticket) => {
+            (Ticket, Ticket) => {
                 "the ticket is not this listener's, and dies with the one that gave it".into()
             }
             (theirs, ours) if theirs == ours && !self.keys.is_empty() => {

@@ -49,6 +49,7 @@ pub(crate) struct Authenticate {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum CredentialKind {
     Ticket,
+    TicketAndSecret,
     Secret,
     KeyFile,
     /// The end would use the user's key file, but has none.
@@ -57,10 +58,17 @@ pub(crate) enum CredentialKind {
     Nothing,
 }
 
+impl CredentialKind {
+    pub(crate) fn has_ticket(self) -> bool {
+        matches!(self, Self::Ticket | Self::TicketAndSecret)
+    }
+}
+
 impl fmt::Display for CredentialKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Ticket => "a ticket",
+            Self::TicketAndSecret => "a ticket with a secret",
             Self::Secret => "a secret",
             Self::KeyFile => "its user's key file",
             Self::NoKeyFile => "no secret and no key file",

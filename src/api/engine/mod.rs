@@ -209,12 +209,14 @@ impl Engine {
         options: ConnectOptions,
     ) -> Result<Connection> {
         let address = Destination::parse(&address.to_string())?;
-        let ConnectOptions { tag, data } = options;
+        let ConnectOptions { tag, data, is_lazy } = options;
         let connection = Connection::new(
             self.actors.ask(|reply| AcceptRequest::Connect { address, tag, data, reply }).await?,
         );
         let mut unwanted = CloseOnDrop(Some(&connection));
-        connection.connected().await?;
+        if !is_lazy {
+            connection.connected().await?;
+        }
         unwanted.0 = None;
         Ok(connection.clone())
     }

@@ -11,6 +11,7 @@ use crate::support::*;
 crate::scenarios![
     a_ticket_needs_no_secret_and_admits_one_way,
     a_ticket_dies_with_its_listener on Once,
+    a_ticket_can_be_made_to_need_the_secret_too on Once,
     a_ticket_is_never_proved_to_another_engine on Once,
     a_tickets_link_is_shared_by_no_session on Once,
     a_ticket_holder_cannot_pose_as_a_peer_that_we_dial on Once,
@@ -56,6 +57,23 @@ async fn a_ticket_needs_no_secret_and_admits_one_way(path: Path) {
         .unwrap();
     pair.target.set_allow_list(Some(Vec::new())).unwrap();
     fails(guest.connect(&ticket, ConnectOptions::new()).await, ErrorKind::Unauthorized);
+}
+
+async fn a_ticket_can_be_made_to_need_the_secret_too(path: Path) {
+    let engine = |secret: &str, needs| {
+        path.engine_with(|config| {
+            (config.secret, config.ticket_needs_secret) = (Some(Secret::new(secret)), needs)
+        })
+    };
+    let target = engine(SECRET, true);
+    let ticket = target.listen("127.0.0.1").await.unwrap().ticket().unwrap();
+    engine(SECRET, true).session(&ticket).await.unwrap();
+    for (secret, needs) in [("the secret of another cluster", true), (SECRET, false)] {
+        let guest = engine(secret, needs);
+        let connection = guest.connect(&ticket, ConnectOptions::new().lazy()).await.unwrap();
+        assert_eq!(connection.peer_id(), None);
+        fails(connection.probe().await, ErrorKind::Unauthorized);
+    }
 }
 
 async fn a_ticket_dies_with_its_listener(path: Path) {
