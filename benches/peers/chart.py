@@ -15,6 +15,7 @@ STYLES = {
     "towline": ("Towline, lists", "#6aaed6"),
     "towline-indexed": ("Towline, tables", "#08519c"),
     "towline-clear": ("Towline, lists, TCP in clear", "#a1d99b"),
+    "towline-nixl": ("Towline, under NIXL", "#9e9ac8"),
 }
 
 

@@ -12,7 +12,8 @@ from workloads import MIB, Offsets, Pool
 Transfer = Callable[[], object]
 PEERS = ("mooncake", "nixl")
 CLEAR = "towline-clear"
-OURS = ("towline", "towline-indexed", CLEAR)
+PLUGIN = "towline-nixl"
+OURS = ("towline", "towline-indexed", CLEAR, PLUGIN)
 
 
 class Engine(Protocol):
@@ -54,12 +55,12 @@ class Mooncake:
 
 
 class Nixl:
-    """NIXL over UCX, with descriptor lists prepared beforehand as vLLM prepares them."""
+    """NIXL over one backend, with descriptor lists prepared beforehand as vLLM prepares them."""
 
-    def __init__(self, role: str, pool: Pool) -> None:
+    def __init__(self, role: str, pool: Pool, backend: str) -> None:
         api = importlib.import_module("nixl_cu12._api")
         # The initiator polls for itself; a second polling thread only slows it on two cores.
-        config = api.nixl_agent_config(enable_prog_thread=role == "target")
+        config = api.nixl_agent_config(enable_prog_thread=role == "target", backends=[backend])
         self.agent, self.base = api.nixl_agent(role, config), pool.ctypes.data
         self.agent.register_memory([(self.base, pool.nbytes, 0, "")], "DRAM")
 
@@ -132,12 +133,16 @@ def start(name: str, path: str, role: str, address: str, device: str, pool: Pool
             default("UCX_TLS", "tcp")
         default("UCX_TCP_TX_SEG_SIZE", "256k")
         default("UCX_TCP_RX_SEG_SIZE", "256k")
-        return Nixl(role, pool)
+        return Nixl(role, pool, "UCX")
     default("TOWLINE_LOG", "error")
     if path != "local":
         default("TOWLINE_TRANSPORTS", "tcp")
     if name == CLEAR:
         default("TOWLINE_ENCRYPTION", "off")
+    if name == PLUGIN:
+        default("NIXL_LOG_LEVEL", "ERROR")
+        default("NIXL_PLUGIN_DIR", str(importlib.import_module("towline.nixl").plugin_folder()))
+        return Nixl(role, pool, "TOWLINE")
     if name == "towline-indexed":
         return Indexed(address, pool)
     return Mooncake("towline.mooncake", address, pool)

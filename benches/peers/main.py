@@ -2,7 +2,7 @@
 afterwards. The paths are loopback TCP, each engine's best on one host, and TCP between two network
 namespaces at MTU 1500. `towline` is driven by the code that drives Mooncake, and `towline-indexed`
 through block tables, as NIXL is. Both encrypt TCP, which the peers do not. `towline-clear` is
-`towline` with encryption off."""
+`towline` with encryption off. `towline-nixl` is NIXL with Towline as its backend."""
 
 import argparse
 import importlib.metadata

@@ -1,8 +1,9 @@
-//! What the FlagCX and Mooncake layers share. Their callers name memory by virtual address, at both
-//! ends, and transfers by number. This builds both on Towline's public API.
+//! What the FlagCX, Mooncake and NIXL layers share. Their callers name memory by virtual address, and
+//! transfers by number. This builds both on Towline's public API.
 
 mod driver;
 mod host;
+mod lend;
 pub mod logging;
 mod node;
 mod peer;
@@ -12,9 +13,10 @@ mod stop;
 mod transfer_ids;
 
 pub use host::{is_set, join_host_and_port, listen_everywhere, with_brackets};
+pub use lend::{Place, lend_range};
 pub use node::Node;
 pub use peer::{Direction, Peer, Request};
-pub use registry::{Entry, Overlap, Place, Registry, Table};
+pub use registry::{Entry, Overlap, Registry, Table};
 pub use stop::Stop;
 pub use transfer_ids::{Status, TransferIds};
 

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use rustix_futex_sync::{Mutex, RwLock, RwLockReadGuard};
 use towline::{Access, Descriptor, Engine, Error, ErrorKind, Grant, Region, Result};
 
-use crate::invalid;
+use crate::lend::{Place, check_range, lend_range};
 use crate::ranges::Ranges;
 
-/// A registered region. Every peer may use all of it.
+/// A registered region. Every peer may use all of it, if it is published.
 pub struct Entry {
     pub id: u64,
     pub region: Region,
@@ -27,14 +27,6 @@ pub enum Overlap {
     Refused,
     /// Ranges may overlap, but each start has one length. The same range gives the same id.
     OneForEachStart,
-}
-
-/// Where the memory to be registered may be.
-#[derive(Clone, Copy)]
-pub enum Place {
-    Anywhere,
-    /// It is host memory, so no GPU driver is asked about it.
-    Host,
 }
 
 #[derive(Default)]
@@ -84,7 +76,7 @@ impl Registry {
         self.table.read()
     }
 
-    /// Registers and publishes the caller's memory, and gives its id. Ids start at 1.
+    /// Registers the caller's memory, and gives its id. Ids start at 1.
     ///
     /// # Safety
     ///
@@ -97,30 +89,17 @@ impl Registry {
         len: u64,
         place: Place,
         overlap: Overlap,
+        publishes: bool,
     ) -> Result<u64> {
-        if address.checked_add(len).is_none() || address == 0 || len == 0 {
-            return Err(invalid(format!("cannot register {len} bytes at {address:#x}")));
-        }
+        check_range(address, len)?;
         let mut last_id = self.last_id.lock();
         if let Some(id) = self.earlier(address, len, overlap)? {
             return Ok(id);
         }
-        let (start, len) = (std::ptr::with_exposed_provenance_mut(address as usize), len as usize);
         // SAFETY: the caller keeps the pages as they are until `remove` or `clear` has deregistered
         // the region.
-        let (region, access) = unsafe {
-            let writable = match place {
-                Place::Anywhere => self.engine.lend(start, len, ()),
-                Place::Host => self.engine.lend_host(start, len, ()),
-            };
-            match writable {
-                Err(error) if error.kind() == ErrorKind::AccessDenied => {
-                    (self.engine.lend_host_read_only(start, len, ()), Access::Read)
-                }
-                writable => (writable, Access::ReadWrite),
-            }
-        };
-        self.add(region?, access, &mut last_id).map(|entry| entry.id)
+        let (region, access) = unsafe { lend_range(&self.engine, address, len, place) }?;
+        self.add(region, access, publishes, &mut last_id).map(|entry| entry.id)
     }
 
     fn earlier(&self, address: u64, len: u64, overlap: Overlap) -> Result<Option<u64>> {
@@ -142,12 +121,19 @@ impl Registry {
     /// Allocates, registers and publishes memory, and gives its address.
     pub fn allocate(&self, len: u64) -> Result<u64> {
         let region = self.engine.alloc(len.max(1))?;
-        let entry = self.add(region, Access::ReadWrite, &mut self.last_id.lock())?;
+        let entry = self.add(region, Access::ReadWrite, true, &mut self.last_id.lock())?;
         Ok(entry.descriptor.address())
     }
 
-    fn add(&self, region: Region, access: Access, last_id: &mut u64) -> Result<Arc<Entry>> {
-        let _grant = region.grant(.., access)?.publish_unnamed()?;
+    fn add(
+        &self,
+        region: Region,
+        access: Access,
+        publishes: bool,
+        last_id: &mut u64,
+    ) -> Result<Arc<Entry>> {
+        let grant = region.grant(.., access)?;
+        let _grant = if publishes { grant.publish_unnamed()? } else { grant };
         *last_id += 1;
         let (id, descriptor) = (*last_id, _grant.descriptor());
         let entry = Arc::new(Entry { id, region, descriptor, _grant });

@@ -37,7 +37,7 @@ mod native {
         errors::set_error_classes,
         event::GpuEvent,
         fork::after_fork,
-        mooncake::Mooncake,
+        mooncake::{Mooncake, devices},
         operation::Operation,
         owner::take_released,
         pools::{Pool, PoolMap, PoolServer, Pools},
@@ -48,6 +48,12 @@ mod native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The plugin's Rust half is linked into this library, so that the wheel holds the engine only once.
+    #[pyfunction]
+    fn check_nixl(library: std::path::PathBuf) -> PyResult<()> {
+        crate::errors::OrRaise::or_raise(towline_nixl::check_version(&library))
+    }
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

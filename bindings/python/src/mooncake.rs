@@ -8,7 +8,9 @@ use futures::executor::block_on;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rustix_futex_sync::Mutex;
-use towline::{ConnectionState, Error, ErrorKind, Notification, Result};
+use towline::{
+    Config, ConnectionState, Error, ErrorKind, Gpu, Notification, RdmaPort, Result, Transport,
+};
 use towline_bindings::{
     Direction, Node, Overlap, Peer, Place, Request, Status, Stop, listen_everywhere, with_brackets,
 };
@@ -26,6 +28,36 @@ struct Inner {
     peers: Mutex<HashMap<String, Arc<Peer>>>,
     /// A transfer's whole time limit is this, plus a nanosecond for each byte.
     time_limit: Option<Duration>,
+    /// The caller has asked for RDMA, and it works on this host.
+    expects_rdma: bool,
+}
+
+/// Whether RDMA can be used here. If not, it says why.
+fn has_rdma(config: &Config) -> bool {
+    let why = match Transport::Verbs.probe_with(config) {
+        _ if !config.transports.contains(&Transport::Verbs) => {
+            "TOWLINE_TRANSPORTS or MC_FORCE_TCP leaves it out".into()
+        }
+        Err(error) => error.to_string(),
+        Ok(()) => return true,
+    };
+    tracing::warn!("`protocol` asks for RDMA, but other hosts will be reached by TCP: {why}");
+    false
+}
+
+/// Each has a name or an index, and perhaps a PCI address.
+type Devices = (Vec<(String, Option<String>)>, Vec<(u32, String)>);
+
+/// The RDMA devices that these settings would use, and the GPUs.
+#[pyfunction]
+pub(crate) fn devices(py: Python<'_>, settings: Vec<(String, String)>) -> PyResult<Devices> {
+    let config = crate::engine::config(&settings).or_raise()?;
+    Ok(py.detach(|| {
+        let ports =
+            RdmaPort::list(&config).into_iter().flatten().filter(|port| port.usable.is_ok());
+        let gpus = Gpu::list().into_iter().flatten().map(|gpu| (gpu.index, gpu.pci_address));
+        (ports.map(|port| (port.device, port.pci_address)).collect(), gpus.collect())
+    }))
 }
 
 fn is_connected(peer: &Peer) -> bool {
@@ -41,7 +73,17 @@ impl Inner {
         self.peers.lock().retain(|_, peer| is_connected(peer));
         let engine = &self.node.engine;
         let peer = Arc::new(Peer::new(engine, engine.session(with_brackets(name)).await?));
-        self.peers.lock().insert(name.into(), Arc::clone(&peer));
+        let is_first = self.peers.lock().insert(name.into(), Arc::clone(&peer)).is_none();
+        if is_first
+            && self.expects_rdma
+            && peer.connection.stats().transport == Some(Transport::Tcp)
+        {
+            tracing::warn!(
+                "`protocol` asks for RDMA, but {} is reached by TCP: it offers no RDMA device, or none \
+                 that ours can reach; run `towline info` there",
+                peer.connection.peer_address()
+            );
+        }
         Ok(peer)
     }
 
@@ -90,6 +132,7 @@ impl Mooncake {
         host: Option<String>,
         port: u16,
         time_limit: Option<u32>,
+        wants_rdma: bool,
     ) -> PyResult<Self> {
         let config = crate::engine::config(&settings).or_raise()?;
         let started = py.detach(|| {
@@ -99,19 +142,30 @@ impl Mooncake {
                 Some(host) => block_on(listen(towline_bindings::join_host_and_port(&host, port))),
                 None => block_on(listen_everywhere(port, listen)),
             };
-            Ok((listener?.local_addr().port(), node))
+            Ok((listener?.local_addr().port(), wants_rdma && has_rdma(node.engine.config()), node))
         });
-        let (port, node) = started.or_raise()?;
+        let (port, expects_rdma, node) = started.or_raise()?;
         let time_limit = time_limit.map(|seconds| Duration::from_secs(seconds.into()));
         Ok(Self {
-            inner: OfProcess::new(Arc::new(Inner { node, peers: Mutex::default(), time_limit })),
+            inner: OfProcess::new(Arc::new(Inner {
+                node,
+                peers: Mutex::default(),
+                time_limit,
+                expects_rdma,
+            })),
             port,
         })
     }
 
     /// Registers all of the ranges or, after an error, none.
     #[allow(unsafe_code)]
-    fn register(&self, py: Python<'_>, addresses: Numbers, lengths: Numbers) -> PyResult<()> {
+    fn register(
+        &self,
+        py: Python<'_>,
+        addresses: Numbers,
+        lengths: Numbers,
+        publishes: bool,
+    ) -> PyResult<()> {
         let (registry, addresses, lengths) =
             (&self.inner.get()?.node.registry, addresses.into_vec(), lengths.into_vec());
         if addresses.len() != lengths.len() {
@@ -125,7 +179,7 @@ impl Mooncake {
             let mut ids = Vec::new();
             let all = addresses.into_iter().zip(lengths).try_for_each(|(address, len)| {
                 // SAFETY: Mooncake's interface makes it the caller's duty to keep the memory.
-                unsafe { registry.lend(address, len, Place::Anywhere, Overlap::Refused) }
+                unsafe { registry.lend(address, len, Place::Anywhere, Overlap::Refused, publishes) }
                     .map(|id| ids.push(id))
             });
             all.or_else(|error| registry.remove(&ids).and(Err(error)))

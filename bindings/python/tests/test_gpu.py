@@ -118,6 +118,53 @@ def test_work_waits_for_the_current_stream(spawn, driver, start):
     assert spawn(PROLOGUE + source, **driver).succeeds().split() == ["False", "70", "0", "1048576"]
 
 
+def test_mooncakes_calls_on_cuda_come_after_the_streams_work(spawn, driver):
+    source = """
+    import towline.mooncake
+    engine, stream = towline.mooncake.TransferEngine(), ctypes.c_void_p()
+    ours, theirs, word = allocate(4096), allocate(4096), ctypes.create_string_buffer(b"kernel")
+    engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+    engine.batch_register_memory([ours, theirs], [4096, 4096])
+    name = f"127.0.0.1:{engine.get_rpc_port()}"
+    cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(2)))
+    # The simulated driver makes this copy only when its stream is synchronised.
+    cuda.cuStreamCreate(ctypes.byref(stream), 1)
+    cuda.cuMemcpyAsync(ctypes.c_uint64(ours), word, ctypes.c_size_t(6), stream)
+    engine.transfer_write_on_cuda(name, ours, theirs, 6, stream.value)
+    engine.batch_transfer_read_on_cuda(name, [ours + 6], [theirs], [6], stream.value)
+    print(engine.read_bytes_from_buffer(ours, 12).decode(), "cuda:1" in engine.get_local_topology())
+    try:
+        engine.transfer_read_on_cuda(name, ours, theirs, 5000, stream.value)
+    except RuntimeError:
+        print("raised")
+    """
+    said = spawn(PROLOGUE + source, **driver).succeeds()
+    assert said.split() == ["kernelkernel", "True", "raised"]
+
+
+@pytest.mark.parametrize("transport", ["tcp", "local"])
+def test_nixl_moves_gpu_memory(spawn, driver, transport, tmp_path):
+    pytest.importorskip("nixl_cu12", reason="needs NIXL: scripts/test-python")
+    source = """
+    del sys.modules["torch"]
+    import nixl_agents
+    nixl_agents.start_nixl(under=sys.argv[1])
+    near, far, size = nixl_agents.Agent("near", 1), nixl_agents.Agent("far", 2), 1 << 20
+    places = [(allocate(size, gpu), size, gpu) for gpu in (0, 1)]
+    for agent, place in zip((near, far), places):
+        agent.nixl.register_memory([(*place, "")], "VRAM")
+    near.meet(far)
+    ours, theirs = (near.nixl.get_xfer_descs([place], "VRAM") for place in places)
+    hosts = [near.blocks(agent.address, [(0, size)]) for agent in (near, far)]
+    steps = ("WRITE", hosts[0], theirs), ("READ", ours, theirs), ("WRITE", ours, hosts[1])
+    for op, here, there in steps:
+        near.run(near.nixl.initialize_xfer(op, here, there, "far"))
+    print((near.memory == far.memory).all())
+    """
+    environment = {"TOWLINE_TRANSPORTS": transport, "PYTHONPATH": str(Path(__file__).parent)}
+    assert spawn(PROLOGUE + source, tmp_path, **driver, **environment).succeeds().endswith("True")
+
+
 def test_a_gpu_tensor_cannot_be_shared_while_it_is_registered(spawn, driver):
     source = """
     Tensor._share_cuda_ = lambda self: print("shared")

@@ -145,5 +145,5 @@ def test_a_peer_that_is_gone(ends):
 
 
 def test_the_names_that_callers_use(host):
-    names = "int(module.Read), int(module.TransferEngine.TransferOpcode.Write), module.SUPPORT_CUDA"
+    names = "int(module.Read), int(module.TransferEngine.TransferOpcode.Write), module.SUPPORT_EFA"
     assert host().ask(names) == (0, 1, False)

@@ -1,7 +1,17 @@
 """What only our `TransferEngine` does: the differences of `docs/mooncake.md`, and the switch."""
 
+import json
+import subprocess
+import sysconfig
+import venv
+from pathlib import Path
+
+import numpy as np
 import pytest
 from mooncake_host import POOL, PROGRAM, Host
+from support import noise
+
+import towline.mooncake
 
 
 @pytest.fixture
@@ -107,6 +117,109 @@ def test_install_takes_over_the_import(spawn, hides_mooncake):
         print(TransferEngine.__module__)
     """
     assert spawn(program).succeeds() == "towline.mooncake"
+
+
+def test_one_command_switches_an_environment_and_never_falls_back(tmp_path):
+    venv.create(tmp_path)
+    site = Path(sysconfig.get_path("purelib", vars={"base": tmp_path}))
+    (site / "towline").symlink_to(Path(towline.__file__).parent)
+    (site / "mooncake").mkdir()
+    for name in "engine", "tent":
+        (site / f"mooncake/{name}.py").touch()
+
+    def python(*arguments):
+        ran = subprocess.run([tmp_path / "bin/python", *arguments], capture_output=True, text=True)
+        return ran.returncode, ran.stdout + ran.stderr
+
+    def engine():
+        return python("-c", "import mooncake.engine as found; print(found.__name__)")[1]
+
+    for action, code, found in [
+        ("status", 1, "mooncake.engine"),
+        ("enable", 0, "towline.mooncake"),
+        ("disable", 0, "mooncake.engine"),
+        ("enable", 0, "towline.mooncake"),
+        ("status", 0, "towline.mooncake"),
+    ]:
+        assert python("-m", "towline.mooncake", action)[0] == code and engine().strip() == found
+    assert python("-c", "import sys; assert 'towline' not in sys.modules") == (0, "")
+    assert "has no TENT" in python("-c", "import mooncake.tent")[1]
+    (site / "towline").unlink()
+    assert "ImportError: this environment is switched to Towline" in engine()
+
+
+def started(memory, **how):
+    engine = towline.mooncake.TransferEngine()
+    assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == 0
+    assert engine.register_memory(memory.ctypes.data, memory.nbytes, **how) == 0
+    return engine, f"127.0.0.1:{engine.get_rpc_port()}"
+
+
+def test_pages_and_arrays_move_what_mooncake_moves():
+    ours, theirs = noise(1), np.zeros(POOL, np.uint8)
+    (engine, _), (_peer, name) = started(ours), started(theirs)
+    here, there = ours.ctypes.data, theirs.ctypes.data
+    fields = np.array([[here + 4, 40, there, 24, 8], [here, 1, there + 50_000, 2, 1]], np.uint64)
+    pages = np.array([1, 100]), np.array([10, 1000])
+    assert engine.batch_transfer_sync_write_pages(name, *pages, fields, 1) == 0
+    expected = np.zeros(POOL, np.uint8)
+    for source, sink, size in (44, 240, 8), (4004, 24_000, 8), (1, 50_020, 1), (100, 52_000, 1):
+        expected[sink : sink + size] = ours[source : source + size]
+    assert np.array_equal(theirs, expected)
+    ours[:] = 0
+    assert engine.batch_transfer_sync_read_pages(name, *pages, fields) == 0
+    assert np.count_nonzero(ours) == 18 and np.array_equal(ours[44:52], noise(1)[44:52])
+    for bad in [[0], [0, 1], fields], [[-1], [0], fields], [[1 << 62], [0], fields], [*pages, [1]]:
+        with pytest.raises(ValueError):
+            engine.batch_transfer_sync_write_pages(name, *bad)
+    arrays = [np.array([number], np.uint64) for number in (here, there, POOL)]
+    assert engine.batch_transfer_sync_write_arrays(name, *arrays) == 0
+    assert np.array_equal(theirs, ours)
+    theirs[:] = 7
+    batch = engine.batch_transfer_async_read_arrays(name, *arrays)
+    assert engine.get_batch_transfer_status([batch]) == 0 and (ours == 7).all()
+
+
+def test_memory_that_is_not_remote_accessible_serves_only_its_own_engine():
+    ours, theirs = noise(1), noise(2)
+    (engine, own), (peer, name) = started(ours, remote_accessible=False), started(theirs)
+    assert peer.transfer_sync_write(own, theirs.ctypes.data, ours.ctypes.data, POOL) == -1
+    assert engine.transfer_sync_write(name, ours.ctypes.data, theirs.ctypes.data, POOL) == 0
+    assert np.array_equal(theirs, noise(1))
+
+
+def test_the_topology_has_mooncakes_form_and_the_engine_cannot_be_shared(monkeypatch):
+    monkeypatch.setenv("TOWLINE_RDMA_LIBRARY", "libabsent.so")
+    engine = towline.mooncake.TransferEngine()
+    assert json.loads(engine.get_local_topology())["cpu:0"] == [[], []]
+    with pytest.raises(NotImplementedError, match="SGLANG_HICACHE_MOONCAKE_REUSE_TE=0"):
+        engine.get_engine()
+
+
+def test_mooncakes_variables_are_honoured_or_named(host):
+    fabric = {"MC_IB_TC": "106", "MC_IB_SL": "3", "MC_GID_INDEX": "-1", "NCCL_IB_GID_INDEX": "5"}
+    a = host(**fabric, MC_MTU="1024", TOWLINE_RDMA_MTU="512", MC_SLICE_SIZE="1", MC_SID="2")
+    settings = dict(a.ask("module._mooncake_settings.of_devices('')"))
+    names = "traffic_class", "service_level", "gid_index", "mtu"
+    assert [settings.get(f"rdma_{name}") for name in names] == ["106", "3", "5", None]
+    ports = {a.start().get_rpc_port() for _ in range(5)}
+    assert len(ports) > 1 and all(15_000 <= port <= 17_000 for port in ports)
+    assert a.log().splitlines() == ["'MC_SLICE_SIZE' has no effect on Towline"]
+    assert (
+        21_000
+        <= host(MC_MIN_RPC_PORT="21000", MC_MAX_PRC_PORT="21009").start().get_rpc_port()
+        < 21_010
+    )
+    a = host(MC_IB_SL="99")
+    assert a.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == -1 and "MC_IB_SL" in a.log()
+
+
+@pytest.mark.parametrize("protocol", ["rdma", "efa", "tcp"])
+def test_rdma_that_is_asked_for_and_not_used_is_explained(host, protocol):
+    a = host(TOWLINE_TRANSPORTS="", TOWLINE_RDMA_LIBRARY="libabsent.so")
+    assert a.initialize("127.0.0.1", "P2PHANDSHAKE", protocol, "") == 0
+    log = a.log()
+    assert ("asks for RDMA" in log and "libabsent.so" in log) == (protocol != "tcp")
 
 
 def test_localhost_is_not_every_interface(host):

@@ -1,5 +1,6 @@
 """Orders transfers behind the kernels that the caller has launched."""
 
+import ctypes
 import sys
 from collections.abc import Collection
 
@@ -16,3 +17,13 @@ def record(engine: _native.Engine, gpus: Collection[int]) -> list[_native.GpuEve
         return [engine.record_event(gpu, 0) for gpu in gpus if gpu != CURRENT_GPU]
     indices = {cuda.current_device() if gpu == CURRENT_GPU else gpu for gpu in gpus}
     return [engine.record_event(gpu, cuda.current_stream(gpu).cuda_stream) for gpu in indices]
+
+
+def synchronise(stream: int) -> None:
+    """Waits for a stream of the calling thread's CUDA context."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise RuntimeError(f"cannot wait for a CUDA stream: {error}") from None
+    if code := driver.cuStreamSynchronize(ctypes.c_void_p(stream)):
+        raise RuntimeError(f"cannot wait for the CUDA stream: the driver gave error {code}")

@@ -7,12 +7,18 @@ Calls return Mooncake's codes, and log the cause of a failure to the logger "tow
 import enum
 import functools
 import logging
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
-from . import _mooncake_import, _mooncake_settings, _native
+from . import (
+    _mooncake_import,
+    _mooncake_pages,
+    _mooncake_settings,
+    _mooncake_topology,
+    _native,
+    _streams,
+)
 from ._buffers import Numbers, Payload, count, numbers, payload
 from ._errors import Error, InvalidInputError, error_of
 from ._lifetime import open_engines
@@ -26,7 +32,8 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 # What callers test before they choose a protocol or a kind of memory.
-SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = SUPPORT_MUSA = False
+SUPPORT_CUDA = True
+SUPPORT_EFA = SUPPORT_HIP = SUPPORT_MUSA = False
 SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = False
 
 
@@ -119,15 +126,32 @@ class TransferEngine:
     def get_rpc_port(self) -> int:
         return self._engine.port
 
-    def register_memory(self, buffer_addr: int, capacity: int, location: str = "*") -> int:
-        """The memory must stay until it is unregistered. Every peer may read and write it."""
-        return self.batch_register_memory([buffer_addr], [capacity])
+    def get_local_topology(self, device_name: str | None = None) -> str:
+        """JSON that lists the near and the far RDMA devices of each NUMA node and GPU."""
+        return _mooncake_topology.describe(device_name or "")
+
+    def get_engine(self) -> NoReturn:
+        raise NotImplementedError(
+            "Towline has no Mooncake engine inside it to share with Mooncake's store. In SGLang,"
+            " set SGLANG_HICACHE_MOONCAKE_REUSE_TE=0, so that the store starts its own"
+        )
+
+    get_engine_ptr = get_engine
+
+    @_fails_with(-1, already_exists=-7)
+    def register_memory(
+        self, buffer_addr: int, capacity: int, location: str = "*", remote_accessible: bool = True
+    ) -> int:
+        """The memory must stay until it is unregistered. Every peer may read and write it, if it
+        is `remote_accessible`."""
+        self._engine.register([buffer_addr], [capacity], bool(remote_accessible))
+        return 0
 
     @_fails_with(-1, already_exists=-7)
     def batch_register_memory(
         self, buffer_addresses: Numbers, capacities: Numbers, location: str = "*"
     ) -> int:
-        self._engine.register(numbers(buffer_addresses), numbers(capacities))
+        self._engine.register(numbers(buffer_addresses), numbers(capacities), True)
         return 0
 
     def unregister_memory(self, buffer_addr: int) -> int:
@@ -228,6 +252,92 @@ class TransferEngine:
             target_hostname, buffers, peer_buffer_addresses, lengths, Read
         )
 
+    def batch_transfer_sync_write_pages(
+        self,
+        target_hostname: str,
+        src_pages: Any,
+        dst_pages: Any,
+        fields: Any,
+        max_batch_size: int = 0,
+        transport_hint: str = "",
+        nic_hint: str = "",
+    ) -> int:
+        blocks = _mooncake_pages.blocks_of(src_pages, dst_pages, fields)
+        return self.batch_transfer_sync(target_hostname, *blocks, Write)
+
+    def batch_transfer_sync_read_pages(
+        self,
+        target_hostname: str,
+        src_pages: Any,
+        dst_pages: Any,
+        fields: Any,
+        max_batch_size: int = 0,
+        transport_hint: str = "",
+        nic_hint: str = "",
+    ) -> int:
+        """As in Mooncake, `src_pages` are the local ones."""
+        blocks = _mooncake_pages.blocks_of(src_pages, dst_pages, fields)
+        return self.batch_transfer_sync(target_hostname, *blocks, Read)
+
+    def _on_cuda(
+        self, target: str, lists: tuple[Numbers, Numbers, Numbers], writes: bool, stream: int
+    ) -> None:
+        """It blocks, so whatever the caller puts on the stream next comes after the transfer."""
+        _streams.synchronise(stream)
+        local, remote, lengths = map(numbers, lists)
+        try:
+            self._engine.transfer(target, writes, (local, remote, lengths), None)
+        except Error as error:
+            raise RuntimeError(str(error)) from error
+
+    def batch_transfer_write_on_cuda(
+        self,
+        target_hostname: str,
+        buffers: Numbers,
+        peer_buffer_addresses: Numbers,
+        lengths: Numbers,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+        nic_hint: str = "",
+    ) -> None:
+        self._on_cuda(target_hostname, (buffers, peer_buffer_addresses, lengths), True, stream_ptr)
+
+    def batch_transfer_read_on_cuda(
+        self,
+        target_hostname: str,
+        buffers: Numbers,
+        peer_buffer_addresses: Numbers,
+        lengths: Numbers,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+        nic_hint: str = "",
+    ) -> None:
+        self._on_cuda(target_hostname, (buffers, peer_buffer_addresses, lengths), False, stream_ptr)
+
+    def transfer_write_on_cuda(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+        nic_hint: str = "",
+    ) -> None:
+        self._on_cuda(target_hostname, (buffer, peer_buffer_address, length), True, stream_ptr)
+
+    def transfer_read_on_cuda(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        stream_ptr: int = 0,
+        transport_hint: str = "",
+        nic_hint: str = "",
+    ) -> None:
+        self._on_cuda(target_hostname, (buffer, peer_buffer_address, length), False, stream_ptr)
+
     def transfer_sync(
         self,
         target_hostname: str,
@@ -306,6 +416,12 @@ class TransferEngine:
             target_hostname, buffers, peer_buffer_addresses, lengths, Read
         )
 
+    # These take arrays as they are.
+    batch_transfer_sync_write_arrays = batch_transfer_sync_write
+    batch_transfer_sync_read_arrays = batch_transfer_sync_read
+    batch_transfer_async_write_arrays = batch_transfer_async_write
+    batch_transfer_async_read_arrays = batch_transfer_async_read
+
     def transfer_submit_write(
         self,
         target_hostname: str,
@@ -341,4 +457,10 @@ def install() -> None:
 
     If Mooncake is installed, the rest of it stays as it is.
     """
-    _mooncake_import.take_over(sys.modules[__name__])
+    _mooncake_import.take_over()
+
+
+if __name__ == "__main__":
+    from ._mooncake_switch import main
+
+    main()

@@ -29,7 +29,7 @@ pub(super) unsafe fn register_in(
         let (engine, id) = (ENGINES.get(engine)?, required("mrId", id)?);
         // SAFETY: the caller's promise is the same.
         id.write(unsafe {
-            engine.node.registry.lend(address, len, place, Overlap::OneForEachStart)
+            engine.node.registry.lend(address, len, place, Overlap::OneForEachStart, true)
         }?);
         Ok(())
     })

@@ -1,0 +1,18 @@
+//! Towline as a backend of NIXL, on Towline's public API. `docs/nixl.md` is its manual.
+//!
+//! ```text
+//! NIXL ─▶ plugin/plugin.cc ─▶ abi ─▶ Agent      one engine, its listener, and a connection to each peer
+//!                                     ├─ Memories    what is registered here, and what peers have described
+//!                                     ├─ Request     one prepared transfer
+//!                                     └─ Inbox       notifications, put together from their parts
+//! ```
+
+mod abi;
+mod agent;
+mod memories;
+mod notifications;
+mod request;
+mod status;
+mod version;
+
+pub use version::check_version;
