@@ -12,6 +12,10 @@
 #include <utility>
 #include <vector>
 
+#if !defined(__GLIBCXX__) || !_GLIBCXX_USE_CXX11_ABI || defined(_GLIBCXX_DEBUG)
+#error "NIXL's wheels use libstdc++ with its C++11 ABI, and the plugin must use the same"
+#endif
+
 namespace nixl_abi {
 
 // `src/status.rs` has the other values.
@@ -58,6 +62,7 @@ struct StartOptions {
     Options *options;
     bool has_progress_thread;
     std::uint64_t progress_delay;
+    // It is 0 if NIXL takes no lock.
     int thread_sync;
     bool has_telemetry;
 };

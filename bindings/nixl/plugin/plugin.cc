@@ -27,7 +27,7 @@ struct Bytes {
 // It must match `Functions` in `src/abi.rs`.
 const struct Functions {
     Status (*check_version)(const char *library);
-    Agent *(*create)(Bytes name);
+    Agent *(*create)(Bytes name, bool is_locked);
     void (*destroy)(Agent *);
     Bytes (*describe_agent)(Agent *);
     Status (*load_agent)(Agent *, Bytes name, Bytes description);
@@ -120,7 +120,7 @@ public:
 };
 
 Backend *create(const StartOptions *start) {
-    Agent *agent = rust->create(start->agent);
+    Agent *agent = rust->create(start->agent, start->thread_sync != 0);
     return agent ? new Towline(*start, agent) : nullptr;
 }
 

@@ -45,7 +45,7 @@ type AddNotification = extern "C" fn(*mut c_void, Bytes, Bytes);
 #[repr(C)]
 struct Functions(
     unsafe extern "C" fn(*const c_char) -> Status,
-    extern "C" fn(Bytes) -> Option<Box<Owned>>,
+    extern "C" fn(Bytes, bool) -> Option<Box<Owned>>,
     extern "C" fn(Box<Owned>),
     extern "C" fn(&Owned) -> Bytes,
     extern "C" fn(&Owned, Bytes, Bytes) -> Status,
@@ -135,10 +135,10 @@ unsafe extern "C" fn check_version(library: *const c_char) -> Status {
     })
 }
 
-extern "C" fn create(name: Bytes) -> Option<Box<Owned>> {
+extern "C" fn create(name: Bytes, is_locked: bool) -> Option<Box<Owned>> {
     let mut created = None;
     guard("start the NIXL backend", || {
-        created = Some(Box::new(Owned(Agent::new(name.get())?, std::process::id())));
+        created = Some(Box::new(Owned(Agent::new(name.get(), is_locked)?, std::process::id())));
         Ok(SUCCESS)
     });
     created
@@ -164,10 +164,7 @@ extern "C" fn load_agent(owned: &Owned, name: Bytes, ticket: Bytes) -> Status {
 }
 
 extern "C" fn disconnect(owned: &Owned, name: Bytes) -> Status {
-    owned.undo("remove a remote agent", |agent| {
-        agent.remove_peer(name.get());
-        Ok(())
-    })
+    owned.undo("remove a remote agent", |agent| agent.peers.remove(name.get()))
 }
 
 /// # Safety
@@ -226,9 +223,10 @@ unsafe extern "C" fn prepare(
     count: usize,
     request: Out<Box<Request>>,
 ) -> Status {
-    // SAFETY: the caller promises it.
-    let blocks = |first| {
-        if count == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(first, count) } }
+    let blocks = |first| match count {
+        0 => &[][..],
+        // SAFETY: the caller promises it.
+        _ => unsafe { std::slice::from_raw_parts(first, count) },
     };
     owned.call("prepare a transfer", |agent| {
         Ok(request.write(Box::new(agent.prepare(
@@ -246,7 +244,9 @@ extern "C" fn post(owned: &Owned, request: &mut Request, notification: Option<&B
 }
 
 extern "C" fn check(owned: &Owned, request: &mut Request) -> Status {
-    owned.status("finish a transfer", |_| Ok(if request.check()? { SUCCESS } else { IN_PROGRESS }))
+    owned.status("finish a transfer", |agent| {
+        Ok(if request.check(agent.is_locked)? { SUCCESS } else { IN_PROGRESS })
+    })
 }
 
 /// # Safety

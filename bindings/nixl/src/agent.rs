@@ -3,14 +3,12 @@
 //! An agent describes itself by its listener's ticket. A peer dials that, and attaches the ticket and its own
 //! name. An agent uses only the connections that it has dialled, and is notified on those that it accepted.
 
-use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
-use rustix_futex_sync::Mutex;
 use towline::{
     Config, ConnectOptions, Connection, Engine, Error, ErrorKind, Listener, Result, Ticket,
 };
@@ -18,6 +16,7 @@ use towline_bindings::listen_everywhere;
 
 use crate::memories::{Block, Memories};
 use crate::notifications::Inbox;
+use crate::peers::{Peer, Peers};
 use crate::request::Request;
 
 /// The longest that a call waits for a peer. NIXL holds the agent's lock meanwhile.
@@ -27,13 +26,12 @@ pub(crate) struct Agent {
     pub(crate) engine: Engine,
     pub(crate) ticket: Arc<str>,
     pub(crate) memories: Memories,
+    pub(crate) peers: Peers,
+    /// Whether NIXL holds a lock during each call, for which the program's other threads wait.
+    pub(crate) is_locked: bool,
     name: Vec<u8>,
-    /// By the name of the agent at the other end. Our own is among them.
-    peers: Mutex<HashMap<Vec<u8>, Connection>>,
-    /// Those of removed peers, whose last notifications may still be on their way.
-    leaving: Mutex<Vec<Connection>>,
-    inbox: Inbox,
-    screening: Option<JoinHandle<()>>,
+    inbox: Arc<Inbox>,
+    thread: Option<JoinHandle<((), ())>>,
 }
 
 /// A peer may also get in by the secret or the key file. This keeps out one that lacks the metadata.
@@ -47,61 +45,42 @@ async fn screen(listener: Listener, ticket: Arc<str>) {
 }
 
 impl Agent {
-    pub(crate) fn new(name: &[u8]) -> Result<Self> {
+    pub(crate) fn new(name: &[u8], is_locked: bool) -> Result<Self> {
         let mut config = Config::from_env()?;
         // The metadata crosses the server's own channel, which others may be able to read.
         config.ticket_needs_secret = true;
         let engine = Engine::new(config)?;
         let listener = block_on(listen_everywhere(0, async |at| engine.listen_screened(at).await))?;
         let ticket: Arc<str> = listener.ticket()?.to_string().into();
-        let screening = screen(listener, Arc::clone(&ticket));
-        let thread = std::thread::Builder::new().name("towline-nixl".into());
-        let screening = thread.spawn(|| block_on(screening)).map_err(|error| {
+        let inbox = Arc::new(Inbox::new(engine.notifications()));
+        let (screening, keeping) = (screen(listener, Arc::clone(&ticket)), Arc::clone(&inbox));
+        let work = move || block_on(futures::future::join(screening, keeping.keep_until_asked()));
+        let thread = std::thread::Builder::new().name("towline-nixl".into()).spawn(work);
+        let thread = Some(thread.map_err(|error| {
             Error::new(ErrorKind::Io, format!("cannot start a thread: {error}"))
-        })?;
-        let (inbox, screening) = (Inbox::new(engine.notifications()), Some(screening));
-        let (memories, peers, leaving) = Default::default();
+        })?);
+        let (memories, peers) = Default::default();
         let agent =
-            Self { engine, ticket, memories, name: name.into(), peers, leaving, inbox, screening };
-        agent.peers.lock().insert(name.into(), agent.dial(&agent.ticket.parse()?)?);
+            Self { engine, ticket, memories, peers, is_locked, name: name.into(), inbox, thread };
+        agent.peers.add(name, agent.dial(agent.ticket.as_bytes())?)?;
         Ok(agent)
     }
 
-    fn dial(&self, ticket: &Ticket) -> Result<Connection> {
+    fn dial(&self, description: &[u8]) -> Result<Arc<Peer>> {
+        let ticket: Ticket = String::from_utf8_lossy(description).parse()?;
         let introduction = [ticket.to_string().as_bytes(), &self.name].concat();
-        block_on(
-            self.engine.connect(ticket, ConnectOptions::new().private_data(introduction).lazy()),
-        )
+        let options = ConnectOptions::new().private_data(introduction).lazy();
+        Ok(Peer::new(block_on(self.engine.connect(&ticket, options))?, description))
     }
 
     /// A peer that has gone or refuses us is an error. A slow one is dialled in the background.
     pub(crate) fn add_peer(&self, name: &[u8], ticket: &[u8]) -> Result<()> {
-        let connection = self.dial(&String::from_utf8_lossy(ticket).parse()?)?;
-        if let Some(Err(error)) = towline::wait_for(&mut pin!(connection.probe()), PATIENCE) {
+        let peer = self.peers.kept(ticket).map_or_else(|| self.dial(ticket), Ok)?;
+        if let Some(Err(error)) = towline::wait_for(&mut pin!(peer.connection.probe()), PATIENCE) {
             // NIXL's callers expect its general error here, whatever the cause.
             return Err(Error::new(ErrorKind::Io, error.to_string()));
         }
-        self.remove_peer(name);
-        self.peers.lock().insert(name.into(), connection);
-        Ok(())
-    }
-
-    /// What has been started still goes on to its end.
-    pub(crate) fn remove_peer(&self, name: &[u8]) {
-        let Some(connection) = self.peers.lock().remove(name) else { return };
-        drop(connection.disconnect());
-        let mut leaving = self.leaving.lock();
-        leaving.retain(|connection| connection.state() != towline::ConnectionState::Closed);
-        leaving.push(connection);
-    }
-
-    fn peer(&self, name: &[u8]) -> Result<Connection> {
-        let unknown = || format!("no agent named {:?} is loaded", String::from_utf8_lossy(name));
-        self.peers
-            .lock()
-            .get(name)
-            .cloned()
-            .ok_or_else(|| Error::new(ErrorKind::NotFound, unknown()))
+        self.peers.add(name, peer)
     }
 
     pub(crate) fn prepare(
@@ -110,7 +89,7 @@ impl Agent {
         writes: bool,
         [local, remote]: [&[Block]; 2],
     ) -> Result<Request> {
-        Ok(Request::new(self.peer(name)?, writes, self.memories.batch(local, remote)?))
+        Ok(Request::new(self.peers.get(name)?, writes, self.memories.batch(local, remote)?))
     }
 
     pub(crate) fn post(&self, request: &mut Request, notification: Option<&[u8]>) -> Result<()> {
@@ -121,13 +100,15 @@ impl Agent {
 
     /// Like NIXL's other backends, it does not wait for the message to arrive.
     pub(crate) fn notify(&self, name: &[u8], message: &[u8]) -> Result<()> {
-        let connection = self.peer(name)?;
-
+        let (peer, began) = (self.peers.get(name)?, Instant::now());
         for part in self.inbox.parts_of(message)? {
             let stuck =
                 || Error::new(ErrorKind::TimedOut, "the peer is not taking its notifications");
-            towline::wait_for(&mut pin!(connection.notify(part).detach()), PATIENCE)
-                .ok_or_else(stuck)?;
+            towline::wait_for(
+                &mut pin!(peer.connection.notify(part).detach()),
+                PATIENCE.saturating_sub(began.elapsed()),
+            )
+            .ok_or_else(stuck)?;
         }
 
         Ok(())
@@ -146,10 +127,9 @@ impl Agent {
 impl Drop for Agent {
     fn drop(&mut self) {
         // A program may send a notification as its last act.
-        let mut connections = std::mem::take(self.leaving.get_mut());
-        connections.extend(self.peers.get_mut().values().cloned());
+        let connections = self.peers.connections();
         towline::wait_for(&mut pin!(Connection::disconnect_all(&connections)), PATIENCE);
         self.engine.close();
-        drop(self.screening.take().map(JoinHandle::join));
+        drop(self.thread.take().map(JoinHandle::join));
     }
 }

@@ -1,7 +1,8 @@
 //! Towline as a backend of NIXL, on Towline's public API. `docs/nixl.md` is its manual.
 //!
 //! ```text
-//! NIXL ─▶ plugin/plugin.cc ─▶ abi ─▶ Agent      one engine, its listener, and a connection to each peer
+//! NIXL ─▶ plugin/plugin.cc ─▶ abi ─▶ Agent      one engine and its listener
+//!                                     ├─ Peers       a connection to each remote agent
 //!                                     ├─ Memories    what is registered here, and what peers have described
 //!                                     ├─ Request     one prepared transfer
 //!                                     └─ Inbox       notifications, put together from their parts
@@ -11,6 +12,7 @@ mod abi;
 mod agent;
 mod memories;
 mod notifications;
+mod peers;
 mod request;
 mod status;
 mod version;

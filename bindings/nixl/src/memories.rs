@@ -4,7 +4,6 @@
 //! memory has gone, and a number that is stale gives only an error.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
 
 use futures::executor::block_on;
 use rustix_futex_sync::{Mutex, RwLock};
@@ -36,7 +35,7 @@ struct Registered {
 #[derive(Default)]
 struct Table {
     last_id: usize,
-    local: HashMap<usize, Arc<Registered>>,
+    local: HashMap<usize, Registered>,
     /// Each with its first byte's address. Our own memory is here too, for transfers to ourselves.
     remote: HashMap<usize, (u64, Descriptor)>,
 }
@@ -44,9 +43,10 @@ struct Table {
 #[derive(Default)]
 pub(crate) struct Memories {
     table: RwLock<Table>,
-    /// A range that is registered twice has one grant, because NIXL refuses metadata with two descriptors
-    /// for one range. This lock is held for a whole change, which may be slow.
-    by_range: Mutex<HashMap<(u64, u64), Weak<Registered>>>,
+    /// Each range's number, and how often it is registered. It has one number and one grant, because NIXL
+    /// does not tell two registrations of a range apart. This lock is held for a whole change, which may
+    /// be slow.
+    by_range: Mutex<HashMap<(u64, u64), (usize, usize)>>,
 }
 
 fn gone(whose: &str) -> Error {
@@ -73,34 +73,37 @@ impl Memories {
         place: Place,
     ) -> Result<usize> {
         let (Range { address, len, .. }, mut by_range) = (range, self.by_range.lock());
-        let registered = match by_range.get(&(address, len)).and_then(Weak::upgrade) {
-            Some(earlier) => earlier,
-            None => {
-                let (region, access) = match len {
-                    0 => (engine.alloc(0)?, Access::ReadWrite),
-                    // SAFETY: the caller's promise is the same, and no reference points into the memory.
-                    _ => unsafe { towline_bindings::lend_range(engine, address, len, place) }?,
-                };
-                Arc::new(Registered { address, grant: region.grant(.., access)?, region })
-            }
+        if let Some((id, count)) = by_range.get_mut(&(address, len)) {
+            *count += 1;
+            return Ok(*id);
+        }
+        let (region, access) = match len {
+            0 => (engine.alloc(0)?, Access::ReadWrite),
+            // SAFETY: the caller's promise is the same, and no reference points into the memory.
+            _ => unsafe { towline_bindings::lend_range(engine, address, len, place) }?,
         };
-        by_range.insert((address, len), Arc::downgrade(&registered));
+        let grant = region.grant(.., access)?;
         let mut table = self.table.write();
-        let id = table.add_remote(address, registered.grant.descriptor());
-        table.local.insert(id, registered);
+        let id = table.add_remote(address, grant.descriptor());
+        table.local.insert(id, Registered { address, region, grant });
+        by_range.insert((address, len), (id, 1));
         Ok(id)
     }
 
-    /// It is a fence, unless the same range is still registered under another number.
+    /// It is a fence, once the range has been deregistered as often as it was registered.
     pub(crate) fn deregister(&self, id: usize) -> Result<()> {
-        let mut by_range = self.by_range.lock();
-        self.unload(id);
-        let registered = self.table.write().local.remove(&id).ok_or_else(|| gone("the"))?;
-        let Some(Registered { address, region, .. }) = &Arc::into_inner(registered) else {
+        let (mut by_range, mut table) = (self.by_range.lock(), self.table.write());
+        let range = table.local.get(&id).map(|it| (it.address, it.region.len()));
+        let range = range.ok_or_else(|| gone("the"))?;
+        if let Some((_, count @ 2..)) = by_range.get_mut(&range) {
+            *count -= 1;
             return Ok(());
-        };
-        by_range.remove(&(*address, region.len()));
-        block_on(region.deregister())
+        }
+        by_range.remove(&range);
+        table.remote.remove(&id);
+        let registered = table.local.remove(&id).ok_or_else(|| gone("the"))?;
+        drop(table);
+        block_on(registered.region.deregister())
     }
 
     pub(crate) fn descriptor(&self, id: usize) -> Result<Descriptor> {
@@ -112,8 +115,12 @@ impl Memories {
         Ok(self.table.write().add_remote(range.address, descriptor))
     }
 
+    /// Our own memory stays until it is deregistered.
     pub(crate) fn unload(&self, id: usize) {
-        self.table.write().remote.remove(&id);
+        let mut table = self.table.write();
+        if !table.local.contains_key(&id) {
+            table.remote.remove(&id);
+        }
     }
 
     pub(crate) fn batch(&self, local: &[Block], remote: &[Block]) -> Result<Batch> {

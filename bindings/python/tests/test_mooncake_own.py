@@ -210,6 +210,8 @@ def test_mooncakes_variables_are_honoured_or_named(host):
         <= host(MC_MIN_RPC_PORT="21000", MC_MAX_PRC_PORT="21009").start().get_rpc_port()
         < 21_010
     )
+    assert host(MC_MIN_RPC_PORT="20000").start().get_rpc_port() >= 20_000
+    assert host(MC_MAX_RPC_PORT="9000").start().get_rpc_port() <= 9_000
     a = host(MC_IB_SL="99")
     assert a.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == -1 and "MC_IB_SL" in a.log()
 

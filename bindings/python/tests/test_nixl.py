@@ -121,6 +121,60 @@ def test_deregistering_is_a_fence_and_no_successor_is_written(agents):
     near.run(near.prepare("WRITE", far))
 
 
+def test_a_range_that_one_list_names_twice_is_fenced_with_that_list(transport):
+    near, far = Agent("near", 1), Agent("far", 2)
+    far.nixl.deregister_memory(far.registered)
+    twice = far.nixl.register_memory([(far.address, SIZE, 0, "")] * 2, "DRAM")
+    near.meet(far)
+    far.nixl.deregister_memory(twice)
+    with pytest.raises(errors.nixlNotFoundError):
+        near.run(near.prepare("WRITE", far))
+    assert np.array_equal(far.memory, noise(2))
+
+
+def test_a_peer_that_has_never_asked_for_notifications_holds_up_no_transfer(agents):
+    near, far = agents
+    handle = near.prepare("READ", far, [(0, 8)])
+    messages = [b"%60000d" % number for number in range(200)]
+    for message in messages:
+        near.run(handle, message)
+    assert far.hear(len(messages)) == [("near", message) for message in messages]
+
+
+def test_a_peer_that_never_asks_keeps_only_the_newest_notifications():
+    near, far = Agent("near", 1), Agent("far", 2)
+    near.meet(far)
+    handle = near.prepare("READ", far, [(0, 8)])
+    for number in range(7):
+        near.run(handle, bytes([number]) * (60 << 20))
+    heard = [message[0] for _, message in far.hear()]
+    # The last one may have been on its way still.
+    assert heard[0] in (2, 3) and heard[:4] == list(range(heard[0], heard[0] + 4))
+
+
+@pytest.mark.parametrize("op", ["WRITE", "READ"])
+def test_removing_an_agent_stops_its_transfers(spawn, transport, op):
+    size = 64 << 20
+    near, far = Agent("near", 1, size=size), Far(spawn, size)
+    near.meet(far)
+    far.process.freeze()
+    handle = near.prepare(op, far, [(0, size)])
+    near.nixl.transfer(handle)
+    near.nixl.remove_remote_agent("far")
+    near.memory[:] = 0
+    near.meet(far)
+    sink = Agent("sink", 3, size=size)
+    near.nixl.register_memory([(sink.address, size, 0, "")], "DRAM")
+    blocks = near.blocks(sink.address, [(0, size)]), near.blocks(far.address, [(0, size)])
+    later = near.nixl.initialize_xfer("WRITE", *blocks, "far")
+    near.nixl.transfer(later)
+    far.process.thaw()
+    near.finish(later)
+    sink.memory[:] = 0
+    near.run(near.nixl.initialize_xfer("READ", *blocks, "far"))
+    assert np.array_equal(sink.memory, noise(3, size)) and not near.memory.any()
+
+
 def test_lists_that_outlive_their_memory_give_an_error(agents):
     near, far = agents
     local = near.nixl.prep_xfer_dlist("NIXL_INIT_AGENT", near.blocks(near.address, [(0, 8)]))

@@ -56,12 +56,20 @@ def _first_set(names: tuple[str, ...]) -> tuple[str, str]:
     )
 
 
+def _port_range(low: str, high: str) -> tuple[str, str]:
+    """An end that is not set is the usual one, unless the other end lies beyond that."""
+    usual_low, usual_high = map(int, _USUAL_PORTS)
+    if not high and low.isdecimal() and int(low) >= usual_high:
+        return low, "65535"
+    if not low and high.isdecimal() and int(high) <= usual_low:
+        return "1024", high
+    return low or str(usual_low), high or str(usual_high)
+
+
 def _fabric() -> dict[str, tuple[str, str]]:
     """Each setting, with the variables that it comes from and its value."""
     settings = {setting: _first_set(names) for setting, names in _FABRIC.items()}
-    low, high = (
-        _first_set(names)[1] or usual for names, usual in zip(_PORTS, _USUAL_PORTS, strict=True)
-    )
+    low, high = _port_range(*(_first_set(names)[1] for names in _PORTS))
     settings["port_range"] = "MC_MIN_RPC_PORT and MC_MAX_RPC_PORT", f"{low}-{high}"
     if (name := "MC_ENABLE_DEST_DEVICE_AFFINITY") in os.environ:
         settings["rdma_device_affinity"] = name, "on"
