@@ -10,6 +10,8 @@ use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use towline::{Error, ErrorKind, Result};
 use towline_bindings::{Place, logging};
@@ -35,8 +37,23 @@ impl Bytes {
     }
 }
 
-/// An agent, and the process that made it. A forked child has neither its threads nor usable locks.
+/// An agent, and `FORKS` when it was made. A forked child has neither its threads nor usable locks.
 struct Owned(Agent, u32);
+
+/// It differs between a process and its children. Asking for the process id cost a system call in every call.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+fn forks_so_far() -> u32 {
+    static COUNTING: Once = Once::new();
+    extern "C" fn count() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    COUNTING.call_once(|| {
+        // SAFETY: the handler only changes an atomic, and this library is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(count)) };
+    });
+    FORKS.load(Ordering::Relaxed)
+}
 
 type Out<'a, T> = &'a mut MaybeUninit<T>;
 type AddNotification = extern "C" fn(*mut c_void, Bytes, Bytes);
@@ -104,7 +121,7 @@ fn guard(doing: &str, body: impl FnOnce() -> Result<Status>) -> Status {
 
 impl Owned {
     fn is_inherited(&self) -> bool {
-        self.1 != std::process::id()
+        self.1 != FORKS.load(Ordering::Relaxed)
     }
 
     fn status(&self, doing: &str, body: impl FnOnce(&Agent) -> Result<Status>) -> Status {
@@ -138,7 +155,7 @@ unsafe extern "C" fn check_version(library: *const c_char) -> Status {
 extern "C" fn create(name: Bytes, is_locked: bool) -> Option<Box<Owned>> {
     let mut created = None;
     guard("start the NIXL backend", || {
-        created = Some(Box::new(Owned(Agent::new(name.get(), is_locked)?, std::process::id())));
+        created = Some(Box::new(Owned(Agent::new(name.get(), is_locked)?, forks_so_far())));
         Ok(SUCCESS)
     });
     created

@@ -225,8 +225,10 @@ def test_a_dead_peer_is_reported_and_its_successor_is_left_alone(spawn, transpor
         near.meet(far)
     successor = Far(spawn)
     near.meet(successor)
-    with pytest.raises(errors.nixlNotFoundError):
-        near.nixl.transfer(handle)
+    # Most releases of NIXL refuse the old handle themselves. One that posts it removes the agent.
+    with pytest.raises((errors.nixlNotFoundError, errors.nixlRemoteDisconnectError)):
+        near.run(handle)
+    near.meet(successor)
     near.run(near.prepare("READ", successor, message=b"hello"))
     assert np.array_equal(near.memory, noise(2))
     assert successor.ask("hear") == "[('near', b'hello')]"

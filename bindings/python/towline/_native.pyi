@@ -29,6 +29,8 @@ __all__ = [
     "Region",
     "Transfer",
     "after_fork",
+    "check_nixl",
+    "devices",
     "set_error_classes",
     "take_released",
 ]
