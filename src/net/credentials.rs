@@ -77,7 +77,7 @@ impl Credentials {
     /// The listener's check. Gives its own proof, unless the dialler gets in without a key. The error is
     /// fit for the dialler to read.
     pub(crate) fn admit(&self, binding: &Binding, dialler: &Authenticate) -> Result<Option<Proof>> {
-        use CredentialKind::{KeyFile, NoKeyFile, Nothing, Ticket};
+        use CredentialKind::{KeyFile, NoKeyFile, Nothing, Ticket, TicketAndSecret};
         let [theirs, ours] = Statement::of_link(binding);
         // An honest dialler has a secret and an old one at most.
         let is_proved = |key: &&Secret| {
@@ -105,7 +105,13 @@ impl Credentials {
             ),
             (theirs, ours) => format!("the dialler has {theirs}, and the listener has {ours}"),
         };
-        Err(Error::unauthorized(format_args!("{why}; {CURE}")))
+        let cure = match (dialler.credential, self.kind) {
+            (TicketAndSecret, Ticket | TicketAndSecret) | (Ticket, TicketAndSecret) => {
+                "a peer needs this listener's ticket, and the same TOWLINE_SECRET as the listener"
+            }
+            _ => CURE,
+        };
+        Err(Error::unauthorized(format_args!("{why}; {cure}")))
     }
 
     /// Adds what only this end knows to a refusal.

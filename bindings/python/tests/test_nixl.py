@@ -305,6 +305,12 @@ def test_the_folder_keeps_nixls_own_plugins_unless_one_is_replaced(spawn, tmp_pa
     assert output.split()[-1:] == [str(name == "ucx")], said
 
 
+def test_a_backend_that_nixl_lacks_cannot_be_replaced(tmp_path):
+    refused = folder("--as", "UXC", XDG_CACHE_HOME=str(tmp_path))
+    assert refused.returncode == 1 and not refused.stdout
+    assert "no backend 'UXC'" in refused.stderr and "UCX" in refused.stderr
+
+
 def test_a_release_that_was_not_checked_is_refused(spawn, tmp_path):
     site = Path(errors.__file__).parents[1]
     shutil.copytree(site / "nixl_cu12", tmp_path / "nixl_cu12")

@@ -8,7 +8,6 @@ import contextlib
 import hashlib
 import importlib
 import os
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -55,10 +54,13 @@ def plugin_folder(name: str = "TOWLINE", under: str | os.PathLike[str] | None = 
     It holds only links, and is made `under` a folder of your choice, or else in the user's cache.
     """
     name = name.strip().upper()
-    if not re.fullmatch(r"[A-Z0-9_]+", name):
-        raise InvalidInputError(f"{name!r} is not the name of a backend, such as UCX")
     libraries = _nixl_libraries()
     _native.check_nixl(libraries / "libnixl.so")
+    # A mistyped name would leave the program on its old backend, unnoticed.
+    plugins = (libraries / "plugins").glob("libplugin_*.so")
+    known = sorted({"TOWLINE", *(path.stem.removeprefix("libplugin_") for path in plugins)})
+    if name not in known:
+        raise InvalidInputError(f"NIXL has no backend {name!r}; it has {', '.join(known)}")
     links = _links(libraries, name)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "towline")
     parent = Path(under or cache).expanduser().absolute()
