@@ -47,7 +47,9 @@ impl InlinePosts {
 
     fn short(&self, start: impl FnOnce() -> Transfer) -> Transfer {
         // Nothing announces that a task has gone to sleep.
+        let began = std::time::Instant::now();
         while !io_threads_are_idle() {
+            assert!(began.elapsed() < LONG, "an I/O thread never goes to sleep");
             std::thread::yield_now();
         }
         let (before, transfer) = (self.count(), start());
@@ -111,7 +113,8 @@ async fn a_failed_write_and_its_retry_keep_their_order_across_lanes(path: Path) 
         pair.connection.probe().await.unwrap();
         pair.proxy().hold([Flow::Up(held)]);
         let failed = if first == long { write(first) } else { posts.short(|| write(first)) };
-        pair.proxy().holding(KIB).await;
+        let stuck = tokio::time::timeout(LONG / 2, pair.proxy().holding(KIB)).await;
+        assert!(stuck.is_ok(), "socket {held} does not hold the write: {failed:?}");
         failed.cancel();
         fails(failed.wait(), ErrorKind::Cancelled);
         pair.local.copy_in(0, &noise(3, KIB)).unwrap();
