@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, broadcast};
 
-use super::handle::{Inbox, PeerEvent};
+use super::handle::{Inbox, PeerEvent, Services};
 use super::messages::AcceptRequest;
 use super::registry::LinkRegistry;
 use crate::error::{Error, ErrorKind, Result};
@@ -23,6 +23,7 @@ pub(super) struct EngineContext {
     pub(super) refusals: Warnings,
     pub(super) registry: Arc<LinkRegistry>,
     pub(super) inbox: Arc<Inbox>,
+    pub(super) services: Arc<Services>,
     pub(super) peer_events: broadcast::Sender<PeerEvent>,
     /// The accept actor's mailbox.
     pub(super) parent: flume::Sender<AcceptRequest>,

@@ -3,12 +3,14 @@
 
 use std::mem::take;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::handle::{ConnectionHandle, ConnectionState, ListenerHandle, PeerData};
+use super::handle::{
+    Backlog, ConnectionHandle, ConnectionState, ListenerHandle, ListenerKind, PeerData,
+};
 use super::registry::LinkEntry;
 use crate::config::Transport;
 use crate::error::Result;
@@ -24,23 +26,20 @@ pub(crate) enum AcceptRequest {
         address: Destination,
         reply: ReplyTo<ConnectionHandle>,
     },
-    /// Without a tag it uses the engine's.
     Connect {
         address: Destination,
-        tag: Option<String>,
-        data: Vec<u8>,
+        options: DialOptions,
         reply: ReplyTo<ConnectionHandle>,
     },
     Listen {
         address: Address,
-        screened: bool,
+        kind: ListenerKind,
         reply: ReplyTo<ListenerHandle>,
     },
     /// A peer has passed a listener's handshake.
     Adopt {
         admitted: Box<Admitted>,
         from: SocketAddr,
-        listener: Arc<ListenerHandle>,
     },
     /// An accepted connection has become the session for this address.
     Alias {
@@ -49,7 +48,18 @@ pub(crate) enum AcceptRequest {
     },
 }
 
+#[derive(Clone, Default)]
+pub(crate) struct DialOptions {
+    /// Without one, the engine's tag is used.
+    pub(crate) tag: Option<String>,
+    pub(crate) data: Vec<u8>,
+    pub(crate) service: Option<String>,
+}
+
 pub(crate) struct Admitted {
+    /// Where the program finds the connection. A screened listener has `reply` in its place.
+    pub(super) backlog: Weak<Backlog>,
+    pub(super) is_private: bool,
     pub(super) link: Established,
     pub(super) permit: OwnedSemaphorePermit,
     /// Who waits for the connection, if the listening program accepted it.

@@ -35,12 +35,12 @@ use tokio_util::sync::CancellationToken;
 use self::accept::Accept;
 use self::context::EngineContext;
 pub(crate) use self::handle::{
-    Command, ConnectionHandle, Decision, Inbox, InboxClaim, InboxContent, InboxItem,
-    ListenerHandle, PendingRequest,
+    Backlog, Command, ConnectionHandle, Decision, Inbox, InboxClaim, InboxContent, InboxItem,
+    ListenerHandle, ListenerKind, PendingRequest, Services,
 };
 pub use self::handle::{ConnectionState, PeerEvent};
-pub(crate) use self::messages::AcceptRequest;
 use self::messages::ReplyTo;
+pub(crate) use self::messages::{AcceptRequest, DialOptions};
 use self::registry::LinkRegistry;
 use crate::config::{Config, IoDriver};
 use crate::error::{Error, Result};
@@ -57,6 +57,9 @@ pub(crate) struct Actors {
     pub(crate) inbox: Arc<Inbox>,
     pub(crate) peer_events: broadcast::Receiver<PeerEvent>,
     pub(crate) allow_list: Arc<AllowList>,
+    pub(crate) services: Arc<Services>,
+    /// Cancelled once the engine begins to stop.
+    pub(crate) stopping: CancellationToken,
     pub(crate) driver: IoDriver,
     /// What the engine proves itself with, in words.
     pub(crate) credential: String,
@@ -79,7 +82,9 @@ impl Actors {
         let (runtime, release_threads) = (task::runtime()?, grants.allocator.keep()?);
         let (inbox, (mailbox, requests)) = (Inbox::new(), flume::bounded(limits::MAILBOX));
         let (announcer, peer_events) = broadcast::channel(limits::PEER_EVENTS);
+        let services = Arc::<Services>::default();
         let context = EngineContext {
+            services: Arc::clone(&services),
             transports,
             started: Instant::now(),
             allow_list: Arc::clone(&allow_list),
@@ -113,8 +118,18 @@ impl Actors {
         // From here it is the accept thread that stops the workers, once every connection has ended.
         threads.handles.append(&mut worker_threads.handles);
         worker_threads.stop = CancellationToken::new();
-        let threads = Mutex::new(threads);
-        Ok(Self { mailbox, inbox, peer_events, allow_list, driver, credential, threads })
+        let (stopping, threads) = (threads.stop.child_token(), Mutex::new(threads));
+        Ok(Self {
+            mailbox,
+            inbox,
+            peer_events,
+            allow_list,
+            services,
+            stopping,
+            driver,
+            credential,
+            threads,
+        })
     }
 
     pub(crate) fn stop(&self) {

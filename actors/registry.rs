@@ -20,12 +20,12 @@ use crate::wire::Share;
 
 pub(super) struct LinkRegistry {
     engine: EngineId,
-    state: Mutex<Links>,
+    state: Mutex<LinkTable>,
     changed: Notify,
 }
 
 #[derive(Default)]
-struct Links {
+struct LinkTable {
     links: HashMap<EngineId, Vec<Arc<LinkRecord>>>,
 
     /// The ids of incoming sockets whose handshakes may still make them links.
@@ -53,7 +53,7 @@ pub(super) struct LinkEntry {
     record: Arc<LinkRecord>,
 }
 
-/// Keeps a socket's id in `Links::undecided` until it is dropped.
+/// Keeps a socket's id in `LinkTable::undecided` until it is dropped.
 pub(super) struct Undecided<'a>(&'a LinkRegistry, u128);
 
 impl LinkRecord {

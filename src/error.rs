@@ -16,6 +16,7 @@ pub struct Error {
     message: Arc<str>,
     peer: Option<Arc<str>>,
     was_stale: bool,
+    is_spoilt: bool,
 }
 
 /// The cause of an [`Error`], for programs to match on.
@@ -70,6 +71,8 @@ pub enum ErrorKind {
     Unauthorized,
     /// An RDMA device could not be stopped, so the memory is not quiet. The engine keeps it for good.
     FenceFailed,
+    /// Published weights or files do not match their checksums, because they have changed since.
+    ChecksumMismatch,
 }
 
 /// A ticket that is given in the wrong place, as a name or a path, must not be repeated in the error.
@@ -91,6 +94,7 @@ impl Error {
             kind,
             message: without_tickets(message.into()),
             peer: None,
+            is_spoilt: false,
             was_stale: kind == ErrorKind::PeerRestarted,
         }
     }
@@ -160,6 +164,17 @@ impl Error {
         Self { peer: Some(Arc::clone(peer)), ..self }
     }
 
+    /// Keeps the kind and the peer.
+    pub(crate) fn with_message(&self, message: String) -> Self {
+        Self { message: without_tickets(message.into()), ..self.clone() }
+    }
+
+    pub(crate) fn as_spoilt(&self) -> Self {
+        let message =
+            format!("{}; the tensors are spoilt, and may hold a mixture of versions", self.message);
+        Self { is_spoilt: true, ..self.with_message(message) }
+    }
+
     pub(crate) fn as_stale(&self) -> Self {
         Self { was_stale: true, ..self.clone() }
     }
@@ -184,6 +199,11 @@ impl Error {
     /// transfer that was long enough to be sent in several parts.
     pub fn was_stale_on_arrival(&self) -> bool {
         self.was_stale
+    }
+
+    /// Whether a [fetch](crate::weights::Weights::fetch) had begun to write its tensors. If not, they are as they were.
+    pub fn is_spoilt(&self) -> bool {
+        self.is_spoilt
     }
 
     /// Whether the same call, unchanged, may succeed later.

@@ -64,6 +64,7 @@ mod rpmem;
 mod runtime;
 mod sync;
 mod transport;
+pub mod weights;
 mod wire;
 
 pub use actors::{ConnectionState, PeerEvent};

@@ -22,6 +22,7 @@ pub(crate) const URGENT_DRAIN: Duration = Duration::from_millis(5);
 pub(crate) const COMMANDS: usize = 1 << 20;
 pub(crate) const DETACHED_TRANSFERS: usize = 4096;
 pub(crate) const LISTENERS: usize = 256;
+pub(crate) const SERVICES: usize = 256;
 pub(crate) const PRIVATE_DATA_BYTES: usize = 64 * KIB;
 pub(crate) const TAG_BYTES: usize = 256;
 pub(crate) const SECRET_BYTES: RangeInclusive<usize> = 16..=4 * KIB;
@@ -34,6 +35,7 @@ pub(crate) const REGION_PIECES: u64 = 1024;
 pub(crate) const HELD_GRANTS: usize = 1 << 18;
 
 pub(crate) const POOL_NAME_BYTES: usize = 255;
+pub(crate) const POOL_PATH_BYTES: usize = 2 * KIB;
 pub(crate) const LISTED_POOLS: usize = 1 << 20;
 /// The pools that one client has open.
 pub(crate) const OPEN_POOLS: usize = 4096;

@@ -7,7 +7,7 @@ use syn::visit::{self, Visit};
 use syn::{Item, UseTree};
 
 /// Each top-level module may import only those before it.
-const LAYERS: [&str; 19] = [
+const LAYERS: [&str; 20] = [
     "library",
     "limits",
     "error",
@@ -26,6 +26,7 @@ const LAYERS: [&str; 19] = [
     "api",
     "pool",
     "rpmem",
+    "weights",
     "model",
 ];
 

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use crate::actors::context::EngineContext;
-use crate::actors::handle::ListenerHandle;
+use crate::actors::handle::{ListenerHandle, ListenerKind};
 use crate::actors::handshake::answer;
 use crate::actors::messages::AcceptRequest;
 use crate::config::{Config, Trust};
@@ -78,7 +78,7 @@ impl Drop for ShutDownOnDrop {
 pub(super) async fn run(
     context: Arc<EngineContext>,
     address: Address,
-    screened: bool,
+    kind: ListenerKind,
     stop: CancellationToken,
     reply: oneshot::Sender<Result<Arc<ListenerHandle>>>,
 ) {
@@ -92,6 +92,7 @@ pub(super) async fn run(
         Err(error) => return drop(reply.send(Err(error))),
     };
     if config.trust == Trust::Network
+        && kind != ListenerKind::Restricted
         && !context.allow_list.is_set()
         && !unmapped(address).ip().is_loopback()
     {
@@ -100,7 +101,7 @@ pub(super) async fn run(
         );
     }
     let stops = [stop.clone(), stopped];
-    let listening = ListenerHandle::new(address, config.clone(), (token, key), screened, stops);
+    let listening = ListenerHandle::new(address, config.clone(), (token, key), kind, stops);
     tracing::info!(%address, "listening");
     if reply.send(Ok(Arc::clone(&listening))).is_ok() {
         stop.run_until_cancelled(accept_all(context, &socket.0, listening)).await;
@@ -154,8 +155,7 @@ async fn accept_all(
             let answered = answer(&context, &listener, (stream, from), half_open);
             match in_time(&context.env.config, answered).await {
                 Ok(Some(admitted)) => {
-                    let adopt =
-                        AcceptRequest::Adopt { admitted: Box::new(admitted), from, listener };
+                    let adopt = AcceptRequest::Adopt { admitted: Box::new(admitted), from };
                     let _ = context.parent.send_async(adopt).await;
                 }
                 Ok(None) => {}

@@ -19,8 +19,8 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::{self, LinkOrigin};
 use super::context::EngineContext;
-use super::handle::{Closer, ConnectionHandle, Dial, ListenerHandle};
-use super::messages::{AcceptRequest, Admitted};
+use super::handle::{Backlog, Closer, ConnectionHandle, Dial};
+use super::messages::{AcceptRequest, Admitted, DialOptions};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::net::Destination;
@@ -33,7 +33,7 @@ struct ChildConnection {
     addresses: Vec<Destination>,
     handle: Weak<ConnectionHandle>,
     closer: Closer,
-    listener: Option<Arc<ListenerHandle>>,
+    backlog: Weak<Backlog>,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -83,32 +83,27 @@ impl Accept {
             AcceptRequest::Session { address, reply } => {
                 drop(reply.send(self.session(address).await))
             }
-            AcceptRequest::Connect { address, tag, data, reply } => {
-                drop(reply.send(self.dial(address, tag, data, false).await))
+            AcceptRequest::Connect { address, options, reply } => {
+                drop(reply.send(self.dial(address, options, false).await))
             }
             AcceptRequest::Listen { reply, .. } if self.listeners.len() >= limits::LISTENERS => {
                 let message = format!("an engine has at most {} listeners", limits::LISTENERS);
                 let _ = reply.send(Err(Error::over_limit(message)));
             }
-            AcceptRequest::Listen { address, screened, reply } => {
+            AcceptRequest::Listen { address, kind, reply } => {
                 let (name, context) = (format!("listener {address}"), Arc::clone(&self.context));
-                let listener = listener::run(context, address, screened, stop.child_token(), reply);
+                let listener = listener::run(context, address, kind, stop.child_token(), reply);
                 let listener = self.listeners.track_future(listener);
                 task::spawn(&self.context.env.runtime, &name, listener);
             }
-            AcceptRequest::Adopt { admitted, from, listener } => {
-                let Admitted { link, permit, reply } = *admitted;
-                let handle = self
-                    .start(from.to_string(), LinkOrigin::Accepted(Box::new(link)), permit)
-                    .await;
-                match reply {
-                    Some(reply) => drop(reply.send(handle)),
-                    None => {
-                        listener.add(&handle);
-                        self.children
-                            .entry(handle.serial)
-                            .and_modify(|child| child.listener = Some(listener));
-                    }
+            AcceptRequest::Adopt { admitted, from } => {
+                let Admitted { link, permit, reply, backlog, is_private } = *admitted;
+                let origin = LinkOrigin::Accepted(Box::new(link));
+                let handle = self.start(from.to_string(), origin, is_private, permit).await;
+                backlog.upgrade().inspect(|backlog| backlog.add(&handle));
+                self.children.entry(handle.serial).and_modify(|child| child.backlog = backlog);
+                if let Some(reply) = reply {
+                    let _ = reply.send(handle);
                 }
             }
             AcceptRequest::Alias { address, serial } => self.remember(address, serial),
@@ -123,7 +118,7 @@ impl Accept {
         if let Some(handle) = cached.filter(|handle| handle.shared.end.get().is_none()) {
             return Ok(handle);
         }
-        let handle = self.dial(address.clone(), None, Vec::new(), true).await?;
+        let handle = self.dial(address.clone(), DialOptions::default(), true).await?;
         self.remember(address, handle.serial);
         Ok(handle)
     }
@@ -138,8 +133,7 @@ impl Accept {
     async fn dial(
         &mut self,
         address: Destination,
-        tag: Option<String>,
-        data: Vec<u8>,
+        DialOptions { tag, data, service }: DialOptions,
         cached: bool,
     ) -> Result<Arc<ConnectionHandle>> {
         let peer = address.to_string();
@@ -151,14 +145,16 @@ impl Accept {
         let session = self.sessions.hash_one((&address, (!cached).then_some(self.next_serial)));
         // A ticket admits one way, so its link cannot stand in for one that the peer dials.
         let shares = cached && address.ticket().is_none();
-        let dial = Arc::new(Dial { address, session, tag, data });
-        Ok(self.start(peer, LinkOrigin::Dialled { dial, shares }, permit).await)
+        let is_private = service.is_some();
+        let dial = Arc::new(Dial { address, session, service, tag, data });
+        Ok(self.start(peer, LinkOrigin::Dialled { dial, shares }, is_private, permit).await)
     }
 
     async fn start(
         &mut self,
         peer: String,
         mut origin: LinkOrigin,
+        is_private: bool,
         _permit: OwnedSemaphorePermit,
     ) -> Arc<ConnectionHandle> {
         let (serial, name) = (self.next_serial, format!("connection {peer}"));
@@ -167,6 +163,9 @@ impl Accept {
         let mut protocol = Protocol::new(Arc::clone(&env.grants), &env.config);
         if matches!(&origin, LinkOrigin::Dialled { dial, .. } if dial.address.ticket().is_some()) {
             protocol.hide_published();
+        }
+        if is_private {
+            protocol.keep_private();
         }
         let (handle, end) = ConnectionHandle::new(peer, serial, &self.context.inbox, protocol);
         match &mut origin {
@@ -179,7 +178,7 @@ impl Accept {
             addresses: Vec::new(),
             handle: Arc::downgrade(&handle),
             closer,
-            listener: None,
+            backlog: Weak::new(),
             _permit,
         };
         self.children.insert(serial, child);
@@ -198,8 +197,6 @@ impl Accept {
                 self.cache.remove(&address);
             }
         }
-        if let Some(listener) = child.listener {
-            listener.remove(serial);
-        }
+        child.backlog.upgrade().inspect(|backlog| backlog.remove(serial));
     }
 }

@@ -198,13 +198,16 @@ impl ConnectionActor {
         self.fail_jobs(handle, &error, true);
         let by_us = matches!(error.kind(), ErrorKind::Closed | ErrorKind::Cancelled);
         let error = error.with_peer(&address);
-        if !by_us {
+        let is_private = self.protocol().is_private();
+        if !by_us && !is_private {
             self.context.inbox.report_loss(peer, error.clone());
         }
         if by_us || parted {
             self.announce(PeerEvent::Disconnected { peer, address });
         } else {
-            self.context.inbox.fail_claims_on(peer, &error);
+            if !is_private {
+                self.context.inbox.fail_claims_on(peer, &error);
+            }
             self.announce(PeerEvent::Lost { peer, address, error });
         }
         dial

@@ -1,14 +1,13 @@
 //! What a program holds of a listener: the connections and requests that it has yet to take.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use rustix_futex_sync::Mutex;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::ConnectionHandle;
+use super::services::Backlog;
 use crate::config::{Config, Secret};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
@@ -29,7 +28,17 @@ pub(crate) enum Decision {
     Reject(String),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ListenerKind {
+    Plain,
+    /// The listening program decides who comes in.
+    Screened,
+    /// Only its ticket admits, and its connections are private.
+    Restricted,
+}
+
 pub(crate) struct ListenerHandle {
+    pub(crate) kind: ListenerKind,
     pub(crate) address: SocketAddr,
     pub(crate) config: Config,
     /// These two go into its ticket.
@@ -38,12 +47,9 @@ pub(crate) struct ListenerHandle {
     pub(crate) stop: CancellationToken,
     /// Cancelled once the port is free.
     pub(crate) stopped: CancellationToken,
-    /// Live connections that `accept` has not yet given out, oldest first.
-    unclaimed: Mutex<BTreeMap<u64, Weak<ConnectionHandle>>>,
-    /// If the listening program decides who comes in.
+    pub(crate) backlog: Arc<Backlog>,
+    /// If it is screened. A request wakes the backlog's waiters, as a connection does.
     requests: Option<(flume::Sender<PendingRequest>, flume::Receiver<PendingRequest>)>,
-    /// A connection or a request has come. It wakes every waiter, since some may never be polled again.
-    arrived: Notify,
 }
 
 fn stopped() -> Error {
@@ -55,36 +61,13 @@ impl ListenerHandle {
         address: SocketAddr,
         config: Config,
         (token, key): (Secret, KeyHash),
-        screened: bool,
+        kind: ListenerKind,
         [stop, stopped]: [CancellationToken; 2],
     ) -> Arc<Self> {
-        let requests = screened.then(|| flume::bounded(limits::PENDING_REQUESTS));
-        Arc::new(Self {
-            address,
-            config,
-            token,
-            key,
-            stop,
-            stopped,
-            unclaimed: Mutex::default(),
-            arrived: Notify::new(),
-            requests,
-        })
-    }
-
-    pub(crate) fn add(&self, connection: &Arc<ConnectionHandle>) {
-        let mut unclaimed = self.unclaimed.lock();
-        // Nobody calls `remove` for a connection that we dialled and the peer shares.
-        if unclaimed.len().is_power_of_two() {
-            unclaimed.retain(|_, connection| connection.strong_count() > 0);
-        }
-        unclaimed.insert(connection.serial, Arc::downgrade(connection));
-        drop(unclaimed);
-        self.arrived.notify_waiters();
-    }
-
-    pub(crate) fn remove(&self, serial: u64) {
-        self.unclaimed.lock().remove(&serial);
+        let requests =
+            (kind == ListenerKind::Screened).then(|| flume::bounded(limits::PENDING_REQUESTS));
+        let backlog = Arc::default();
+        Arc::new(Self { kind, address, config, token, key, stop, stopped, backlog, requests })
     }
 
     pub(crate) fn is_screened(&self) -> bool {
@@ -95,7 +78,7 @@ impl ListenerHandle {
         if let Some((requests, _)) = &self.requests
             && requests.send_async(request).await.is_ok()
         {
-            self.arrived.notify_waiters();
+            self.backlog.arrived.notify_waiters();
         }
     }
 
@@ -111,17 +94,14 @@ impl ListenerHandle {
                 "a screened listener gives its connections through `next_request`",
             ));
         }
-        let oldest_first = || std::iter::from_fn(|| self.unclaimed.lock().pop_first());
-        self.wait_for(|| oldest_first().find_map(|(_, connection)| connection.upgrade())).await
+        self.wait_for(|| self.backlog.take()).await
     }
 
     async fn wait_for<T>(&self, mut take: impl FnMut() -> Option<T>) -> Result<T> {
-        loop {
-            let arrived = self.arrived.notified();
-            if let Some(found) = take() {
-                return Ok(found);
-            }
-            self.stop.run_until_cancelled(arrived).await.ok_or_else(stopped)?;
+        // What came before the stop is still given out.
+        if let Some(found) = take() {
+            return Ok(found);
         }
+        self.stop.run_until_cancelled(self.backlog.wait_for(take)).await.ok_or_else(stopped)
     }
 }

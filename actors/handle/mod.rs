@@ -6,6 +6,7 @@
 mod inbox;
 mod listener;
 mod mailbox;
+mod services;
 mod state;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -17,9 +18,10 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub(crate) use self::inbox::{Inbox, InboxClaim, InboxContent, InboxItem};
-pub(crate) use self::listener::{Decision, ListenerHandle, PendingRequest};
+pub(crate) use self::listener::{Decision, ListenerHandle, ListenerKind, PendingRequest};
 pub(crate) use self::mailbox::Command;
 use self::mailbox::{HeldMailbox, Mailbox};
+pub(crate) use self::services::{Backlog, Services};
 pub use self::state::{ConnectionState, PeerEvent};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
@@ -35,6 +37,7 @@ use crate::transport::InlinePath;
 pub(crate) struct Dial {
     pub(crate) address: Destination,
     pub(crate) session: u64,
+    pub(crate) service: Option<String>,
     pub(crate) tag: String,
     pub(crate) data: Vec<u8>,
 }

@@ -1,7 +1,7 @@
 //! The listener's side of a socket: who it is, whether it may come in, and which link it is for.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
@@ -9,7 +9,9 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{authenticate, capabilities, establish, in_common, none_in_common, unless_unusable};
 use crate::actors::context::EngineContext;
-use crate::actors::handle::{ConnectionHandle, Decision, ListenerHandle, PeerData, PendingRequest};
+use crate::actors::handle::{
+    Backlog, ConnectionHandle, Decision, ListenerHandle, ListenerKind, PeerData, PendingRequest,
+};
 use crate::actors::messages::{Admitted, Established};
 use crate::actors::registry::LinkRecord;
 use crate::config::Transport;
@@ -45,7 +47,7 @@ pub(crate) async fn answer(
         return Err(Error::protocol("Authenticate was not followed by Hello"));
     };
     // An engine's id is only a claim. So no session of ours may come to use a ticket holder's link.
-    if listener.is_screened() || dialler.credential.has_ticket() {
+    if listener.is_screened() || dialler.credential.has_ticket() || hello.service.is_some() {
         hello.share = Share::Never;
     }
     let mut incoming = Incoming { context, listener, stream, from, link };
@@ -78,6 +80,8 @@ impl Incoming<'_> {
         if in_common(context, &hello.capabilities).next().is_none() {
             return Err(none_in_common(context, &hello.capabilities, ""));
         }
+        let backlog = self.backlog_for(&hello)?;
+        let is_private = hello.service.is_some() || self.listener.kind == ListenerKind::Restricted;
         let record = LinkRecord::accepted(self.link, peer, hello.share, hello.session);
         let (entry, existing) = context.registry.register(record);
         // The peer has given up on its earlier link, whose bytes may still be on their way. Nor may
@@ -89,7 +93,7 @@ impl Incoming<'_> {
             write(&mut self.stream, false, &Answer::Shared { link }).await?;
             // The listening program finds the peer's session where it would have found a new one.
             let shared = context.registry.await_connection(peer, link, false).await;
-            shared.inspect(|shared| self.listener.add(shared));
+            shared.inspect(|shared| self.listener.backlog.add(shared));
             return Ok(None);
         }
         let allowed = context.allow_list.admit(self.from.ip(), &hello.tag)?;
@@ -105,8 +109,18 @@ impl Incoming<'_> {
         Ok(Some(move |control| {
             let link =
                 Established { peer, peer_timeout, peer_data, control, paths, admission, entry };
-            Admitted { link, permit, reply }
+            Admitted { backlog, is_private, link, permit, reply }
         }))
+    }
+
+    fn backlog_for(&self, hello: &Hello) -> Result<Weak<Backlog>> {
+        match (self.listener.kind, &hello.service) {
+            (ListenerKind::Restricted, _) | (ListenerKind::Plain, None) => {
+                Ok(Arc::downgrade(&self.listener.backlog))
+            }
+            (_, Some(service)) => self.context.services.find(service),
+            (ListenerKind::Screened, None) => Ok(Weak::new()),
+        }
     }
 
     /// Sends `Welcome`, and gives the paths that the dialler then chooses.

@@ -10,7 +10,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
 use crate::actors::context::EngineContext;
-use crate::actors::handle::ListenerHandle;
+use crate::actors::handle::{ListenerHandle, ListenerKind};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::net::handshake::{cut_short, read, read_answer, refuse, write};
@@ -150,7 +150,8 @@ pub(super) async fn admit(
     (dialler, link): (&Authenticate, u128),
 ) -> Result<()> {
     let with_ticket = || context.credentials.with_ticket(&listener.token, &context.env.config);
-    let of_ticket = dialler.credential.has_ticket().then(with_ticket);
+    let needs_ticket = dialler.credential.has_ticket() || listener.kind == ListenerKind::Restricted;
+    let of_ticket = needs_ticket.then(with_ticket);
     let credentials = of_ticket.as_ref().unwrap_or(&context.credentials);
     match credentials.admit(&control.binding, dialler) {
         Ok(proof) => {

@@ -105,6 +105,7 @@ async fn attempt(
     });
     let hello = Hello {
         capabilities: capabilities(context, offers.collect()),
+        service: dial.service.clone(),
 
         session: dial.session,
         after,

@@ -1,20 +1,16 @@
 """The process at one end. It runs the methods of `End` that `hosts.Process` asks for."""
 
 import ctypes
-import os
-import re
-import sys
 import time
 import zlib
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import engines
+from serving import resident, serve
 from workloads import POOL, Workload
 
 
@@ -25,11 +21,6 @@ def repeat(transfer: engines.Transfer, seconds: float) -> tuple[int, float]:
         transfer()
         count += 1
     return count, elapsed
-
-
-def resident(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(found[1]) << 10 if found else 0
 
 
 class End:
@@ -100,20 +91,5 @@ class End:
         return resident("VmHWM") - before
 
 
-def main() -> None:
-    os.dup2(2, 1)
-    pipe, end = Connection(int(sys.argv[1])), End(*sys.argv[2:])
-    while True:
-        try:
-            request, arguments = pipe.recv()
-        except EOFError:
-            return
-        method: Callable[..., object] = getattr(end, request)
-        try:
-            pipe.send(method(*arguments))
-        except Exception as error:
-            pipe.send(RuntimeError(repr(error)))
-
-
 if __name__ == "__main__":
-    main()
+    serve(End)

@@ -68,12 +68,32 @@ def network(path: str) -> Iterator[dict[str, Host]]:
         yield {"initiator": near, "target": far}
 
 
-class Process:
-    """One `end.End`, killed on leaving a `with` block."""
+@contextlib.contextmanager
+def switched(count: int, uplink: str) -> Iterator[list[Host]]:
+    """Hosts on one switch. Each sends at `uplink`, such as "200mbit", and receives at any rate."""
+    with contextlib.ExitStack() as stack:
+        switch, hosts = stack.enter_context(namespace("", "switch")), []
+        subprocess.run(switch.command("sh", "-c", "ip link add switch up type bridge"), check=True)
+        for index in range(count):
+            hosts.append(host := stack.enter_context(namespace(f"192.0.2.{index + 1}", "up0")))
+            port = "ip link add port$0 up master switch type veth peer name up0 netns $1"
+            subprocess.run(switch.command("sh", "-c", port, str(index), str(host.pid)), check=True)
+            script = (
+                "ip address add $0/24 dev up0 && ip link set up0 up"
+                " && tc qdisc add dev up0 root tbf rate $1 burst 128k latency 20ms"
+            )
+            subprocess.run(host.command("sh", "-c", script, host.address, uplink), check=True)
+        for host in hosts:
+            await_carrier(host)
+        yield hosts
 
-    def __init__(self, name: str, path: str, role: str, host: Host) -> None:
+
+class Process:
+    """One `End` of a script, killed on leaving a `with` block."""
+
+    def __init__(self, name: str, path: str, role: str, host: Host, script: str = "end.py") -> None:
         self.pipe, far = multiprocessing.Pipe()
-        script = str(Path(__file__).with_name("end.py"))
+        script = str(Path(__file__).with_name(script))
         arguments = str(far.fileno()), name, path, role, host.address, host.device
         # An idle BLAS thread spins for a while after NumPy loads.
         self.process = subprocess.Popen(

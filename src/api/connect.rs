@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use super::connection::Connection;
-use crate::actors::{Decision, PendingRequest};
+use crate::actors::{Decision, DialOptions, PendingRequest};
 use crate::error::{Error, Result};
 use crate::id::EngineId;
 use crate::wire::check_lengths;
@@ -13,8 +13,7 @@ use crate::wire::check_lengths;
 #[derive(Clone, Default)]
 #[must_use]
 pub struct ConnectOptions {
-    pub(crate) tag: Option<String>,
-    pub(crate) data: Vec<u8>,
+    pub(crate) dial: DialOptions,
     pub(crate) is_lazy: bool,
 }
 
@@ -25,13 +24,22 @@ impl ConnectOptions {
     }
 
     /// Up to 256 bytes that the listener's allow-list may ask for, in place of `TOWLINE_TAG`.
-    pub fn tag(self, tag: impl Into<String>) -> Self {
-        Self { tag: Some(tag.into()), ..self }
+    pub fn tag(mut self, tag: impl Into<String>) -> Self {
+        self.dial.tag = Some(tag.into());
+        self
     }
 
     /// Up to 64 KiB for the listening program. It is sent only once the listener has proved itself.
-    pub fn private_data(self, data: impl AsRef<[u8]>) -> Self {
-        Self { data: data.as_ref().to_vec(), ..self }
+    pub fn private_data(mut self, data: impl AsRef<[u8]>) -> Self {
+        self.dial.data = data.as_ref().to_vec();
+        self
+    }
+
+    /// Connects to the peer's [`Service`](crate::Service) of this name. If it has none, the error is
+    /// [`NotFound`](crate::ErrorKind::NotFound).
+    pub fn service(mut self, name: impl Into<String>) -> Self {
+        self.dial.service = Some(name.into());
+        self
     }
 
     /// Gives the connection at once. It dials when it is first used.
@@ -43,8 +51,9 @@ impl ConnectOptions {
 impl fmt::Debug for ConnectOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ConnectOptions")
-            .field("tag", &self.tag)
-            .field("bytes", &self.data.len())
+            .field("tag", &self.dial.tag)
+            .field("service", &self.dial.service)
+            .field("bytes", &self.dial.data.len())
             .finish()
     }
 }

@@ -74,7 +74,7 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
         1..=limits::NAME_BYTES => return Ok(()),
         _ => ErrorKind::LimitExceeded,
     };
-    Err(Error::new(kind, format!("a grant's name is 1 to {limit} bytes, not {len}")))
+    Err(Error::new(kind, format!("a name is 1 to {limit} bytes, not {len}")))
 }
 
 impl Drop for Grant {

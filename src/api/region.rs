@@ -34,6 +34,11 @@ impl Region {
         self.len() == 0
     }
 
+    /// Whether it may be written. Only memory that was lent read-only may not.
+    pub fn is_writable(&self) -> bool {
+        self.memory.is_writable()
+    }
+
     /// Its first byte. The pointer is valid while this handle lives: for lent and GPU memory until the
     /// region is deregistered, and for allocated host memory until
     /// [`into_allocation`](Self::into_allocation).

@@ -32,6 +32,7 @@ pub(crate) use self::grants::{
 };
 pub(crate) use self::pages::{HUGE_PAGE, Pages, sealed_file};
 pub(crate) use self::plan::Plan;
+pub(crate) use self::rights::Mappings;
 pub(crate) use self::scatter::Scatter;
 pub(crate) use self::staging::{BufferPool, PooledBuffer, Staging};
 

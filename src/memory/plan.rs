@@ -106,7 +106,7 @@ impl Plan {
     }
 
     #[cold]
-    fn too_large(&mut self) {
+    pub(crate) fn too_large(&mut self) {
         self.fault.get_or_insert_with(|| {
             let (blocks, bytes) = (limits::BATCH_BLOCKS, limits::BATCH_BYTES);
             let message = format!("a transfer holds at most {blocks} blocks and {bytes} bytes");

@@ -2,6 +2,8 @@
 //! It also finds out whether the pages belong to a file, and so may fault or stall later.
 #![allow(unsafe_code)]
 
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsRawFd;
@@ -10,6 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use super::pages::sealed_file;
 use crate::error::{Error, ErrorKind, Result};
 
+#[derive(Clone, Copy)]
 struct Mapping {
     start: u64,
     end: u64,
@@ -39,45 +42,93 @@ pub(super) struct Checked {
     pub(super) may_fault: bool,
 }
 
-/// Checks that the range is readable, and writable if `written`. Without `/proc` it cannot tell, so it
-/// accepts the range and assumes that every page may fault.
-pub(super) fn check(start: u64, len: u64, written: bool) -> Result<Checked> {
-    let mut checked = Checked::default();
-    let Some(maps) = File::open("/proc/self/maps").ok().filter(|_| len > 0) else {
-        return Ok(Checked { may_fault: len > 0, ..checked });
-    };
-    let lines = BufReader::new(&maps).split(b'\n').map_while(io::Result::ok);
-    let (mut listed, mut next) = (lines.filter_map(|line| parse(&line)), start);
-    while next < start + len {
-        let found =
-            mapping_at(&maps, next).unwrap_or_else(|_| listed.find(|mapping| mapping.end > next));
-        let Some(mapping) = found.filter(|mapping| mapping.start <= next) else {
-            return Err(Error::invalid(format!("address {next:#x} is not mapped")));
-        };
-        if !mapping.readable {
-            return Err(Error::invalid(format!("the processor cannot read address {next:#x}")));
-        } else if written && !mapping.writable {
-            let message = format!("address {next:#x} is mapped read-only");
-            return Err(Error::new(ErrorKind::AccessDenied, message));
-        }
-        checked.may_stall |= mapping.device != 0 && !is_in_memory(mapping.device);
-        checked.may_fault |= mapping.device != 0 && !mapping.is_unfailing;
-        next = mapping.end.min(start + len);
-        if would_fault(next - 1) {
-            let last = next - 1;
-            return Err(Error::invalid(format!("address {last:#x} is past the end of its file")));
-        }
-    }
-    Ok(checked)
+/// This process's mappings, for checking ranges that the caller keeps mapped meanwhile. It remembers what it has
+/// learnt, so that many ranges cost little more than one.
+pub(crate) struct Mappings {
+    /// `None` without `/proc`.
+    maps: Option<BufReader<File>>,
+    /// By their ends.
+    known: BTreeMap<u64, Mapping>,
+    memory_devices: OnceCell<Vec<u64>>,
 }
 
-fn is_in_memory(device: u64) -> bool {
+impl Mappings {
+    pub(crate) fn open() -> Self {
+        let maps = File::open("/proc/self/maps").ok().map(BufReader::new);
+        Self { maps, known: BTreeMap::new(), memory_devices: OnceCell::new() }
+    }
+
+    fn at(&mut self, address: u64) -> Option<Mapping> {
+        let known = |known: &BTreeMap<u64, Mapping>| {
+            known
+                .range(address + 1..)
+                .next()
+                .map(|(_, mapping)| *mapping)
+                .filter(|mapping| mapping.start <= address)
+        };
+        let maps = self.maps.as_mut()?;
+        if known(&self.known).is_none() {
+            match mapping_at(maps.get_ref(), address) {
+                Ok(found) => self.known.extend(found.map(|mapping| (mapping.end, mapping))),
+                // The list is in order, and is read only as far as it must be.
+                Err(_) => {
+                    for mapping in
+                        maps.split(b'\n').map_while(io::Result::ok).filter_map(|line| parse(&line))
+                    {
+                        self.known.insert(mapping.end, mapping);
+                        if mapping.end > address {
+                            break;
+                        }
+                    }
+                }
+            }
+        }
+        known(&self.known)
+    }
+
+    /// Checks that the range is readable, and writable if `written`. Without `/proc` it cannot tell, so it
+    /// accepts the range and assumes that every page may fault.
+    pub(super) fn check(&mut self, start: u64, len: u64, written: bool) -> Result<Checked> {
+        let (mut checked, mut next) = (Checked::default(), start);
+        if self.maps.is_none() {
+            return Ok(Checked { may_fault: len > 0, ..checked });
+        }
+        while next < start + len {
+            let mapping = self
+                .at(next)
+                .ok_or_else(|| Error::invalid(format!("address {next:#x} is not mapped")))?;
+            if !mapping.readable {
+                return Err(Error::invalid(format!("the processor cannot read address {next:#x}")));
+            } else if written && !mapping.writable {
+                let message = format!("address {next:#x} is mapped read-only");
+                return Err(Error::new(ErrorKind::AccessDenied, message));
+            }
+            next = mapping.end.min(start + len);
+            if mapping.device == 0 {
+                continue;
+            }
+            checked.may_stall |=
+                !self.memory_devices.get_or_init(memory_devices).contains(&mapping.device);
+            checked.may_fault |= !mapping.is_unfailing;
+            if would_fault(next - 1) {
+                let last = next - 1;
+                return Err(Error::invalid(format!(
+                    "address {last:#x} is past the end of its file"
+                )));
+            }
+        }
+        Ok(checked)
+    }
+}
+
+/// The devices whose files are only in memory.
+fn memory_devices() -> Vec<u64> {
     // Shared anonymous memory and memory files are all on one device.
     let known = [
         sealed_file("towline-trial", 0).and_then(|file| file.metadata()),
         std::fs::metadata("/dev/shm"),
     ];
-    known.iter().flatten().any(|known| known.dev() == device)
+    known.iter().flatten().map(MetadataExt::dev).collect()
 }
 
 /// Asks the kernel for the mapping at `address`. From Linux 6.11 this one call replaces reading the whole

@@ -141,7 +141,14 @@ impl Bench {
         let start = std::ptr::without_provenance_mut((FIRST_ADDRESS + offset) as usize);
         // SAFETY: the fake device's memory lives as long as this thread.
         unsafe {
-            Memory::lent(&self.allocator, Some(&self.devices), (start, len), true, Box::new(()))
+            Memory::lent(
+                &self.allocator,
+                Some(&self.devices),
+                &mut super::Mappings::open(),
+                (start, len),
+                true,
+                Box::new(()),
+            )
         }
         .map(Arc::new)
     }

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures::{StreamExt, TryStreamExt};
 
 use super::calls::Calls;
-use super::folder::check_name;
 use super::messages::{MARKER, PoolReply, PoolRequest, RANGES_PER_COMMIT};
+use super::names::check_name;
 use crate::memory::bounded;
 use crate::{
     Access, ConnectOptions, Connection, Descriptor, Engine, Error, ErrorKind, Result, limits,

@@ -1,4 +1,4 @@
-//! The folder that a pool server serves. A pool's name is one entry of it, and no link is ever followed.
+//! The folder that a pool server serves. `names` finds a pool's place in it.
 //!
 //! All clients share the `Folder`, from the server's blocking threads. A new pool is a *draft* under a
 //! reserved name, until publishing renames it.
@@ -14,13 +14,12 @@ use rustix::io::Errno;
 use rustix_futex_sync::Mutex;
 
 use super::backing::{Backing, disk, lock};
+use super::names::{self, check_name, locate, refused};
 use super::permissions;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::length_of;
 use crate::{id, limits};
 
-/// No pool's name may begin with this.
-const RESERVED: &str = ".towline-";
 /// The start of the file name of a pool that is not published yet.
 const DRAFT: &str = ".towline-pool-";
 
@@ -44,28 +43,6 @@ pub(super) struct OpenedFile {
     /// The error of this client's first failed write to the pool.
     pub(super) failure: OnceLock<Error>,
     folder: Arc<Folder>,
-}
-
-pub(super) fn check_name(name: &str) -> Result<()> {
-    let why = if name.len() > limits::POOL_NAME_BYTES {
-        let message = format!(
-            "a pool's name is at most {} bytes, not {}",
-            limits::POOL_NAME_BYTES,
-            name.len()
-        );
-        return Err(Error::over_limit(message));
-    } else if matches!(name, "" | "." | "..") || name.contains(['/', '\0']) {
-        "it must be a plain file name"
-    } else if name.starts_with(RESERVED) {
-        "names that begin so are reserved"
-    } else {
-        return Ok(());
-    };
-    Err(Error::invalid(format!("{name:?} cannot name a pool: {why}")))
-}
-
-fn refused(errno: Errno) -> Error {
-    disk("the folder refuses", &errno.into())
 }
 
 fn identity(facts: &Stat) -> Result<Identity> {
@@ -115,10 +92,8 @@ impl Folder {
     }
 
     fn stat(&self, name: &str) -> Result<Stat> {
-        match rustix::fs::statat(&self.handle, name, AtFlags::SYMLINK_NOFOLLOW) {
-            Err(Errno::NOENT) => Err(Error::new(ErrorKind::NotFound, "there is no such pool")),
-            facts => facts.map_err(refused),
-        }
+        let (folder, name) = locate(&self.handle, name, false)?;
+        rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW).map_err(refused)
     }
 
     /// Opens `name` only if it is the file that `facts` describe, since opening a FIFO or some other
@@ -129,9 +104,9 @@ impl Folder {
         flags.set(OFlags::RDWR, writable);
         // `O_EXCL` refuses a block device that is mounted.
         flags.set(OFlags::EXCL, writable && is_device(facts));
-        let file = File::from(
-            rustix::fs::openat(&self.handle, name, flags, Mode::empty()).map_err(refused)?,
-        );
+        let (folder, name) = locate(&self.handle, name, false)?;
+        let file =
+            File::from(rustix::fs::openat(folder, name, flags, Mode::empty()).map_err(refused)?);
         if identity(&rustix::fs::fstat(&file).map_err(refused)?)? != wanted {
             return Err(Error::new(
                 ErrorKind::FileChanged,
@@ -177,9 +152,7 @@ impl Folder {
         if writable {
             // Whoever named the file may not have synced the folder, and a commit is durable only if the
             // name is.
-            self.handle
-                .sync_all()
-                .map_err(|error| disk("a sync of the folder has failed", &error))?;
+            names::sync(&locate(&self.handle, name, false)?.0)?;
         }
         Ok(pool)
     }
@@ -289,7 +262,8 @@ impl OpenedFile {
         self.backing().sync_all()?;
         let mut writers = folder.writers.lock();
         let older = folder.replaceable(name)?;
-        rustix::fs::renameat(&folder.handle, own_name, &folder.handle, name).map_err(refused)?;
+        let (parent, last) = locate(&folder.handle, name, true)?;
+        rustix::fs::renameat(&folder.handle, own_name, &parent, last).map_err(refused)?;
         let gone = older
             .as_ref()
             .filter(|(facts, _)| facts.st_nlink == 1)
@@ -297,10 +271,7 @@ impl OpenedFile {
         *draft = None;
         // Sync before unlocking `writers`. Another client's commit to the new pool would not be durable
         // until the name is.
-        let synced = folder
-            .handle
-            .sync_all()
-            .map_err(|error| self.backing().fail(disk("a sync of the folder has failed", &error)));
+        let synced = names::sync(&parent).map_err(|error| self.backing().fail(error));
         // Unlock first, since freeing the older file's blocks takes a while.
         drop(writers);
         drop((older, gone));

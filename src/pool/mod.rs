@@ -14,10 +14,12 @@ mod calls;
 mod client;
 mod folder;
 mod messages;
-mod permissions;
+mod names;
+pub(crate) mod permissions;
 mod server;
 mod session;
 
 pub(crate) use backing::Backing;
 pub use client::{Pool, PoolInfo, PoolMap, Pools};
+pub(crate) use names::{PUSHED_FOLDER_MARK, check_name};
 pub use server::PoolServer;

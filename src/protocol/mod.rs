@@ -100,6 +100,7 @@ pub(crate) struct Protocol {
     failures: UnsentFailures,
     flushes: Flushes,
     hides_published: bool,
+    is_private: bool,
 
     /// This end has asked to disconnect.
     leaving: bool,
@@ -178,6 +179,7 @@ impl Protocol {
             failures: UnsentFailures::default(),
             flushes: Flushes::default(),
             hides_published: false,
+            is_private: false,
 
             leaving: false,
             next_sweep: None,
@@ -216,6 +218,15 @@ impl Protocol {
     /// Keeps the published grants from every peer of this connection.
     pub(crate) fn hide_published(&mut self) {
         self.hides_published = true;
+    }
+
+    /// Keeps the peer from all that the whole engine shares: the published grants, and the notifications.
+    pub(crate) fn keep_private(&mut self) {
+        (self.hides_published, self.is_private) = (true, true);
+    }
+
+    pub(crate) fn is_private(&self) -> bool {
+        self.is_private
     }
 
     /// Cuts slices this way from now on. The number of shards must stay the same.

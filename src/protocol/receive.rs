@@ -12,9 +12,11 @@ impl Protocol {
     /// The other queries tell a peer nothing, or need a descriptor that we have given it.
     fn refusal_of(&self, query: &Query) -> Option<Page> {
         let is_search = !matches!(query, Query::Probe {} | Query::Checksum { .. });
-        (self.hides_published && is_search).then(|| {
-            Page::failed(&Error::unauthorized("whoever dials a ticket shows no published grants"))
-        })
+        let why = match self.is_private {
+            true => "a private connection shows no published grants",
+            false => "whoever dials a ticket shows no published grants",
+        };
+        (self.hides_published && is_search).then(|| Page::failed(&Error::unauthorized(why)))
     }
     /// An error ends the link.
     pub(crate) fn receive(&mut self, message: Control, now: Instant) -> Result<()> {
@@ -46,6 +48,9 @@ impl Protocol {
                 self.settle(id, Ok(()), now);
             }
             Control::Credit { bytes } => link.notifications.credited(bytes, now),
+            Control::Notify { .. } if self.is_private => {
+                return Err(Error::protocol("a notification on a private connection"));
+            }
             Control::Notify { id, payload, failure } => {
                 link.notifications.arrived(id, payload, failure, &mut self.out)?
             }

@@ -94,8 +94,9 @@ pub(crate) struct Hello {
     /// This link supersedes the dialler's earlier links with the same `session`, and the link `after`.
     pub(crate) session: u64,
     pub(crate) after: Option<u128>,
-
     pub(crate) share: Share,
+    #[serde(default)]
+    pub(crate) service: Option<String>,
 
     pub(crate) tag: String,
     #[serde(with = "serde_bytes")]

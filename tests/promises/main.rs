@@ -25,9 +25,11 @@ mod oracle;
 mod pools;
 mod quiet;
 mod rdma;
+mod services;
 mod sessions;
 mod streams;
 mod support;
+mod weights;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -83,6 +85,11 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         pools::durability::ALL,
         pools::rpmem::ALL,
         quiet::ALL,
+        services::ALL,
+        weights::ALL,
+        weights::broadcast::ALL,
+        weights::files::ALL,
+        weights::layouts::ALL,
     ];
     let about_links = [
         admission::ALL,

@@ -102,4 +102,25 @@ impl Batch {
         }
         Ok(())
     }
+
+    /// Each axis is a count, a local stride and a remote one.
+    fn add_strided(
+        &self,
+        local: &Region,
+        remote: &Descriptor,
+        block: (u64, u64, u64),
+        axes: Vec<(u64, u64, u64)>,
+    ) -> PyResult<()> {
+        let axes: Vec<_> = axes
+            .into_iter()
+            .map(|(count, local, remote)| towline::Stride { count, local, remote })
+            .collect();
+        let ((here, there, len), mut blocks) = (block, self.0.lock());
+        for axis in axes.iter().filter(|axis| axis.count > 1) {
+            blocks.shares_offset[0] |= axis.local == 0;
+            blocks.shares_offset[1] |= axis.remote == 0;
+        }
+        blocks.batch.push_strided(local.0.get()?, here, &remote.0, there, len, &axes);
+        Ok(())
+    }
 }

@@ -62,7 +62,7 @@ pub(crate) fn sender_of(arrival: towline::Arrival) -> Operation {
 }
 
 #[pyclass(frozen, weakref, module = "towline._native")]
-pub(crate) struct Engine(OfProcess<towline::Engine>);
+pub(crate) struct Engine(pub(crate) OfProcess<towline::Engine>);
 
 #[pymethods]
 impl Engine {

@@ -47,6 +47,7 @@ fn exception_about(error: &towline::Error, peer: Option<&str>) -> PyErr {
         made.setattr("kind", kind)?;
         made.setattr("peer", peer)?;
         made.setattr("retryable", error.is_retryable())?;
+        made.setattr("spoilt", error.is_spoilt())?;
         Ok(PyErr::from_value(made))
     };
     Python::attach(|py| crate::collector::uncollected(py, || make(py)))

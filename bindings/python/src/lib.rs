@@ -21,7 +21,9 @@ mod owner;
 mod pools;
 mod region;
 mod table;
+mod tensors;
 mod transfer;
+mod weights;
 
 #[pyo3::pymodule(name = "_native", gil_used = true)]
 mod native {
@@ -43,7 +45,9 @@ mod native {
         pools::{Pool, PoolMap, PoolServer, Pools},
         region::{Grant, Region},
         table::BlockTable,
+        tensors::Tensors,
         transfer::Transfer,
+        weights::{Fetched, Publication, Weights},
     };
 
     #[pymodule_export]

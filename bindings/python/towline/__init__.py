@@ -4,7 +4,7 @@ One side registers a buffer as a `Region` and makes a `Grant` on it. The other r
 through a `Connection`. A call that waits has an `_async` twin, and a `Transfer` can be awaited.
 """
 
-from . import _native
+from . import _native, weights
 from ._buffers import Access, Numbers
 from ._connection import Batch, Connection, Stats
 from ._engine import Engine, Listener
@@ -57,4 +57,5 @@ __all__ = [
     "Stats",
     "TimedOutError",
     "Transfer",
+    "weights",
 ]

@@ -82,19 +82,29 @@ def payload(value: Payload) -> bytes:
         raise TypeError(f"expected a str or bytes, not {type(value).__name__}") from None
 
 
-def check_tensor(tensor: Any) -> None:
-    if tensor.device.type not in ("cpu", "cuda"):
+def check_storage(tensor: Any) -> None:
+    """Checks that the tensor's values are plainly in its storage."""
+    if not (tensor.is_cpu or tensor.is_cuda):
         message = f"the tensor is on {tensor.device}, and only cpu and cuda are supported"
         raise error_of("unsupported", message)
-    if tensor.layout != sys.modules["torch"].strided or not tensor.is_contiguous():
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
         raise InvalidInputError(_STRIDED.format("a tensor"))
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidInputError("cannot use a conjugated or negated view; resolve it first")
-    end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
-    if tensor.nbytes and end > len(tensor.untyped_storage()):
+    end = tensor.storage_offset() + tensor.numel()
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        end = tensor.storage_offset() + 1 + sum((length - 1) * stride for length, stride in steps)
+    if tensor.numel() and end * tensor.element_size() > tensor.untyped_storage().nbytes():
         raise InvalidInputError(
             "the tensor is larger than its storage, as after a failed `resize_`"
         )
+
+
+def check_tensor(tensor: Any) -> None:
+    check_storage(tensor)
+    if not tensor.is_contiguous():
+        raise InvalidInputError(_STRIDED.format("a tensor"))
 
 
 def device_range(buffer: Any) -> tuple[int, int, bool] | None:

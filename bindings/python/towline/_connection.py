@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -41,14 +41,42 @@ class Batch:
         Each of the three is a list or array with an item for each block, or one number for all of
         them. Without `lengths`, the one block is the rest of `local`.
         """
-        if not isinstance(remote, Descriptor):
-            given = type(remote).__name__
-            raise TypeError(f"expected a Descriptor, not {given}; see lookup and Grant.descriptor")
         blocks = numbers(local_offsets), numbers(remote_offsets), _lengths(lengths)
-        self._native.add(native_region(local), remote, *blocks)
+        self._native.add(native_region(local), _descriptor(remote), *blocks)
+        return self._with_gpus_of(local)
+
+    def add_strided(
+        self,
+        local: Region,
+        remote: Descriptor,
+        local_offset: int,
+        remote_offset: int,
+        length: int,
+        axes: Iterable[tuple[int, int, int]],
+    ) -> Self:
+        """Adds one block, repeated along each axis. All is counted in bytes.
+
+        An axis is a count of steps, the stride in `local`, and the stride in `remote`.
+        """
+        here, there = count("local_offset", local_offset), count("remote_offset", remote_offset)
+        steps = [
+            (count("a count", n), count("a stride", a), count("a stride", b)) for n, a, b in axes
+        ]
+        block = here, there, count("length", length)
+        self._native.add_strided(native_region(local), _descriptor(remote), block, steps)
+        return self._with_gpus_of(local)
+
+    def _with_gpus_of(self, local: Region) -> Self:
         if local._gpus:
             self._gpus = tuple({*self._gpus, *local._gpus})
         return self
+
+
+def _descriptor(remote: Descriptor) -> Descriptor:
+    if not isinstance(remote, Descriptor):
+        given = type(remote).__name__
+        raise TypeError(f"expected a Descriptor, not {given}; see lookup and Grant.descriptor")
+    return remote
 
 
 def _checked(batch: Batch) -> Batch:

@@ -13,6 +13,7 @@ from ._memory import Grant, Region
 from ._notifications import Arrived, Notifications
 from ._pools import Pools
 from ._waiting import wait, wait_async
+from ._weights_state import WeightsState
 
 # Peers use these without any help from the program, which need not keep them.
 _listening: set[Engine] = set()
@@ -57,6 +58,7 @@ class Engine:
         self._connections: weakref.WeakValueDictionary[_native.Connection, Connection]
         self._connections = weakref.WeakValueDictionary()
         self._pool_server: _native.PoolServer | None = None
+        self._weights = WeightsState(self._native)
         open_engines.add(self._native)
 
     @property
@@ -146,6 +148,7 @@ class Engine:
         if self._native.close():
             for region in _members(self._regions):
                 region.deregister()
+            self._weights.close()
         if self._pool_server is not None:
             self._pool_server.stop()
         for grant in list(self._grants):

@@ -12,6 +12,8 @@ class Error(Exception):
     """The address of the peer, if it concerns one."""
     retryable: bool = False
     """Whether the same call, unchanged, may succeed later."""
+    spoilt: bool = False
+    """Whether a fetch of weights had begun to write. If not, its tensors are as they were."""
 
 
 class InvalidInputError(Error, ValueError):

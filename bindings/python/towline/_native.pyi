@@ -1,4 +1,5 @@
 import builtins
+from collections.abc import Sequence
 from os import PathLike
 from types import GenericAlias
 from typing import Generic, TypeAlias, TypeVar, final
@@ -17,6 +18,7 @@ __all__ = [
     "Descriptor",
     "Doorbell",
     "Engine",
+    "Fetched",
     "GpuEvent",
     "Grant",
     "Listener",
@@ -26,8 +28,11 @@ __all__ = [
     "PoolMap",
     "PoolServer",
     "Pools",
+    "Publication",
     "Region",
+    "Tensors",
     "Transfer",
+    "Weights",
     "after_fork",
     "check_nixl",
     "devices",
@@ -113,6 +118,13 @@ class Batch:
         here: Numbers,
         there: Numbers,
         lengths: Numbers | None,
+    ) -> None: ...
+    def add_strided(
+        self,
+        local: Region,
+        remote: Descriptor,
+        block: tuple[int, int, int],
+        axes: list[tuple[int, int, int]],
     ) -> None: ...
 
 @final
@@ -268,3 +280,52 @@ class PoolMap:
 @final
 class PoolServer:
     def stop(self) -> None: ...
+
+_Described: TypeAlias = tuple[
+    str,
+    tuple[str, bool],
+    int,
+    Sequence[int],
+    Sequence[int],
+    int,
+    tuple[Sequence[int], Sequence[int]] | None,
+]
+_Wanted: TypeAlias = tuple[list[str], str, int | None, int | None, bool, float | None]
+_Row: TypeAlias = tuple[str, str, list[int], int | None]
+
+@final
+class Tensors:
+    def __new__(
+        cls, engine: Engine, described: list[_Described], holds: object, writes: bool
+    ) -> Tensors: ...
+    def release(self) -> Operation[None]: ...
+
+@final
+class Weights:
+    def __new__(cls, engine: Engine) -> Weights: ...
+    def publish(
+        self,
+        name: str,
+        tensors: Tensors,
+        version: int | None,
+        checksum: bool,
+        deltas: bool,
+        metadata: dict[str, str],
+    ) -> Operation[Publication]: ...
+    def fetch(
+        self, wanted: _Wanted, into: Tensors, share: bool, strict: bool
+    ) -> Operation[Fetched]: ...
+    def describe(self, wanted: _Wanted) -> Operation[tuple[int, list[_Row], dict[str, str]]]: ...
+    def stop_sharing(self, tensors: Tensors) -> Operation[None]: ...
+
+@final
+class Publication:
+    @property
+    def version(self) -> int: ...
+    def withdraw(self) -> Operation[None]: ...
+
+@final
+class Fetched:
+    def report(self) -> tuple[int, int, int, int]: ...
+    def is_sharing(self) -> bool: ...
+    def stop_sharing(self) -> Operation[None]: ...

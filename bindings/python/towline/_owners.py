@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import sys
 import weakref
 from typing import Any, NamedTuple
 
@@ -19,12 +20,12 @@ class Lent(NamedTuple):
     """Those whose streams may be using it."""
 
 
-def _holds_behind(buffer: Any) -> list[object]:
+def holds_behind(buffer: Any) -> list[object]:
     """An array only refers to its base, which can still be closed, resized or shared."""
     holds: list[object] = []
     while buffer is not None:
         if is_a(buffer, "torch", "Tensor"):
-            holds.append(hold := StorageHold(buffer.untyped_storage()))
+            holds.append(hold := StorageHold(buffer))
             buffer = hold.lender()
         elif is_a(buffer, "numpy", "ndarray"):
             # An array with a weak reference refuses to be resized, even with `refcheck=False`.
@@ -48,19 +49,22 @@ def _holds_behind(buffer: Any) -> list[object]:
     return holds
 
 
-def _streams_of(holds: list[object]) -> tuple[int, ...]:
+def streams_of(holds: list[object]) -> tuple[int, ...]:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return ()
     is_pinned = any(isinstance(hold, StorageHold) and hold.is_pinned() for hold in holds)
     return (CURRENT_GPU,) if is_pinned else ()
 
 
 def _lend_tensor(engine: _native.Engine, tensor: Any) -> Lent:
     check_tensor(tensor)
-    holds = _holds_behind(tensor)
+    holds = holds_behind(tensor)
     address, length = tensor.data_ptr(), tensor.nbytes
     if tensor.device.type == "cuda":
         return _on_gpu(engine.lend_device(address, length, False, holds))
     view = memoryview((ctypes.c_ubyte * length).from_address(address) if length else bytearray())
-    return Lent(engine.lend(view, holds), _streams_of(holds))
+    return Lent(engine.lend(view, holds), streams_of(holds))
 
 
 def _on_gpu(region: _native.Region) -> Lent:
@@ -72,5 +76,5 @@ def lend(engine: _native.Engine, buffer: Any) -> Lent:
         return _lend_tensor(engine, buffer)
     if (found := device_range(buffer)) is not None:
         return _on_gpu(engine.lend_device(*found, buffer))
-    view, holds = byte_view(buffer), _holds_behind(buffer)
-    return Lent(engine.lend(view, holds), _streams_of(holds))
+    view, holds = byte_view(buffer), holds_behind(buffer)
+    return Lent(engine.lend(view, holds), streams_of(holds))

@@ -53,14 +53,19 @@ def _refuse_sharing(*_: object, **__: object) -> None:
     )
 
 
-def _harmless_sharers(storage: Any) -> tuple[str, ...]:
-    """Those that would leave its bytes where they are, since it is shared in that way already."""
-    if storage.device.type != "cpu" or not storage.is_shared():
-        return ()
+def _refusals(*harmless: str) -> dict[str, object]:
+    return {name: _refuse_sharing for name in _SHARERS if name not in harmless}
+
+
+_REFUSE_ALL = _refusals()
+
+
+def _refusals_if_shared(storage: Any) -> dict[str, object]:
+    """Sharing it again in the same way would leave its bytes where they are."""
     with contextlib.suppress(RuntimeError):
         storage._get_shared_fd()
-        return ("_share_fd_cpu_", "share_memory_")
-    return ("_share_filename_cpu_", "share_memory_")
+        return _refusals("_share_fd_cpu_", "share_memory_")
+    return _refusals("_share_filename_cpu_", "share_memory_")
 
 
 class _Refusal:
@@ -89,42 +94,48 @@ def _await_and_refuse_shares(storage: Any) -> bool:
 class _Held:
     """What was changed on one storage, and how many holds there are on it."""
 
-    def __init__(self, storage: Any) -> None:
-        self.count = 0
-        self.is_in_table = storage.device.type == "cpu" and _await_and_refuse_shares(storage)
+    # A model may have tens of thousands.
+    __slots__ = ("count", "is_in_table", "is_on_host", "refusals", "was_resizable")
+
+    def __init__(self, storage: Any, is_on_host: bool) -> None:
+        self.count, self.is_on_host = 0, is_on_host
+        self.is_in_table = is_on_host and _await_and_refuse_shares(storage)
         self.was_resizable: bool = storage.resizable()
-        self.refused = set(_SHARERS) - set(_harmless_sharers(storage))
+        is_shared = is_on_host and not self.is_in_table
+        self.refusals = _refusals_if_shared(storage) if is_shared else _REFUSE_ALL
         if self.was_resizable:
             _byte(storage, _resizable_offset()).value = 0
-        vars(storage).update(dict.fromkeys(self.refused, _refuse_sharing))
+        storage.__dict__.update(self.refusals)
 
     def undo(self, storage: Any) -> None:
         if self.was_resizable:
             _byte(storage, _resizable_offset()).value = 1
-        for name in self.refused:
+        for name in self.refusals:
             delattr(storage, name)
         if self.is_in_table:
             del sys.modules["torch"].storage._share_memory_map[storage._cdata]
 
 
 class StorageHold:
-    """While it lives, the storage's bytes stay where they are."""
+    """While it lives, the bytes of the tensor's storage stay where they are."""
 
-    def __init__(self, storage: Any) -> None:
+    __slots__ = ("_storage",)
+
+    def __init__(self, tensor: Any) -> None:
+        storage = tensor.untyped_storage()
         with _lock:
-            held = getattr(storage, "_towline_held", None) or _Held(storage)
+            held = storage.__dict__.get("_towline_held") or _Held(storage, tensor.is_cpu)
             held.count += 1
             storage._towline_held = held
             self._storage = storage
 
     def lender(self) -> object | None:
         """The object whose bytes it has borrowed, if any."""
-        storage = self._storage
-        is_own = storage._towline_held.was_resizable or storage.device.type != "cpu"
-        return None if is_own else lender_of(storage)
+        held = self._storage._towline_held
+        return lender_of(self._storage) if held.is_on_host and not held.was_resizable else None
 
     def is_pinned(self) -> bool:
-        return bool(sys.modules["torch"].cuda.is_initialized() and self._storage.is_pinned())
+        return bool(self._storage.is_pinned())
 
     def __del__(self) -> None:
         if (storage := getattr(self, "_storage", None)) is None or sys.is_finalizing():

@@ -12,7 +12,7 @@ use crate::api::gpu_event::GpuEvent;
 use crate::api::region::Region;
 use crate::device::Devices;
 use crate::error::Result;
-use crate::memory::Memory;
+use crate::memory::{Mappings, Memory};
 
 impl Engine {
     /// Registers `len` bytes of the caller's memory, on the host or on a GPU, without copying them.
@@ -85,6 +85,31 @@ impl Engine {
         unsafe { self.lend_as(None, start.cast_mut(), len, false, Box::new(owner)) }
     }
 
+    /// Like [`lend_host`](Self::lend_host) for each start and length, but several times faster when there are
+    /// thousands. Unless they are `writable`, the engine never writes them. Each region keeps a clone of `owner`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`lend`](Self::lend), for each range.
+    pub unsafe fn lend_host_ranges(
+        &self,
+        ranges: impl IntoIterator<Item = (*mut u8, usize)>,
+        writable: bool,
+        owner: impl Clone + Send + 'static,
+    ) -> Vec<Result<Region>> {
+        // The iterator could map memory, so it must end before the mappings are looked at.
+        let ranges: Vec<_> = ranges.into_iter().collect();
+        let (allocator, mut mappings) = (&self.grants.allocator, Mappings::open());
+        let lend = |(start, len): (*mut u8, usize)| {
+            let (range, owner) = ((start, len as u64), Box::new(owner.clone()));
+            // SAFETY: the caller's promise is the same.
+            self.register(unsafe {
+                Memory::lent(allocator, None, &mut mappings, range, writable, owner)
+            }?)
+        };
+        ranges.into_iter().map(lend).collect()
+    }
+
     unsafe fn lend_as(
         &self,
         probed: Option<&Devices>,
@@ -95,7 +120,14 @@ impl Engine {
     ) -> Result<Region> {
         // SAFETY: the callers above promise what `lent` requires.
         let memory = unsafe {
-            Memory::lent(&self.grants.allocator, probed, (start, len as u64), writable, owner)
+            Memory::lent(
+                &self.grants.allocator,
+                probed,
+                &mut Mappings::open(),
+                (start, len as u64),
+                writable,
+                owner,
+            )
         };
         self.register(memory?)
     }

@@ -9,12 +9,13 @@ use std::sync::Arc;
 use super::arrival::Arrival;
 use super::connect::ConnectOptions;
 use super::connection::Connection;
-use super::grant::Grant;
+use super::grant::{Grant, check_name};
 use super::listener::Listener;
 use super::notification::Notifications;
 use super::peer_event::PeerEvents;
 use super::region::Region;
-use crate::actors::{AcceptRequest, Actors};
+use super::service::Service;
+use crate::actors::{AcceptRequest, Actors, ListenerKind};
 use crate::config::{Allow, Config, IoDriver};
 use crate::device::Devices;
 use crate::error::{Error, Result};
@@ -132,19 +133,34 @@ impl Engine {
     ///
     /// Not cancel-safe: a dropped call may leave the engine listening.
     pub async fn listen(&self, address: impl ToString) -> Result<Listener> {
-        self.start_listener(address.to_string(), false).await
+        self.start_listener(address.to_string(), ListenerKind::Plain).await
     }
 
     /// Like [`listen`](Self::listen), but each peer waits until it is accepted through
     /// [`Listener::next_request`].
     pub async fn listen_screened(&self, address: impl ToString) -> Result<Listener> {
-        self.start_listener(address.to_string(), true).await
+        self.start_listener(address.to_string(), ListenerKind::Screened).await
     }
 
-    async fn start_listener(&self, address: String, screened: bool) -> Result<Listener> {
+    /// Like [`listen`](Self::listen), for peers that may reach only what the program hands them.
+    ///
+    /// Only its [ticket](Listener::ticket) admits. Its connections are private, as those of a [`Service`] are,
+    /// and all come from [`Listener::accept`], whichever service they ask for.
+    pub async fn listen_restricted(&self, address: impl ToString) -> Result<Listener> {
+        self.start_listener(address.to_string(), ListenerKind::Restricted).await
+    }
+
+    /// Starts the service `name`, which is 1 to 1,024 bytes and unique in the engine.
+    pub fn service(&self, name: &str) -> Result<Service> {
+        check_name(name)?;
+        let backlog = self.actors.services.add(name)?;
+        Ok(Service { backlog, stopped: self.actors.stopping.clone() })
+    }
+
+    async fn start_listener(&self, address: String, kind: ListenerKind) -> Result<Listener> {
         let address = Address::parse_for_listening(&address)?;
         self.actors
-            .ask(|reply| AcceptRequest::Listen { address, screened, reply })
+            .ask(|reply| AcceptRequest::Listen { address, kind, reply })
             .await
             .map(Listener::new)
     }
@@ -209,9 +225,10 @@ impl Engine {
         options: ConnectOptions,
     ) -> Result<Connection> {
         let address = Destination::parse(&address.to_string())?;
-        let ConnectOptions { tag, data, is_lazy } = options;
+        let ConnectOptions { dial: options, is_lazy } = options;
+        options.service.as_deref().map_or(Ok(()), check_name)?;
         let connection = Connection::new(
-            self.actors.ask(|reply| AcceptRequest::Connect { address, tag, data, reply }).await?,
+            self.actors.ask(|reply| AcceptRequest::Connect { address, options, reply }).await?,
         );
         let mut unwanted = CloseOnDrop(Some(&connection));
         if !is_lazy {

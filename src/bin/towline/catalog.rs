@@ -1,6 +1,7 @@
-//! What a peer offers by name. Published files and pools both come down to a grant to read.
+//! What a peer offers by name: grants, pools, and whatever has a manifest.
 
 use anyhow::{Result, bail};
+use towline::weights::{Contents, Offered, Weights};
 use towline::{Access, Connection, Descriptor, Engine, ErrorKind, Pool, Pools, Published};
 use unicode_normalization::UnicodeNormalization;
 
@@ -11,7 +12,16 @@ const RESERVED: &str = ".towline-";
 
 pub struct Catalog {
     pub peer: Connection,
+    pub weights: Weights,
     pools: Option<Pools>,
+    address: String,
+}
+
+/// An accented character can be one code point or two, and file systems differ in which they keep.
+fn spellings(name: &str) -> Vec<String> {
+    let mut spellings = vec![name.to_owned(), name.nfc().collect(), name.nfd().collect()];
+    spellings.dedup();
+    spellings
 }
 
 pub struct Found {
@@ -21,16 +31,17 @@ pub struct Found {
 
 impl Catalog {
     pub async fn of(engine: &Engine, address: &str) -> Result<Self> {
-        match Pools::connect(engine, address).await {
-            Ok(pools) => Ok(Self { peer: pools.connection().clone(), pools: Some(pools) }),
+        let (peer, pools) = match Pools::connect(engine, address).await {
+            Ok(pools) => (pools.connection().clone(), Some(pools)),
             Err(error) if error.kind() == ErrorKind::Unsupported => {
-                Ok(Self { peer: engine.session(address).await?, pools: None })
+                (engine.session(address).await?, None)
             }
-            Err(error) => Err(error.into()),
-        }
+            Err(error) => return Err(error.into()),
+        };
+        Ok(Self { peer, weights: Weights::new(engine)?, pools, address: address.into() })
     }
 
-    /// The length and name of each file and pool. The names are safe to print.
+    /// The length and name of all that it offers. The names are safe to print.
     pub async fn rows(&self) -> Result<Vec<(u64, String)>> {
         let row = |Published { name, descriptor, .. }| match name {
             Some(name) if name.starts_with(RESERVED) && descriptor.is_empty() => None,
@@ -43,13 +54,44 @@ impl Catalog {
                 pools.list().await?.into_iter().map(|pool| (pool.len, printable(&pool.name))),
             );
         }
+        for Offered { name, contents, version, len, .. } in self.weights.list(&self.address).await?
+        {
+            let name = printable(&name);
+            match contents {
+                Contents::Folder => rows.push((len, format!("{name}/"))),
+                Contents::Tensors => {
+                    rows.push((len, format!("{name} (tensors, version {version})")))
+                }
+                // `serve` publishes a file as a grant too.
+                _ if rows.iter().any(|(_, listed)| *listed == name) => {}
+                _ => rows.push((len, name)),
+            }
+        }
         Ok(rows)
     }
 
-    /// Finds `name`, in either Unicode normal form. An accented character can be one code point or two,
-    /// and file systems differ in which they keep.
+    /// The file or folder with a manifest that has this name, in either Unicode normal form.
+    pub async fn offered(&self, name: &str) -> Result<Option<Offered>> {
+        for spelling in spellings(name) {
+            match self.weights.lookup(&self.address, &spelling).await? {
+                Some(offered) if offered.contents != Contents::Tensors => return Ok(Some(offered)),
+                _ if self.peer.lookup(&spelling).await.is_ok() => break,
+                Some(_) => bail!(
+                    "{name:?} is a set of tensors, which a program fetches; see docs/weights.md"
+                ),
+                None => {}
+            }
+        }
+        Ok(None)
+    }
+
+    pub async fn has(&self, name: &str) -> Result<bool> {
+        Ok(self.offered(name).await?.is_some() || self.find(name).await.is_ok())
+    }
+
+    /// The grant or pool that has this name, in either Unicode normal form.
     pub async fn find(&self, name: &str) -> Result<Found> {
-        for spelling in [name.to_owned(), name.nfc().collect(), name.nfd().collect()] {
+        for spelling in spellings(name) {
             match self.find_exactly(&spelling).await {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 found => return Ok(found?),

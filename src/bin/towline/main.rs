@@ -11,6 +11,7 @@ mod permissions;
 mod pull;
 mod push;
 mod serve;
+mod stream;
 mod terminal;
 mod version;
 
@@ -38,13 +39,13 @@ struct Cli {
 enum Command {
     /// Measure transfers between two processes, checking every byte
     Bench(bench::Options),
-    /// Publish files read-only, or offer a folder of durable pools
+    /// Publish files and folders read-only, or offer a folder of durable pools
     Serve(serve::Options),
-    /// List a peer's files and pools
+    /// List a peer's files, folders, pools and tensors
     Ls(ls::Options),
-    /// Fetch a file or a pool
+    /// Fetch a file, a folder or a pool
     Pull(pull::Options),
-    /// Upload a file as a durable pool
+    /// Upload a file as a durable pool, or a folder as many
     Push(push::Options),
     /// Show which drivers and transports work here, and the settings
     Info,

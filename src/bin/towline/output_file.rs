@@ -67,6 +67,14 @@ fn follow_links(path: &Path) -> io::Result<PathBuf> {
     Err(rustix::io::Errno::LOOP.into())
 }
 
+/// Whether `path` names a regular file or nothing, and so is written by renaming another file over it.
+pub fn is_replaced(path: &Path) -> bool {
+    let is_descriptor = follow_links(path).is_ok_and(|target| target.is_symlink());
+    path.as_os_str() != "-"
+        && !is_descriptor
+        && path.metadata().map_or(true, |older| older.is_file())
+}
+
 impl OutputFile {
     /// Opens the output. It blocks, and for a pipe it does so until there is a reader.
     pub fn create(path: &Path, len: u64) -> io::Result<Self> {

@@ -1,60 +1,133 @@
-//! `towline pull`: copies a peer's file or pool to a local file, and checks that it got one version
-//! whole.
+//! `towline pull`: copies a peer's file, folder or pool.
 
-use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::{HumanBytes, ProgressBar};
-use tokio::task::spawn_blocking;
-use towline::{Batch, Config, Connection, Descriptor, Engine};
+use towline::weights::{Contents, FetchOptions, Offered};
+use towline::{Config, Engine};
 
 use crate::catalog::Catalog;
-use crate::output_file::OutputFile;
 use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
-use crate::version::{self, CHUNK};
+use crate::{output_file, stream};
 
-/// This many reads at a time keep the network busy while the disk is written.
-const CHUNKS: u64 = 8;
+/// A pull that shares leaves once no other has asked it for anything for this long.
+const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Where the peer listens, as HOST:PORT or a ticket
     #[arg(value_name = "ADDR")]
     address: String,
-    /// The file's or the pool's name; `towline ls` lists them
+    /// The name of a file, a folder or a pool; `towline ls` lists them
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: String,
-    /// The file to write, the directory to put it in, or - for standard output [default: NAME]
+    /// For a folder, its copy. For a file, the file to write, the directory to put it in, or - for standard
+    /// output [default: NAME]
     out: Option<PathBuf>,
+    /// Fetch from other pulls that have this flag, and pass on to them what has come
+    #[arg(long)]
+    share: bool,
 }
 
 pub async fn run(options: Options) -> Result<()> {
     let engine = Engine::new(Config::from_env()?)?;
     let catalog = Catalog::of(&engine, &options.address).await?;
-    let found = catalog.find(&options.name).await?;
-    let remote = found.descriptor;
-    let path = destination(&options.name, options.out)?;
-    let writing = || format!("cannot write {}", path.display());
+    // `ls` shows a folder with a slash after its name.
+    let (name, began) = (options.name.strip_suffix('/').unwrap_or(&options.name), Instant::now());
+    let offered = catalog.offered(name).await?;
+    let is_folder = offered.as_ref().is_some_and(|offered| offered.contents == Contents::Folder);
+    refuse_a_second_name(&catalog, name, options.out.as_deref()).await?;
+    let path = destination(name, options.out.clone(), is_folder)?;
+    let pulling = || format!("cannot pull {name:?} to {}", path.display());
+    let bar = progress_bar(0, BYTES_BAR)?;
+    let done = |len: u64, detail: &str| {
+        bar.finish_and_clear();
+        let shown =
+            printable(&if path == Path::new("-") { name.into() } else { path.to_string_lossy() });
+        note(format_args!(
+            "pulled {shown} ({}) in {:.2} s{detail}",
+            HumanBytes(len),
+            began.elapsed().as_secs_f64()
+        ));
+    };
 
-    let (began, target) = (Instant::now(), path.clone());
-    let out = spawn_blocking(move || OutputFile::create(&target, remote.len()))
-        .await?
-        .with_context(writing)?;
-    let bar = progress_bar(remote.len(), BYTES_BAR)?;
-    let pulled = copy(&engine, &catalog.peer, &remote, &out, &bar).await;
-    pulled.with_context(|| format!("cannot pull {:?} to {}", options.name, path.display()))?;
-    out.commit().await.with_context(writing)?;
-    drop(bar);
-    let shown = if path == Path::new("-") { options.name.into() } else { path.to_string_lossy() };
-    let (shown, size) = (printable(&shown), HumanBytes(remote.len()));
-    note(format_args!("pulled {shown} ({size}) in {:.2} s", began.elapsed().as_secs_f64()));
+    let Some(offered) = offered.filter(|_| is_folder || output_file::is_replaced(&path)) else {
+        let found = catalog.find(name).await?;
+        ensure!(
+            !options.share,
+            "--share needs a file or a folder from `towline serve`, and a regular file as OUT"
+        );
+        bar.set_length(found.descriptor.len());
+        stream::pull(&engine, &catalog.peer, found.descriptor, &path, &bar)
+            .await
+            .with_context(pulling)?;
+        done(found.descriptor.len(), "");
+        return Ok(());
+    };
+    let fetching = fetch_options(&engine, &offered, &bar, options.share);
+    let fetched = catalog
+        .weights
+        .pull(&options.address, &offered.name, &path, fetching)
+        .await
+        .with_context(pulling)?;
+    let report = fetched.report();
+    let there = report.len.saturating_sub(report.from_publishers + report.from_sharers);
+    let details = [(there, "was there already"), (report.from_sharers, "came from other pulls")];
+    let details = details
+        .iter()
+        .filter(|(bytes, _)| *bytes > 0)
+        .map(|(bytes, what)| format!("; {} {what}", HumanBytes(*bytes)));
+    done(report.len, &details.collect::<String>());
+    if report.left_out > 0 {
+        note(format_args!(
+            "The server leaves out {} of the folder's entries, and its log says why.",
+            report.left_out
+        ));
+    }
+    fetched.until_unneeded(LINGER).await;
     Ok(())
 }
 
-fn destination(name: &str, out: Option<PathBuf>) -> Result<PathBuf> {
+fn fetch_options(
+    engine: &Engine,
+    offered: &Offered,
+    bar: &ProgressBar,
+    shares: bool,
+) -> FetchOptions {
+    bar.set_length(offered.len);
+    let bar = bar.downgrade();
+    let options =
+        FetchOptions::new().retry_for(engine.config().timeout).progress(move |progress| {
+            bar.upgrade().inspect(|bar| bar.set_position(progress.done));
+        });
+    if shares { options.share() } else { options }
+}
+
+/// `pull ADDR a b` is easily typed for "pull both", and would put the bytes of `a` over `b`.
+async fn refuse_a_second_name(catalog: &Catalog, name: &str, out: Option<&Path>) -> Result<()> {
+    let Some(out) = out.and_then(Path::to_str).filter(|&out| out != name && out != "-") else {
+        return Ok(());
+    };
+    let is_there = Path::new(out).symlink_metadata().is_ok();
+    if is_there && catalog.has(out).await? && catalog.has(name).await? {
+        bail!(
+            "the server has {out:?} too, and `pull` takes one name; to put {name:?} there, write ./{out}"
+        );
+    }
+    Ok(())
+}
+
+fn destination(name: &str, out: Option<PathBuf>, is_folder: bool) -> Result<PathBuf> {
     let directory = match out {
+        Some(out) if is_folder => {
+            ensure!(
+                out != Path::new("-"),
+                "{name:?} is a folder, which cannot go to standard output"
+            );
+            return Ok(out);
+        }
         Some(out) if out.is_dir() => out,
         Some(out) => {
             ensure!(
@@ -72,32 +145,4 @@ fn destination(name: &str, out: Option<PathBuf>) -> Result<PathBuf> {
     let is_plain = Path::new(name).file_name().is_some_and(|file_name| file_name == name);
     ensure!(is_plain, "{name:?} is not a plain file name, so give a file to write as OUT");
     Ok(directory.join(name))
-}
-
-async fn copy(
-    engine: &Engine,
-    peer: &Connection,
-    remote: &Descriptor,
-    out: &OutputFile,
-    bar: &ProgressBar,
-) -> Result<()> {
-    let ring = engine.alloc(remote.len().min(CHUNKS * CHUNK))?;
-    let mut reads = (0..remote.len().div_ceil(CHUNK)).map(|index| {
-        let (slot, from) = (index % CHUNKS * CHUNK, index * CHUNK);
-        (slot, peer.read(Batch::single(&ring, slot, remote, from, CHUNK.min(remote.len() - from))))
-    });
-    let mut running: VecDeque<_> = reads.by_ref().take(CHUNKS as usize).collect();
-    let (mut bytes, mut hashes) = (Vec::new(), Vec::new());
-    while let Some((slot, read)) = running.pop_front() {
-        let len = read.await?;
-        bytes.resize(len as usize, 0);
-        ring.copy_out(slot, &mut bytes)?;
-        running.extend(reads.next());
-        let hash;
-        (hash, bytes) = out.append(bytes).await?;
-        hashes.push(hash);
-        bar.inc(len);
-    }
-    let hash_now = async |offset, len| Ok(peer.checksum(remote, offset, len).await?);
-    version::confirm(remote.len(), hashes, hash_now).await
 }

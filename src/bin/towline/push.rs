@@ -1,4 +1,4 @@
-//! `towline push`: uploads a file to a new pool, and publishes that once it is whole and durable.
+//! `towline push`: uploads each file to a new pool, and publishes that once it is whole and durable.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,31 +11,39 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt};
 use indicatif::{HumanBytes, ProgressBar};
 use rustix_futex_sync::Mutex;
 use tokio::task::spawn_blocking;
+use towline::weights::{FileTree, Links, Offered, Weights};
 use towline::{Access, Batch, Config, Connection, Engine, ErrorKind, Pool, PoolMap, Pools, Region};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::terminal::{BYTES_BAR, note, printable, progress_bar};
+use crate::serve::own_name;
+use crate::terminal::{self, BYTES_BAR, note, printable, progress_bar};
 use crate::version::{self, CHUNK};
 
 /// The length of one map. `WINDOWS` maps are filled at a time, while as many are written to the disk.
 const WINDOW: u64 = 2 * CHUNK;
 const WINDOWS: u64 = 3;
+/// The files of a folder that are uploaded at a time, since each waits for the server's disk more than once.
+const FILES: usize = 4;
 /// The file is read in pieces that stay in the cache while they are hashed.
 const PIECE: u64 = 256 << 10;
 const PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The file to upload
+    /// The file or folder to upload
     file: PathBuf,
     /// Where `towline serve --pools` listens, as HOST:PORT or a ticket
     #[arg(value_name = "ADDR")]
     address: String,
-    /// The pool to make or replace [default: the file's name]
+    /// The pool to make or replace, or the folder to put the files in [default: FILE's own name]
     name: Option<String>,
+    /// Also upload what a folder's links lead to outside that folder
+    #[arg(long)]
+    follow_links: bool,
 }
 
 struct Source {
@@ -100,35 +108,67 @@ impl Source {
     }
 }
 
-pub async fn run(Options { file, address, name }: Options) -> Result<()> {
-    let source =
-        Arc::new(Source::open(&file).with_context(|| format!("cannot read {}", file.display()))?);
-    let own_name = || file.file_name()?.to_str().map(String::from);
-    let name = name.or_else(own_name).context("the file's name is not UTF-8, so give a NAME")?;
+pub async fn run(Options { file: path, address, name, follow_links }: Options) -> Result<()> {
+    let reading = |path: &Path| format!("cannot read {}", path.display());
+    let name = name.map_or_else(|| own_name(&path).with_context(|| reading(&path)), Ok)?;
+    // Each file's path, its pool's name, and its size.
+    let files: Vec<(PathBuf, String, u64)> = if path.is_dir() {
+        let tree =
+            FileTree::scan(&path, if follow_links { Links::Anywhere } else { Links::Inside })?;
+        ensure!(tree.files().next().is_some(), "{} has no files to push", path.display());
+        terminal::note_left_out(&tree);
+        let folder = name.trim_end_matches('/');
+        tree.files()
+            .map(|(inner, path, len)| (path.into(), format!("{folder}/{inner}"), len))
+            .collect()
+    } else {
+        vec![(path.clone(), name.clone(), Source::open(&path).with_context(|| reading(&path))?.len)]
+    };
     let (began, engine) = (Instant::now(), Engine::new(Config::from_env()?)?);
     let pools = Pools::connect(&engine, &address).await?;
-    let bar = progress_bar(source.len, BYTES_BAR)?;
-    let pushed = async {
-        ensure!(
-            pools.connection().lookup(&name).await.is_err(),
-            "{name:?} is served there as a read-only file"
-        );
-        let pool = pools.create(&name, source.len).await?;
-        try_join_all(
-            (0..WINDOWS)
-                .map(|first| upload(&engine, pools.connection(), &source, &pool, first, &bar)),
-        )
-        .await?;
-        source.check_unchanged().await?;
-        pool.publish().await?;
-        // The pool is whole and durable by now, so a failure to close it does not matter.
-        let _ = pool.close().await;
-        anyhow::Ok(())
+    ensure!(
+        !is_read_only(&engine, &pools, &address, &name).await?,
+        "{name:?} is served there as a read-only file or folder"
+    );
+    let len = files.iter().map(|(.., len)| len).sum();
+    let bar = progress_bar(len, BYTES_BAR)?;
+    let push = async |(path, name, _): &(PathBuf, String, u64)| {
+        let source = Arc::new(Source::open(path).with_context(|| reading(path))?);
+        push_file(&engine, &pools, &source, name, &bar)
+            .await
+            .with_context(|| format!("cannot push {}", path.display()))
     };
-    pushed.await.with_context(|| format!("cannot push {}", file.display()))?;
+    futures::stream::iter(&files).map(Ok).try_for_each_concurrent(FILES, push).await?;
     drop(bar);
-    let (shown, size) = (printable(&name), HumanBytes(source.len));
+    let (shown, size) = (printable(&name), HumanBytes(len));
     note(format_args!("pushed {shown} ({size}) in {:.2} s", began.elapsed().as_secs_f64()));
+    Ok(())
+}
+
+/// Whether the name is that of a served file or folder, which would hide what we push.
+async fn is_read_only(engine: &Engine, pools: &Pools, address: &str, name: &str) -> Result<bool> {
+    let top = name.split('/').next().unwrap_or(name);
+    let is_served = |offered: Offered| !offered.is_pool;
+    Ok(pools.connection().lookup(top).await.is_ok()
+        || Weights::new(engine)?.lookup(address, top).await?.is_some_and(is_served))
+}
+
+async fn push_file(
+    engine: &Engine,
+    pools: &Pools,
+    source: &Arc<Source>,
+    name: &str,
+    bar: &ProgressBar,
+) -> Result<()> {
+    let pool = pools.create(name, source.len).await?;
+    try_join_all(
+        (0..WINDOWS).map(|first| upload(engine, pools.connection(), source, &pool, first, bar)),
+    )
+    .await?;
+    source.check_unchanged().await?;
+    pool.publish().await?;
+    // The pool is whole and durable by now, so a failure to close it does not matter.
+    let _ = pool.close().await;
     Ok(())
 }
 

@@ -1,16 +1,17 @@
-//! `towline serve`: publishes files, serves a folder of pools, or serves one file to rpmem clients.
+//! `towline serve`: publishes files and folders, serves a folder of pools, or serves one file to rpmem clients.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use indicatif::HumanBytes;
+use towline::weights::{Contents, FileTree, Links, Publication, Weights};
 use towline::{Config, Engine, ErrorKind, PoolServer, PublishedFile, RpmemServer};
 
-use crate::terminal::{note, printable, say, say_ticket};
+use crate::terminal::{self, note, printable, say, say_ticket};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The files to publish
+    /// The files and folders to publish, each under its own name
     #[arg(value_name = "FILE", required_unless_present = "pools")]
     files: Vec<PathBuf>,
     /// Offer the files and block devices in this folder as pools, which clients can write, make and replace
@@ -26,6 +27,9 @@ pub struct Options {
     /// Print a ticket: one word that works as ADDR, and lets in whoever has it
     #[arg(long)]
     ticket: bool,
+    /// Also serve what a folder's links lead to outside that folder
+    #[arg(long)]
+    follow_links: bool,
 }
 
 pub async fn run(options: Options) -> Result<()> {
@@ -43,20 +47,31 @@ pub async fn run(options: Options) -> Result<()> {
     // grant was revoked.
     let mut grants = Vec::new();
     let engine = Engine::new(Config::from_env()?)?;
+    let (weights, links) = (
+        Weights::new(&engine)?,
+        if options.follow_links { Links::Anywhere } else { Links::Inside },
+    );
+    let (mut publications, mut count, mut bytes) = (Vec::new(), 0, 0);
     for path in &options.files {
-        grants.push(
-            publish(&engine, path).with_context(|| format!("cannot serve {}", path.display()))?,
-        );
+        let published = publish(&engine, &weights, path, links).await;
+        let (grant, publication, tree) =
+            published.with_context(|| format!("cannot serve {}", path.display()))?;
+        terminal::note_left_out(&tree);
+        (count, bytes) = (count + tree.files().count(), bytes + tree.bytes());
+        grants.push(grant);
+        publications.push(publication);
     }
+    publications
+        .extend(options.pools.as_ref().map(|folder| weights.publish_pools(folder)).transpose()?);
     let listener = engine.listen(&options.listen).await?;
     let _server = options
         .pools
         .as_ref()
         .map(|folder| PoolServer::start(&engine, &listener, folder))
         .transpose()?;
-    let size = HumanBytes(grants.iter().map(|(_, len)| len).sum());
-    let files = match grants.len() {
-        0 => None,
+    let size = HumanBytes(bytes);
+    let files = match count {
+        _ if options.files.is_empty() => None,
         1 => Some(format!("1 file ({size})")),
         count => Some(format!("{count} files ({size})")),
     };
@@ -80,16 +95,29 @@ pub async fn run(options: Options) -> Result<()> {
     bail!("the engine has stopped")
 }
 
-/// Publishes a file under its own name, and also gives its present length.
-fn publish(engine: &Engine, path: &Path) -> Result<(PublishedFile, u64)> {
-    let metadata = path.metadata()?;
-    ensure!(!metadata.is_dir(), "it is a directory; name the files in it, or use --pools");
-    ensure!(metadata.is_file(), "it is not a regular file");
-    let name = path.file_name().and_then(|name| name.to_str()).context("its name is not UTF-8")?;
-    match engine.publish_file(name, path) {
+/// A file is published as a grant too, which a program can look up and read in any order.
+async fn publish(
+    engine: &Engine,
+    weights: &Weights,
+    path: &Path,
+    links: Links,
+) -> Result<(Option<PublishedFile>, Publication, FileTree)> {
+    let name = own_name(path)?;
+    let (publication, tree) = match weights.publish_path(&name, path, links).await {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("another file is also named {name:?}")
         }
-        published => Ok((published?, metadata.len())),
-    }
+        published => published?,
+    };
+    let grant = (tree.contents() == Contents::File)
+        .then(|| engine.publish_file(&name, path))
+        .transpose()?;
+    Ok((grant, publication, tree))
+}
+
+/// The last step of the path as it was typed, or else the name of the folder that it stands for, as `.` does.
+pub fn own_name(path: &Path) -> Result<String> {
+    let real = path.canonicalize()?;
+    let name = path.file_name().or(real.file_name()).context("it has no name")?;
+    Ok(name.to_str().context("its name is not UTF-8")?.into())
 }

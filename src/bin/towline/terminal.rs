@@ -35,6 +35,12 @@ pub fn note(line: impl fmt::Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
+pub fn note_left_out(tree: &towline::weights::FileTree) {
+    for (path, why) in tree.left_out() {
+        note(format_args!("{} is left out: {why}", printable(&path.to_string_lossy())));
+    }
+}
+
 pub fn complain(message: &str) {
     // The library's errors hide tickets, which a slip can put in the place of any argument.
     let hidden = towline::Error::new(towline::ErrorKind::InvalidInput, message);

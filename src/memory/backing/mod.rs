@@ -134,6 +134,7 @@ impl Memory {
     pub(crate) unsafe fn lent(
         allocator: &Arc<Allocator>,
         devices: Option<&Devices>,
+        mappings: &mut rights::Mappings,
         (base, len): (*mut u8, u64),
         writable: bool,
         owner: Box<dyn Any + Send>,
@@ -146,7 +147,7 @@ impl Memory {
         let device = found.transpose()?.flatten();
         let mut memory = Self::new(allocator, base, len, writable);
         if device.is_none() {
-            memory.pages = rights::check(start, len, writable)?;
+            memory.pages = mappings.check(start, len, writable)?;
         }
         (memory.device, *memory.owner.get_mut()) = (device, Some(owner));
         Ok(memory)

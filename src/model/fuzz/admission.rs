@@ -131,6 +131,7 @@ pub(super) fn handshake_seeds() -> Vec<Vec<u8>> {
         session: 2,
         after: Some(3),
         share: Share::Link(4),
+        service: Some("b".into()),
         tag: "a".into(),
         data: vec![5],
     };

@@ -1,0 +1,196 @@
+//! Compares the caller's tensors with the manifests, and decides which source gives which slice.
+
+use super::source::OpenSource;
+use crate::weights::manifest::Entry;
+use crate::weights::selection::{Pick, Selection};
+use crate::weights::storage::{Medium, Storage};
+use crate::weights::tensor::{Tensor, find_ties};
+use crate::{Error, ErrorKind, Result};
+
+/// The caller's tensors, checked.
+pub(super) struct Destinations {
+    pub(super) tensors: Vec<(String, Tensor)>,
+    /// For each, the first that it is tied to.
+    ties: Vec<usize>,
+}
+
+/// What one source is to give. Each list has an item for each pick.
+#[derive(Default)]
+pub(super) struct Assignment<'a> {
+    picks: Vec<Pick>,
+    entries: Vec<&'a Entry>,
+    pub(super) storages: Vec<Storage>,
+}
+
+impl Assignment<'_> {
+    pub(super) fn selection(&self) -> Result<Selection> {
+        Selection::new(self.picks.clone(), |index, _| Some(self.entries[index]))
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        self.entries.iter().map(|entry| entry.name.clone()).collect()
+    }
+}
+
+pub(super) struct Matched<'a> {
+    /// For each source.
+    pub(super) to_fetch: Vec<Assignment<'a>>,
+    /// For each source, pairs of picks that are one tensor here and two there. They must have the same values.
+    pub(super) to_compare: Vec<Assignment<'a>>,
+}
+
+fn refuse(kind: ErrorKind, name: &str, why: impl std::fmt::Display) -> Error {
+    Error::new(kind, format!("tensor {name:?}: {why}"))
+}
+
+pub(super) fn tied_only_here(name: &str, first: &str) -> Error {
+    refuse(
+        ErrorKind::InvalidInput,
+        name,
+        format_args!(
+            "it is the same tensor as {first:?} here, but differs from that at the source"
+        ),
+    )
+}
+
+impl Destinations {
+    pub(super) fn new(tensors: Vec<(String, Tensor)>) -> Result<Self> {
+        let mut names = foldhash::HashSet::default();
+        for (name, tensor) in &tensors {
+            tensor.check(name)?;
+            if !names.insert(name) {
+                return Err(refuse(ErrorKind::InvalidInput, name, "it is given twice"));
+            } else if tensor.held.count() > 0 && !tensor.region.is_writable() {
+                return Err(refuse(ErrorKind::AccessDenied, name, "it is read-only"));
+            } else if tensor.overlaps_itself() {
+                return Err(refuse(
+                    ErrorKind::InvalidInput,
+                    name,
+                    "it cannot be written, since its values overlap",
+                ));
+            }
+        }
+        let ties = find_ties(&tensors);
+        // Tensors with gaps may interleave without overlapping, so only the dense ones can be told apart.
+        let distinct = tensors
+            .iter()
+            .enumerate()
+            .filter(|(index, (_, tensor))| ties[*index] == *index && tensor.is_dense());
+        let mut ranges: Vec<_> = distinct
+            .map(|(_, (name, tensor))| (tensor.addresses(), name))
+            .filter(|(range, _)| !range.is_empty())
+            .collect();
+        ranges.sort_unstable_by_key(|(range, _)| range.start);
+        if let Some([(_, first), (_, second)]) =
+            ranges.windows(2).find(|pair| pair[1].0.start < pair[0].0.end)
+        {
+            return Err(refuse(
+                ErrorKind::InvalidInput,
+                second,
+                format_args!("it overlaps {first:?}"),
+            ));
+        }
+        Ok(Self { tensors, ties })
+    }
+
+    /// The first `preferred` sources share the work. The others give only what those lack.
+    pub(super) fn match_with<'a>(
+        &self,
+        sources: &'a [OpenSource],
+        preferred: usize,
+        takes_subset: bool,
+    ) -> Result<Matched<'a>> {
+        let mut offers =
+            foldhash::HashMap::<&str, smallvec::SmallVec<[(usize, &Entry); 1]>>::default();
+        for (index, source) in sources.iter().enumerate() {
+            source
+                .manifest
+                .entries
+                .iter()
+                .for_each(|entry| offers.entry(&entry.name).or_default().push((index, entry)));
+        }
+        let empty = || sources.iter().map(|_| Assignment::default()).collect();
+        let mut matched = Matched { to_fetch: empty(), to_compare: empty() };
+        for (index, (name, tensor)) in self.tensors.iter().enumerate() {
+            let first = self.ties[index];
+            let missing = || refuse(ErrorKind::NotFound, name, "the source has no such tensor");
+            let mut offered = offers.get(name.as_str()).ok_or_else(missing)?.clone();
+            offered.iter().try_for_each(|(_, entry)| check_type(entry, tensor))?;
+            // Sources that have the same slices take turns.
+            let turns = offered.iter().filter(|(source, _)| *source < preferred).count();
+            offered[..turns].rotate_left(first % turns.max(1));
+            for (source, entry, pick) in cover(name, tensor, &offered)? {
+                let assign = |assignment: &mut Assignment<'a>, entry: &'a Entry, pick| {
+                    assignment.picks.push(pick);
+                    assignment.entries.push(entry);
+                    assignment.storages.push(Storage {
+                        medium: Medium::Memory(tensor.region.clone()),
+                        layout: entry.layout_in(tensor),
+                    });
+                };
+                if first == index {
+                    assign(&mut matched.to_fetch[source], entry, pick);
+                    continue;
+                }
+                // Another stage of a pipeline may be the one that has the first name.
+                let Some(&(_, twin)) =
+                    offers[self.tensors[first].0.as_str()].iter().find(|(its, _)| *its == source)
+                else {
+                    continue;
+                };
+                if (&twin.held, &twin.order) != (&entry.held, &entry.order) {
+                    return Err(tied_only_here(name, &twin.name));
+                } else if twin.id != entry.id {
+                    assign(
+                        &mut matched.to_compare[source],
+                        twin,
+                        Pick { id: twin.id, ..pick.clone() },
+                    );
+                    assign(&mut matched.to_compare[source], entry, pick);
+                }
+            }
+        }
+        if !takes_subset && offers.len() > self.tensors.len() {
+            self.tensors.iter().for_each(|(name, _)| _ = offers.remove(name.as_str()));
+            let why =
+                "the source has it, but the destination does not; fetch a subset if that is meant";
+            return Err(refuse(ErrorKind::InvalidInput, offers.keys().min().unwrap_or(&""), why));
+        }
+        Ok(matched)
+    }
+}
+
+fn check_type(entry: &Entry, tensor: &Tensor) -> Result<()> {
+    let why = if entry.dtype != tensor.dtype {
+        format!("its type is {} at the source, but {} here", entry.dtype, tensor.dtype)
+    } else if entry.whole != tensor.whole {
+        format!("its shape is {:?} at the source, but {:?} here", entry.whole, tensor.whole)
+    } else {
+        return Ok(());
+    };
+    Err(refuse(ErrorKind::InvalidInput, &entry.name, why))
+}
+
+/// Picks that together are the tensor's shard. Each source gives what those before it have not.
+fn cover<'a>(
+    name: &str,
+    tensor: &Tensor,
+    offered: &[(usize, &'a Entry)],
+) -> Result<Vec<(usize, &'a Entry, Pick)>> {
+    let (mut picks, mut lacking) =
+        (Vec::new(), Vec::from_iter((tensor.held.count() > 0).then(|| tensor.held.clone())));
+    for &(source, entry) in offered {
+        for wanted in std::mem::take(&mut lacking) {
+            let found = wanted.intersection(&entry.held);
+            if found.count() == 0 {
+                lacking.push(wanted);
+            } else {
+                picks.push((source, entry, Pick { id: entry.id, extent: entry.stored(&found) }));
+                lacking.extend(wanted.without(&found));
+            }
+        }
+    }
+    lacking.first().map_or(Ok(picks), |lacking| {
+        Err(refuse(ErrorKind::NotFound, name, format_args!("no source has its slice {lacking}")))
+    })
+}

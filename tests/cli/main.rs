@@ -1,0 +1,9 @@
+//! The `towline` command, as a user runs it.
+
+mod bench;
+mod folders;
+mod pull;
+mod push;
+mod rdma;
+mod support;
+mod usage;
