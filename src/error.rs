@@ -164,6 +164,10 @@ impl Error {
         Self { peer: Some(Arc::clone(peer)), ..self }
     }
 
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+
     /// Keeps the kind and the peer.
     pub(crate) fn with_message(&self, message: String) -> Self {
         Self { message: without_tickets(message.into()), ..self.clone() }

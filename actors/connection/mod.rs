@@ -271,8 +271,10 @@ impl ConnectionActor {
         self.protocol().out = Outbox::default();
     }
 
-    fn announce(&self, event: PeerEvent) {
-        let _ = self.context.peer_events.send(event);
+    fn announce(&mut self, event: PeerEvent) {
+        if !self.protocol().is_private() {
+            let _ = self.context.peer_events.send(event);
+        }
     }
 
     fn check_open(&self) -> Result<()> {

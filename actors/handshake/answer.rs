@@ -47,7 +47,10 @@ pub(crate) async fn answer(
         return Err(Error::protocol("Authenticate was not followed by Hello"));
     };
     // An engine's id is only a claim. So no session of ours may come to use a ticket holder's link.
-    if listener.is_screened() || dialler.credential.has_ticket() || hello.service.is_some() {
+    if listener.kind != ListenerKind::Plain
+        || dialler.credential.has_ticket()
+        || hello.service.is_some()
+    {
         hello.share = Share::Never;
     }
     let mut incoming = Incoming { context, listener, stream, from, link };

@@ -15,7 +15,7 @@ use crate::runtime::wakers;
 ///
 /// Such a connection is private to the two layers that use it. It carries messages, and transfers with the
 /// descriptors that they hand each other. Neither end can look up a published grant or send a notification,
-/// and its loss is not a notification either.
+/// and it causes no [`PeerEvent`](crate::PeerEvent) and no news of a lost peer.
 #[must_use = "dropping it ends the service"]
 pub struct Service {
     pub(super) backlog: Arc<Backlog>,

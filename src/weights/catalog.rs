@@ -116,7 +116,7 @@ impl Catalog {
                 }
                 // One that cannot be read is left out.
                 Some(Listing::Path(path)) => {
-                    path.scan().await.ok().map(|tree| (tree.contents, tree.version, tree.bytes()))
+                    path.scan().await.ok().map(|tree| (tree.contents, 0, tree.bytes()))
                 }
                 None => None,
             };

@@ -103,8 +103,8 @@ impl MessageChannel {
         decoded.map_err(|error| self.blame(error))
     }
 
-    pub(super) async fn next_request(&self) -> Result<ReaderRequest> {
-        self.finish_receiving(self.start_receiving()?, true).await
+    pub(super) async fn next_request(&self, may_be_long: bool) -> Result<ReaderRequest> {
+        self.finish_receiving(self.start_receiving()?, may_be_long).await
     }
 
     pub(super) async fn await_reply<T: DeserializeOwned>(

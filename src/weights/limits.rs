@@ -29,6 +29,8 @@ pub(super) const DIRECT_CHUNKS: usize = 128;
 pub(super) const OPEN_REQUESTS: usize = 4;
 /// What one fetch stages at a time, from all its sources.
 pub(super) const STAGED_BYTES: u64 = 64 * MIB;
+/// The staged replies that all readers have together, beyond the one that each may always have.
+pub(super) const SHARED_STAGED_REPLIES: usize = 16;
 pub(super) const SPARE_BUFFER_BYTES: u64 = 32 * MIB;
 /// Blocks that are shorter than this move faster through a staging buffer.
 pub(super) const LEAST_DIRECT_BYTES: u64 = 256;
@@ -39,5 +41,6 @@ pub(super) const NEIGHBOURS: usize = 16;
 pub(super) const NEWS: usize = 8192;
 /// The selections whose checksums a version keeps for later readers.
 pub(super) const KEPT_SELECTIONS: usize = 64;
+pub(super) const REMEMBERED_NAMES: usize = 4096;
 pub(super) const HASHING_THREADS: usize = 16;
 pub(super) const SAFETENSORS_HEADER_BYTES: u64 = 100 * MIB;

@@ -29,11 +29,15 @@ pub enum Contents {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Manifest {
+    /// It is 0 for what is at a path.
     pub(super) version: u64,
+    /// Tells apart two versions that have one number. It is random for tensors, and a hash for what is at a path.
+    pub(super) identity: u128,
     pub(super) contents: Contents,
     pub(super) entries: Vec<Entry>,
     pub(super) has_checksums: bool,
     pub(super) has_deltas: bool,
+    pub(super) is_path: bool,
     /// Whether the publisher stages its entries to send them.
     pub(super) is_staged: bool,
     /// The number of a folder's files and links that are not served.

@@ -68,7 +68,7 @@ pub struct Offered {
     pub name: String,
     /// What it stands for.
     pub contents: Contents,
-    /// Its newest version.
+    /// Its newest version, which is 0 for a file or a folder.
     pub version: u64,
     /// Its size in bytes.
     pub len: u64,

@@ -32,6 +32,14 @@ impl Placed {
         })
     }
 
+    pub(super) fn stages_any_of(&self, chunks: &[u32]) -> bool {
+        let mut parts = chunks
+            .iter()
+            .flat_map(|&chunk| self.selection.parts_of(chunk))
+            .map(|index| self.selection.part(index));
+        parts.any(|part| self.storages[part.pick].direct(&part.extent).is_none())
+    }
+
     pub(super) fn lay_out(&self, chunks: &[u32], buffers: &Arc<Buffers>) -> Result<Payload> {
         let indices = chunks.iter().flat_map(|&chunk| self.selection.parts_of(chunk));
         let parts: Vec<_> = indices.map(|index| (index, self.selection.part(index))).collect();

@@ -9,6 +9,7 @@ use rustix_futex_sync::Mutex;
 
 use super::catalog::Catalog;
 use super::files::{FileTree, Links, PoolFolder, ServedPath};
+use super::limits;
 use super::manifest::{Contents, Entry, Manifest, check_entries};
 use super::scope::{EndOnDrop, TaskScope};
 use super::shared::{Handles, WeightsState};
@@ -84,7 +85,7 @@ impl Publication {
         }
     }
 
-    /// Its version. That of a file or a folder is the time of its last change, in nanoseconds since 1970.
+    /// Its version. That of a file or a folder is 0.
     pub fn version(&self) -> u64 {
         self.version
     }
@@ -156,6 +157,10 @@ async fn make_version(
     let distinct = || (0..entries.len()).filter(|&index| is_distinct(index));
     let (version, bases) = {
         let mut all = shared.history.lock();
+        // A program may use each name only once, as Ray does. Only such names are forgotten.
+        if all.len() >= limits::REMEMBERED_NAMES && all.len().is_power_of_two() {
+            all.retain(|_, history| history.newest > 1 || !history.bases.is_empty());
+        }
         let history = all.entry(name).or_default();
         let version = options.version.unwrap_or(history.newest.saturating_add(1));
         let mut older = std::mem::take(&mut history.bases);
@@ -185,6 +190,8 @@ async fn make_version(
     }
     let manifest = Manifest {
         version,
+        identity: crate::id::random()?,
+        is_path: false,
         contents: Contents::Tensors,
         entries,
         has_checksums,
@@ -207,10 +214,7 @@ pub(super) async fn path(
     let served = ServedPath::new(path, links, scope.0.clone());
     let tree = crate::runtime::wakers::guarded(served.scan()).await?;
     handles.shared.catalog.add_path(&name, served)?;
-    Ok((
-        Publication::new(handles, scope, tree.version, move |catalog| catalog.remove_path(&name)),
-        tree,
-    ))
+    Ok((Publication::new(handles, scope, 0, move |catalog| catalog.remove_path(&name)), tree))
 }
 
 pub(super) fn pools(handles: &Arc<Handles>, folder: PathBuf) -> Result<Publication> {

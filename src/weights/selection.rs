@@ -45,6 +45,7 @@ impl Selection {
     /// `entry_of` is given each pick's index and the pick.
     pub(super) fn new<'a>(
         picks: Vec<Pick>,
+        most_parts: u64,
         entry_of: impl Fn(usize, &Pick) -> Option<&'a Entry>,
     ) -> Result<Self> {
         let mut selection = Self { picks: Vec::new(), parts: Vec::new(), chunks: Vec::new() };
@@ -58,20 +59,19 @@ impl Selection {
                 .ok_or_else(|| Error::protocol("a slice outside its entry"))?;
             for piece in pieces.meeting(&pick.extent) {
                 let bytes = pieces.extent(piece).intersection(&pick.extent).count() * item;
-                selection.add_part((index as u32, piece), bytes as u32)?;
+                if selection.parts.len() as u64 == most_parts {
+                    return Err(Error::over_limit(format!(
+                        "this fetch may have at most {most_parts} parts"
+                    )));
+                }
+                selection.add_part((index as u32, piece), bytes as u32);
             }
             selection.picks.push((pick, pieces, item));
         }
         Ok(selection)
     }
 
-    fn add_part(&mut self, part: (u32, u32), bytes: u32) -> Result<()> {
-        if self.parts.len() as u64 == limits::PIECES {
-            return Err(Error::over_limit(format!(
-                "a fetch has at most {} pieces",
-                limits::PIECES
-            )));
-        }
+    fn add_part(&mut self, part: (u32, u32), bytes: u32) {
         let has_room = self.chunks.last().is_some_and(|(_, held)| {
             u64::from(held + bytes) <= limits::PIECE_BYTES
                 && self.parts_of(self.chunks() - 1).len() < limits::CHUNK_PARTS
@@ -79,7 +79,6 @@ impl Selection {
         let held = if has_room { self.chunks.pop().map_or(0, |(_, held)| held) } else { 0 };
         self.parts.push(part);
         self.chunks.push((self.parts.len() as u32, held + bytes));
-        Ok(())
     }
 
     pub(super) fn picks(&self) -> impl Iterator<Item = &Pick> {

@@ -3,7 +3,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use rustix_futex_sync::Mutex;
 use tokio::sync::OnceCell;
@@ -17,13 +18,20 @@ use super::version::Version;
 use crate::wire::codec;
 use crate::{Error, Result};
 
+/// A reader is told of the same sharers again after this long, since it may have dropped one that lagged.
+const REMINDER: Duration = Duration::from_secs(1);
+
 /// A version that readers can open.
 pub(super) struct ServedVersion {
     pub(super) version: Version,
     /// Its readers are served in this, so ending it withdraws the version.
     pub(super) scope: TaskScope,
     /// It has been found not to match its checksums.
-    pub(super) is_stale: AtomicBool,
+    is_stale: AtomicBool,
+    /// When the last reading began that found it to match.
+    confirmed_at: tokio::sync::Mutex<Option<Instant>>,
+    /// What a selection may cost. Only a reader with many overlapping picks could want more.
+    most_parts: u64,
     swarms: Mutex<HashMap<Checksum, Arc<Swarm>>>,
 }
 
@@ -47,13 +55,34 @@ pub(super) struct Member {
     swarm: Arc<Swarm>,
     address: Arc<str>,
     is_on_loopback: bool,
-    /// `Sharers::joined` when it was last told of all the others.
-    told_at: u64,
+    /// When it was last told of others, and `Sharers::joined` then.
+    told_at: (Instant, u64),
 }
 
 impl ServedVersion {
     pub(super) fn new(version: Version, scope: TaskScope) -> Arc<Self> {
-        Arc::new(Self { version, scope, is_stale: false.into(), swarms: Mutex::default() })
+        let pieces: u64 = version.manifest.entries.iter().map(|entry| entry.pieces().count()).sum();
+        let (most_parts, (is_stale, confirmed_at, swarms)) =
+            (limits::PIECES.min(4 * pieces + limits::PAGE_PARTS as u64), Default::default());
+        Arc::new(Self { version, scope, is_stale, confirmed_at, most_parts, swarms })
+    }
+
+    pub(super) fn is_stale(&self) -> bool {
+        self.is_stale.load(Ordering::Relaxed)
+    }
+
+    /// Checks that it still matches its checksums. Readers that ask at about the same time share one reading.
+    pub(super) async fn confirm(&self) -> Result<()> {
+        let (asked_at, mut confirmed_at) = (Instant::now(), self.confirmed_at.lock().await);
+        if confirmed_at.is_none_or(|at| at <= asked_at) {
+            let began = Instant::now();
+            self.version
+                .confirm(&self.scope)
+                .await
+                .inspect_err(|_| self.is_stale.store(true, Ordering::Relaxed))?;
+            *confirmed_at = Some(began);
+        }
+        Ok(())
     }
 
     /// It blocks, since a selection may have millions of parts.
@@ -63,7 +92,7 @@ impl ServedVersion {
             return Ok(Arc::clone(swarm));
         }
         let (entries, storages) = (&self.version.manifest.entries, &self.version.storages);
-        let selection = Selection::new(picks, |_, pick| {
+        let selection = Selection::new(picks, self.most_parts, |_, pick| {
             entries.get(pick.id as usize).filter(|entry| entry.id == pick.id)
         })?;
         let storages = selection.picks().map(|pick| storages[pick.id as usize].clone()).collect();
@@ -104,7 +133,7 @@ impl Swarm {
         let mut sharers = self.sharers.lock();
         sharers.all.push((Arc::clone(&address), is_on_loopback));
         sharers.joined += 1;
-        Member { swarm: Arc::clone(self), address, is_on_loopback, told_at: 0 }
+        Member { swarm: Arc::clone(self), address, is_on_loopback, told_at: (Instant::now(), 0) }
     }
 }
 
@@ -118,7 +147,8 @@ impl Member {
         let mut news = News { chunks: (first..sharers.next_chunk).collect(), sharers: Vec::new() };
         let Sharers { all, joined, .. } = &*sharers;
         let fits_in_one_reply = all.len() <= limits::NEIGHBOURS + 1;
-        if !fits_in_one_reply || std::mem::replace(&mut self.told_at, *joined) != *joined {
+        if !fits_in_one_reply || self.told_at.1 != *joined || self.told_at.0.elapsed() > REMINDER {
+            self.told_at = (Instant::now(), *joined);
             let can_reach = |(address, is_on_loopback): &&(Arc<str>, bool)| {
                 !Arc::ptr_eq(address, &self.address) && (self.is_on_loopback || !is_on_loopback)
             };

@@ -81,6 +81,17 @@ pub(super) async fn record(
     Ok(counts.into_iter().map(|count| records.by_ref().take(count).collect()).collect())
 }
 
+/// The same for the same entries with the same values, wherever they are served.
+pub(super) fn digest(entries: &[Entry], records: &[Arc<[PieceRecord]>]) -> u128 {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(&crate::wire::codec::encode_body(&entries));
+    records
+        .iter()
+        .flat_map(|records| records.iter())
+        .for_each(|piece| _ = hasher.update(&*piece.checksum));
+    u128::from_le_bytes(crate::wire::field(hasher.finalize().as_bytes(), 0))
+}
+
 pub(super) struct Version {
     pub(super) manifest: Manifest,
     /// These two have an item for each entry. Without checksums, there are no records.

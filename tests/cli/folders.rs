@@ -143,6 +143,16 @@ fn a_pull_outlasts_its_servers_restart() {
 }
 
 #[test]
+fn a_second_folders_name_is_not_taken_for_the_copy() {
+    let files = tempdir().unwrap();
+    ["a/x", "b/x"].iter().for_each(|name| write(files.path(), name, name));
+    let server = Server::start(files, &["serve", "a", "b"]);
+    succeeds(&mut server.client("pull", &["b"]));
+    fails(&mut server.client("pull", &["a/", "b/"]), "./b");
+    assert_eq!(server.pulled("b/x"), b"b/x");
+}
+
+#[test]
 fn pulls_that_share_all_get_the_folder() {
     let server = model();
     let outs = ["a", "b", "c"];

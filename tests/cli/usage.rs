@@ -40,7 +40,12 @@ fn the_manuals_examples_run() {
     fs::create_dir(file("pools")).unwrap();
     run_example(include_str!("../../docs/cli.md"), folder.path());
     run_example(include_str!("../../docs/pools.md"), folder.path());
-    for copy in ["weights.bin", "pools/model.safetensors"] {
+    fs::create_dir(file("model")).unwrap();
+    for name in ["model.safetensors", "config.json"] {
+        fs::copy(file(name), file("model").join(name)).unwrap();
+    }
+    run_example(include_str!("../../docs/folders.md"), folder.path());
+    for copy in ["weights.bin", "copy/model.safetensors", "pools/model.safetensors"] {
         assert!(fs::read(file(copy)).unwrap() == weights);
     }
 }

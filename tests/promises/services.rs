@@ -24,8 +24,10 @@ async fn assert_private(ends: [(&Engine, Connection); 2]) {
         connection.send(Blocks::single(&regions[near], 0, 5)).await.unwrap();
         assert_eq!(received.await.unwrap(), 5);
     }
+    let mut events = ends.each_ref().map(|(engine, _)| engine.peer_events());
     assert!(ends[0].1.notify("request 1").await.is_err());
     ends[1].1.wait_for_state(|_| false).await;
+    assert!(events.iter_mut().all(|events| events.recv().now_or_never().is_none()));
     assert!(ends.iter().all(|(engine, _)| engine.notifications().try_recv().is_none()));
 }
 

@@ -47,7 +47,7 @@ mod native {
         table::BlockTable,
         tensors::Tensors,
         transfer::Transfer,
-        weights::{Fetched, Publication, Weights},
+        weights::{Description, Fetched, Publication, Weights},
     };
 
     #[pymodule_export]

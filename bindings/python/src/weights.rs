@@ -13,17 +13,30 @@ use crate::fork::OfProcess;
 use crate::operation::Operation;
 use crate::tensors::Tensors;
 
-/// What to fetch: the sources, the name, the version, the version to be newer than, whether to wait, and the timeout.
+/// What to fetch, as `_fetch.py` gives it.
 #[derive(FromPyObject)]
-struct Wanted(Vec<String>, String, Option<u64>, Option<u64>, bool, Option<f64>);
+struct Wanted {
+    sources: Vec<String>,
+    name: String,
+    version: Option<u64>,
+    newer_than: Option<u64>,
+    wait: bool,
+    timeout: Option<f64>,
+    described: Option<Py<Description>>,
+}
+
+#[pyclass(frozen, module = "towline._native")]
+pub(crate) struct Description(weights::Description);
 
 impl Wanted {
     fn options(&self) -> FetchOptions {
-        let &Self(_, _, version, newer_than, waits, timeout) = self;
+        let &Self { version, newer_than, wait: waits, timeout, .. } = self;
         let options = version.into_iter().fold(FetchOptions::new(), FetchOptions::version);
         let options = newer_than.into_iter().fold(options, FetchOptions::newer_than);
         let timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         let options = timeout.into_iter().fold(options, FetchOptions::timeout);
+        let options =
+            self.described.iter().fold(options, |options, it| options.described(&it.get().0));
         if waits { options.wait() } else { options }
     }
 }
@@ -70,22 +83,20 @@ impl Weights {
         let options = if share { wanted.options().share() } else { wanted.options() };
         let options = if strict { options } else { options.subset() };
         Ok(Operation::new(async move {
-            Ok(Fetched(OfProcess::new(weights.fetch(wanted.0, &wanted.1, into, options).await?)))
+            Ok(Fetched(OfProcess::new(
+                weights.fetch(wanted.sources, &wanted.name, into, options).await?,
+            )))
         }))
     }
 
     fn describe(&self, wanted: Wanted) -> PyResult<Operation> {
         let (weights, options) = (self.0.get()?.clone(), wanted.options());
         Ok(Operation::new(async move {
-            let description = weights.describe(wanted.0, &wanted.1, options).await?;
-            let row = |TensorInfo { name, dtype, shape, tied_to, .. }| {
-                (name, dtype.name(), shape, tied_to)
-            };
-            Ok((
-                description.version,
-                description.tensors.into_iter().map(row).collect::<Vec<_>>(),
-                description.metadata,
-            ))
+            let description = weights.describe(wanted.sources, &wanted.name, options).await?;
+            let row =
+                |it: &TensorInfo| (it.name.clone(), it.dtype.name(), it.shape.clone(), it.tied_to);
+            let rows: Vec<_> = description.tensors.iter().map(row).collect();
+            Ok((description.version, rows, description.metadata.clone(), Description(description)))
         }))
     }
 

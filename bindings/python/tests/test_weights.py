@@ -139,7 +139,7 @@ def test_a_stream_gives_one_version_in_order(pair, monkeypatch):
         assert_same(dict(weights.stream(pair.near, pair.listener.address, "policy")), state())
         cut_short = weights.stream(pair.near, pair.listener.address, "policy")
         next(cut_short)
-    with weights.publish(pair.far, "policy", state()), pytest.raises(towline.Error):
+    with weights.publish(pair.far, "policy", state(), version=1), pytest.raises(towline.Error):
         list(cut_short)
 
 

@@ -6,6 +6,7 @@ from typing import Generic, TypeAlias, TypeVar, final
 
 from ._buffers import Access, Numbers
 from ._errors import Error
+from .weights._fetch import Wanted
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Lists: TypeAlias = tuple[Numbers, Numbers, Numbers]
@@ -15,6 +16,7 @@ __all__ = [
     "Batch",
     "BlockTable",
     "Connection",
+    "Description",
     "Descriptor",
     "Doorbell",
     "Engine",
@@ -290,8 +292,11 @@ _Described: TypeAlias = tuple[
     int,
     tuple[Sequence[int], Sequence[int]] | None,
 ]
-_Wanted: TypeAlias = tuple[list[str], str, int | None, int | None, bool, float | None]
+
 _Row: TypeAlias = tuple[str, str, list[int], int | None]
+
+@final
+class Description: ...
 
 @final
 class Tensors:
@@ -313,9 +318,11 @@ class Weights:
         metadata: dict[str, str],
     ) -> Operation[Publication]: ...
     def fetch(
-        self, wanted: _Wanted, into: Tensors, share: bool, strict: bool
+        self, wanted: Wanted, into: Tensors, share: bool, strict: bool
     ) -> Operation[Fetched]: ...
-    def describe(self, wanted: _Wanted) -> Operation[tuple[int, list[_Row], dict[str, str]]]: ...
+    def describe(
+        self, wanted: Wanted
+    ) -> Operation[tuple[int, list[_Row], dict[str, str], Description]]: ...
     def stop_sharing(self, tensors: Tensors) -> Operation[None]: ...
 
 @final

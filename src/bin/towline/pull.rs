@@ -107,7 +107,11 @@ fn fetch_options(
 
 /// `pull ADDR a b` is easily typed for "pull both", and would put the bytes of `a` over `b`.
 async fn refuse_a_second_name(catalog: &Catalog, name: &str, out: Option<&Path>) -> Result<()> {
-    let Some(out) = out.and_then(Path::to_str).filter(|&out| out != name && out != "-") else {
+    let Some(out) = out
+        .and_then(Path::to_str)
+        .map(|out| out.trim_end_matches('/'))
+        .filter(|&out| out != name && out != "-")
+    else {
         return Ok(());
     };
     let is_there = Path::new(out).symlink_metadata().is_ok();

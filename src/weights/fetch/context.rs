@@ -37,10 +37,10 @@ pub(super) struct Tally {
     /// Some attempt has reached a source, and some attempt has begun to write.
     pub(super) was_answered: bool,
     pub(super) has_written: bool,
-    /// In this attempt: the sources had different versions, and a download began.
+    /// In this attempt: the sources had different versions, and one failed after it had answered.
     pub(super) versions_differ: bool,
-    pub(super) is_downloading: bool,
-    /// The addresses whose downloads have failed. They are used only for what no other has.
+    pub(super) has_lost_source: bool,
+    /// The addresses that have failed so. They are used only for what no other has.
     pub(super) failed: Vec<String>,
 }
 
@@ -97,7 +97,7 @@ impl FetchContext {
         F: Future<Output = Result<T>>,
     {
         let (mut most_done, mut advanced_at, mut pause) = (0, None, FIRST_PAUSE);
-        // A download that fails gets another try at once for each source, since another may have the same.
+        // An attempt that loses a source gets another try at once for each source, since another may have the same.
         let mut spare_tries = self.addresses.len();
         let attempts = async {
             loop {
@@ -113,10 +113,10 @@ impl FetchContext {
                         (most_done, advanced_at) = (tally.done, None);
                     }
                     let verdict = (
-                        tally.is_downloading && spare_tries > 0 && blames_source(&error),
+                        tally.has_lost_source && spare_tries > 0 && blames_source(&error),
                         self.patience(&tally, &error),
                     );
-                    (tally.done, tally.is_downloading, tally.versions_differ) = (0, false, false);
+                    (tally.done, tally.has_lost_source, tally.versions_differ) = (0, false, false);
                     verdict
                 };
                 if is_spare {

@@ -42,7 +42,9 @@ const NEWS_PAUSE: Duration = Duration::from_millis(20);
 
 pub(super) struct Download<'a> {
     context: &'a FetchContext,
+    /// The sharing is a child of the first, and the second has the jobs that put parts in place.
     scope: &'a TaskScope,
+    jobs: TaskScope,
     target: Arc<FetchTarget>,
     board: Board,
     /// Whether this end moves every part in place, in long blocks.
@@ -70,17 +72,25 @@ impl<'a> Download<'a> {
         );
         let (is_contiguous, (usual, crowded_at)) =
             (target.placed.is_contiguous(), Default::default());
-        Self { context, scope, target, board: Board::new(has), is_contiguous, usual, crowded_at }
+        Self {
+            context,
+            scope,
+            jobs: scope.child(),
+            target,
+            board: Board::new(has),
+            is_contiguous,
+            usual,
+            crowded_at,
+        }
     }
 
-    /// Gives the source back unless it goes on sharing. `address` is ours, as the publisher sees it.
+    /// `address` is ours, as the publisher sees it.
     pub(super) async fn run(
         self,
         source: OpenSource,
         address: IpAddr,
         confirms: bool,
     ) -> Result<()> {
-        self.context.tally.lock().is_downloading = true;
         let sharing = self.scope.child();
         let moved = async {
             if self.context.options.shares {
@@ -95,15 +105,14 @@ impl<'a> Download<'a> {
             }
             if confirms { source.channel.ask(&ReaderRequest::Confirm).await } else { Ok(()) }
         };
-        if let Err(error) = moved.await {
-            self.context.tally.lock().failed.push(source.address);
-            return Err(source.channel.blame(error));
-        }
+        source.noting_failure(self.context, moved).await?;
+        // A job for a sharer that was dropped may still be running.
+        self.jobs.end().await;
         if self.context.options.shares {
             // The publisher names us to others for as long as this connection lasts, and we share as long.
             let own = sharing.clone();
             drop(sharing.spawn(async move {
-                let _ = source.channel.next_request().await;
+                let _ = source.channel.next_request(false).await;
                 drop(own.end());
                 Ok(())
             }));
@@ -169,7 +178,7 @@ impl<'a> Download<'a> {
             *usual = if usual.is_zero() { took } else { (*usual * 7 + took) / 8 };
         }
         if staging.is_some() || target.checksums.is_some() {
-            let accept = self.scope.map(parts.len(), move |nth, scratch| {
+            let accept = self.jobs.map(parts.len(), move |nth, scratch| {
                 let (index, at) = parts[nth];
                 target.accept(index, Option::<&Region>::zip(staging.as_deref(), at), scratch)
             });

@@ -1,15 +1,21 @@
 //! Compares the caller's tensors with the manifests, and decides which source gives which slice.
 
+use std::cmp::Reverse;
+use std::ops::Range;
+
 use super::source::OpenSource;
+use crate::weights::limits;
 use crate::weights::manifest::Entry;
 use crate::weights::selection::{Pick, Selection};
+use crate::weights::shared::address_ranges;
 use crate::weights::storage::{Medium, Storage};
 use crate::weights::tensor::{Tensor, find_ties};
 use crate::{Error, ErrorKind, Result};
 
 /// The caller's tensors, checked.
 pub(super) struct Destinations {
-    pub(super) tensors: Vec<(String, Tensor)>,
+    tensors: Vec<(String, Tensor)>,
+    pub(super) addresses: Vec<Range<u64>>,
     /// For each, the first that it is tied to.
     ties: Vec<usize>,
 }
@@ -24,7 +30,7 @@ pub(super) struct Assignment<'a> {
 
 impl Assignment<'_> {
     pub(super) fn selection(&self) -> Result<Selection> {
-        Selection::new(self.picks.clone(), |index, _| Some(self.entries[index]))
+        Selection::new(self.picks.clone(), limits::PIECES, |index, _| Some(self.entries[index]))
     }
 
     pub(super) fn names(&self) -> Vec<String> {
@@ -35,8 +41,10 @@ impl Assignment<'_> {
 pub(super) struct Matched<'a> {
     /// For each source.
     pub(super) to_fetch: Vec<Assignment<'a>>,
-    /// For each source, pairs of picks that are one tensor here and two there. They must have the same values.
+    /// For each source, the picks of tensors that are tied here but not there.
     pub(super) to_compare: Vec<Assignment<'a>>,
+    /// The two of those that must have the same values, each as a source and the index of its pick.
+    pub(super) pairs: Vec<[(usize, usize); 2]>,
 }
 
 fn refuse(kind: ErrorKind, name: &str, why: impl std::fmt::Display) -> Error {
@@ -71,26 +79,19 @@ impl Destinations {
             }
         }
         let ties = find_ties(&tensors);
-        // Tensors with gaps may interleave without overlapping, so only the dense ones can be told apart.
-        let distinct = tensors
-            .iter()
-            .enumerate()
-            .filter(|(index, (_, tensor))| ties[*index] == *index && tensor.is_dense());
-        let mut ranges: Vec<_> = distinct
-            .map(|(_, (name, tensor))| (tensor.addresses(), name))
-            .filter(|(range, _)| !range.is_empty())
-            .collect();
-        ranges.sort_unstable_by_key(|(range, _)| range.start);
-        if let Some([(_, first), (_, second)]) =
-            ranges.windows(2).find(|pair| pair[1].0.start < pair[0].0.end)
-        {
-            return Err(refuse(
-                ErrorKind::InvalidInput,
-                second,
-                format_args!("it overlaps {first:?}"),
-            ));
-        }
-        Ok(Self { tensors, ties })
+        check_apart(
+            tensors
+                .iter()
+                .zip(&ties)
+                .enumerate()
+                .filter(|(index, (_, first))| index == *first)
+                .map(|(_, (it, _))| it),
+        )?;
+        Ok(Self {
+            addresses: address_ranges(tensors.iter().map(|(_, tensor)| tensor)),
+            tensors,
+            ties,
+        })
     }
 
     /// The first `preferred` sources share the work. The others give only what those lack.
@@ -110,7 +111,7 @@ impl Destinations {
                 .for_each(|entry| offers.entry(&entry.name).or_default().push((index, entry)));
         }
         let empty = || sources.iter().map(|_| Assignment::default()).collect();
-        let mut matched = Matched { to_fetch: empty(), to_compare: empty() };
+        let mut matched = Matched { to_fetch: empty(), to_compare: empty(), pairs: Vec::new() };
         for (index, (name, tensor)) in self.tensors.iter().enumerate() {
             let first = self.ties[index];
             let missing = || refuse(ErrorKind::NotFound, name, "the source has no such tensor");
@@ -127,26 +128,30 @@ impl Destinations {
                         medium: Medium::Memory(tensor.region.clone()),
                         layout: entry.layout_in(tensor),
                     });
+                    assignment.picks.len() - 1
                 };
                 if first == index {
                     assign(&mut matched.to_fetch[source], entry, pick);
                     continue;
                 }
                 // Another stage of a pipeline may be the one that has the first name.
-                let Some(&(_, twin)) =
-                    offers[self.tensors[first].0.as_str()].iter().find(|(its, _)| *its == source)
-                else {
-                    continue;
-                };
-                if (&twin.held, &twin.order) != (&entry.held, &entry.order) {
-                    return Err(tied_only_here(name, &twin.name));
-                } else if twin.id != entry.id {
-                    assign(
-                        &mut matched.to_compare[source],
+                let first_name = self.tensors[first].0.as_str();
+                let twins = offers[first_name]
+                    .iter()
+                    .filter(|(_, twin)| (&twin.held, &twin.order) == (&entry.held, &entry.order));
+                let &(other, twin) = twins
+                    .min_by_key(|(its, _)| *its != source)
+                    .ok_or_else(|| tied_only_here(name, first_name))?;
+                if (other, twin.id) != (source, entry.id) {
+                    let theirs = assign(
+                        &mut matched.to_compare[other],
                         twin,
                         Pick { id: twin.id, ..pick.clone() },
                     );
-                    assign(&mut matched.to_compare[source], entry, pick);
+                    matched.pairs.push([
+                        (other, theirs),
+                        (source, assign(&mut matched.to_compare[source], entry, pick)),
+                    ]);
                 }
             }
         }
@@ -157,6 +162,25 @@ impl Destinations {
             return Err(refuse(ErrorKind::InvalidInput, offers.keys().min().unwrap_or(&""), why));
         }
         Ok(matched)
+    }
+}
+
+/// Tensors with gaps may interleave without overlapping. So of those, only the first and the last byte count.
+fn check_apart<'a>(tensors: impl Iterator<Item = &'a (String, Tensor)>) -> Result<()> {
+    let mut ranges = Vec::new();
+    for (name, tensor) in tensors.filter(|(_, tensor)| tensor.held.count() > 0) {
+        let Range { start, end } = tensor.addresses();
+        match tensor.is_dense() {
+            true => ranges.push((start, end, name)),
+            false => ranges.extend([(start, start + 1, name), (end - 1, end, name)]),
+        }
+    }
+    ranges.sort_unstable_by_key(|&(start, end, _)| (start, Reverse(end)));
+    match ranges.windows(2).find(|pair| pair[1].0 < pair[0].1) {
+        Some([(.., first), (.., second)]) => {
+            Err(refuse(ErrorKind::InvalidInput, second, format_args!("it overlaps {first:?}")))
+        }
+        _ => Ok(()),
     }
 }
 

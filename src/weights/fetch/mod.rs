@@ -26,7 +26,7 @@ use super::channel::MessageChannel;
 use super::dtype::DType;
 use super::messages::{Offered, ReaderRequest};
 use super::scope::EndOnDrop;
-use super::shared::{Handles, address_ranges};
+use super::shared::Handles;
 use super::tensor::Tensor;
 use crate::{Error, ErrorKind, Result};
 
@@ -40,6 +40,7 @@ pub struct Description {
     pub tensors: Vec<TensorInfo>,
     /// What the first source has [added](super::PublishOptions::metadata).
     pub metadata: BTreeMap<String, String>,
+    identities: Vec<u128>,
 }
 
 /// One tensor of a [`Description`].
@@ -71,11 +72,10 @@ pub(super) async fn fetch(
         (Arc::clone(&context), scope.0.clone(), Arc::clone(&handles.shared));
     let fetching = scope.0.spawn(async move {
         let destinations = Destinations::new(into)?;
-        let ranges = address_ranges(destinations.tensors.iter().map(|(_, tensor)| tensor));
-        shared.stop_sharing(&ranges).await;
-        own.retry(&own_scope, |scope| tensors::attempt(&own, &destinations, scope)).await?;
+        own.retry(&own_scope, |scope| tensors::attempt(&shared, &own, &destinations, scope))
+            .await?;
         if own.options.shares {
-            shared.note_sharing(ranges, own_scope);
+            shared.note_sharing(destinations.addresses, own_scope);
         }
         Ok(())
     });
@@ -161,7 +161,13 @@ fn merge(Answered { sources, missing }: Answered) -> Result<Description> {
         }
     }
     let first = &sources[0].manifest;
-    Ok(Description { version: first.version, tensors, metadata: first.metadata.clone() })
+    let identities = sources.iter().map(|source| source.manifest.identity).collect();
+    Ok(Description {
+        version: first.version,
+        tensors,
+        identities,
+        metadata: first.metadata.clone(),
+    })
 }
 
 pub(super) async fn list(

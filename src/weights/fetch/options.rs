@@ -14,6 +14,7 @@ use crate::weights::shared::Handles;
 #[must_use]
 pub struct FetchOptions {
     pub(super) versions: Option<(u64, u64)>,
+    pub(super) identities: Option<Vec<u128>>,
     pub(super) waits: bool,
     pub(super) shares: bool,
     pub(super) takes_subset: bool,
@@ -31,6 +32,15 @@ impl FetchOptions {
     /// Takes exactly this version.
     pub fn version(self, version: u64) -> Self {
         Self { versions: Some((version, version)), ..self }
+    }
+
+    /// Takes exactly what was described, so that several fetches of subsets make one whole. A number alone would
+    /// not ensure that: a trainer that restarts may use it again, and a folder has none.
+    pub fn described(self, description: &super::Description) -> Self {
+        Self {
+            identities: Some(description.identities.clone()),
+            ..self.version(description.version)
+        }
     }
 
     /// [Waits](Self::wait) for a version above this one, and takes the newest.

@@ -9,7 +9,8 @@ use super::source::{OpenSource, open_all};
 use super::target::FetchTarget;
 use crate::weights::extent::IndexBox;
 use crate::weights::files::Output;
-use crate::weights::manifest::{Entry, EntryKind};
+use crate::weights::limits;
+use crate::weights::manifest::{Contents, Entry, EntryKind};
 use crate::weights::messages::{Checksum, ReaderRequest, checksum};
 use crate::weights::payload::Placed;
 use crate::weights::scope::TaskScope;
@@ -44,15 +45,21 @@ pub(super) async fn attempt(
         Ok(Arc::new(Wishlist { output, entries, picked }))
     };
     let files = scope.blocking(open).await?;
-    let copied = copy(context, &scope, source, &files).await;
-    // What has come is kept for the next pull, unless it may be what has filled the disk.
-    let is_worthless =
-        |kind| matches!(kind, ErrorKind::Io | ErrorKind::Protocol | ErrorKind::FileChanged);
-    if copied.as_ref().is_err_and(|error| is_worthless(error.kind())) {
-        scope.end().await;
-        files.output.discard();
+    let is_folder = source.manifest.contents == Contents::Folder;
+    let Err(error) = copy(context, &scope, source, &files).await else { return Ok(()) };
+    match error.kind() {
+        // The next attempt keeps the folder's other files, and gets this one's new version.
+        ErrorKind::FileChanged if is_folder => {
+            return Err(error.with_kind(ErrorKind::ChecksumMismatch));
+        }
+        ErrorKind::FileChanged => {}
+        // What has come may be what has filled this disk.
+        ErrorKind::Io if error.peer().is_none() => {}
+        _ => return Err(error),
     }
-    copied
+    scope.end().await;
+    files.output.discard();
+    Err(error)
 }
 
 async fn copy(
@@ -65,10 +72,11 @@ async fn copy(
     let picks = picked()
         .map(|entry| Pick { id: entry.id, extent: IndexBox::whole(&entry.whole) })
         .collect();
-    let selection = Selection::new(picks, |pick, _| Some(&files.entries[files.picked[pick]]))?;
+    let selection =
+        Selection::new(picks, limits::PIECES, |pick, _| Some(&files.entries[files.picked[pick]]))?;
     context.tally.lock().report.len = selection.bytes_of(0..selection.chunks());
-    let address = source.select(&selection).await?;
-    let checksums = source.checksums(&selection).await?;
+    let address = source.noting_failure(context, source.select(&selection)).await?;
+    let checksums = source.noting_failure(context, source.checksums(&selection)).await?;
 
     let (selection, checksums, older) = compare_older(scope, files, selection, checksums).await?;
     let Begun { is_new, was_begun, storages } = begin(scope, files, &selection, &older).await?;

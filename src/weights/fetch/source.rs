@@ -39,8 +39,37 @@ impl OpenSource {
         if !(wanted.versions.0..=wanted.versions.1).contains(&manifest.version) {
             return Err(channel.blame(Error::protocol("a version that was not asked for")));
         }
+        if context
+            .options
+            .identities
+            .as_ref()
+            .is_some_and(|known| !known.contains(&manifest.identity))
+        {
+            let message = format!(
+                "{:?} has been published anew, or has changed, since it was described",
+                wanted.name
+            );
+            return Err(channel.blame(Error::new(ErrorKind::ChecksumMismatch, message)));
+        }
         context.tally.lock().was_answered = true;
         Ok(Self { address: address.into(), channel, manifest })
+    }
+
+    /// Notes it if a step with this source fails, so that the next attempt does without it where it can.
+    pub(super) async fn noting_failure<T>(
+        &self,
+        context: &FetchContext,
+        step: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        step.await.map_err(|error| {
+            let mut tally = context.tally.lock();
+            tally.has_lost_source = true;
+            tally.failed.push(self.address.clone());
+            // Other errors have their peer already, or are this end's own.
+            let is_theirs =
+                matches!(error.kind(), ErrorKind::Protocol | ErrorKind::ChecksumMismatch);
+            if is_theirs { self.channel.blame(error) } else { error }
+        })
     }
 
     /// Tells the publisher what we want, and gives our address as it sees it.
@@ -81,6 +110,14 @@ pub(super) async fn open_all(context: &FetchContext) -> Result<Answered> {
         }
     }
     tally.report.version = newest;
+    let mut paths = sources.iter().filter(|source| source.manifest.is_path);
+    if let Some(first) = paths.next()
+        && let Some(other) = paths.find(|other| other.manifest.identity != first.manifest.identity)
+    {
+        let message =
+            format!("its files differ from those at {}", first.channel.connection.peer_address());
+        return Err(other.channel.blame(Error::invalid(message)));
+    }
     // Another attempt cannot cure an error such as a wrong secret, so that is the one to report.
     match errors
         .into_iter()

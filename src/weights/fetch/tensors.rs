@@ -1,19 +1,23 @@
 //! One attempt to fetch a version into tensors.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
 
 use super::context::FetchContext;
 use super::download::Download;
-use super::matching::{Assignment, Destinations, tied_only_here};
+use super::matching::{Assignment, Destinations, Matched, tied_only_here};
 use super::source::{Answered, OpenSource, open_all};
 use super::target::FetchTarget;
+use crate::weights::messages::Checksum;
 use crate::weights::payload::Placed;
 use crate::weights::scope::TaskScope;
-use crate::{ErrorKind, Result};
+use crate::weights::shared::WeightsState;
+use crate::{Error, ErrorKind, Result};
 
 pub(super) async fn attempt(
+    shared: &WeightsState,
     context: &Arc<FetchContext>,
     destinations: &Destinations,
     scope: TaskScope,
@@ -25,51 +29,39 @@ pub(super) async fn attempt(
     };
     sources.sort_by_key(|source| failed.contains(&source.address));
     let preferred = sources.partition_point(|source| !failed.contains(&source.address));
-    let matched = destinations.match_with(&sources, preferred, context.options.takes_subset);
-    // If a tensor or a slice is lacking, a source that did not answer is the likely cause.
-    let matched = matched.map_err(|error| {
-        missing.filter(|_| error.kind() == ErrorKind::NotFound).unwrap_or_else(|| {
-            match error.kind() {
-                ErrorKind::NotFound => crate::Error::invalid(error.to_string()),
-                _ => error,
-            }
-        })
-    })?;
-    try_join_all(
-        sources.iter().zip(&matched.to_compare).map(|(source, pairs)| compare(source, pairs)),
-    )
-    .await?;
+    let matched = match destinations.match_with(&sources, preferred, context.options.takes_subset) {
+        // If a tensor or a slice is lacking, a source that did not answer is the likely cause.
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            return Err(missing.unwrap_or_else(|| Error::invalid(error.to_string())));
+        }
+        matched => matched?,
+    };
+    compare_ties(context, &sources, &matched).await?;
 
     // Every source is asked for its checksums before any byte moves, since it may find that it has changed.
-    let prepare = async |(source, assignment): (&OpenSource, Assignment<'_>)| {
-        let (selection, names) = (assignment.selection()?, assignment.names());
-        let address = source.select(&selection).await?;
-        // Nothing that a sharer sends is believed without them.
-        let verifies = source.manifest.has_checksums || context.options.shares;
-        let checksums = if verifies { Some(source.checksums(&selection).await?) } else { None };
-        let placed = Arc::new(Placed { selection, storages: assignment.storages });
-        Result::<_>::Ok((Arc::new(FetchTarget { placed, names, checksums }), address))
-    };
     let mut preparing = Vec::new();
-    for pair in sources.iter().zip(matched.to_fetch) {
-        preparing.push(prepare(pair));
+    for (source, assignment) in sources.iter().zip(matched.to_fetch) {
+        preparing.push(source.noting_failure(context, prepare(context, source, assignment)));
     }
     let targets = try_join_all(preparing).await?;
     let selections = targets.iter().map(|(target, _)| &target.placed.selection);
     context.tally.lock().report.len =
         selections.map(|selection| selection.bytes_of(0..selection.chunks())).sum();
+    shared.stop_sharing(&destinations.addresses).await;
 
     let mut downloads = Vec::new();
     for (source, (target, address)) in sources.into_iter().zip(targets) {
         let (count, scope) = (target.placed.selection.parts(), &scope);
         downloads.extend((count > 0).then_some(async move {
             let has = match &target.checksums {
-                Some(_) if source.manifest.has_deltas && !is_retry => {
-                    target.patch_all(context, scope, &source).await?
-                }
                 Some(_) if is_retry => {
                     let own = Arc::clone(&target);
                     scope.map(count, move |index, scratch| own.has(index, scratch)).await?
+                }
+                Some(_) if source.manifest.has_deltas => {
+                    source
+                        .noting_failure(context, target.patch_all(context, scope, &source))
+                        .await?
                 }
                 _ => vec![false; count],
             };
@@ -79,15 +71,51 @@ pub(super) async fn attempt(
     try_join_all(downloads).await.map(drop)
 }
 
-/// Checks that the two picks of each pair have the same values at the source.
-async fn compare(source: &OpenSource, pairs: &Assignment<'_>) -> Result<()> {
-    let (selection, names) = (pairs.selection()?, pairs.names());
-    if names.is_empty() {
-        return Ok(());
+/// Also gives our address, as the source sees it.
+async fn prepare(
+    context: &FetchContext,
+    source: &OpenSource,
+    assignment: Assignment<'_>,
+) -> Result<(Arc<FetchTarget>, IpAddr)> {
+    let (selection, names) = (assignment.selection()?, assignment.names());
+    let address = source.select(&selection).await?;
+    // Nothing that a sharer sends is believed without them.
+    let verifies = source.manifest.has_checksums || context.options.shares;
+    let checksums = if verifies { Some(source.checksums(&selection).await?) } else { None };
+    let placed = Arc::new(Placed { selection, storages: assignment.storages });
+    Ok((Arc::new(FetchTarget { placed, names, checksums }), address))
+}
+
+/// Checks that tensors which are tied only here have the same values at the sources.
+async fn compare_ties(
+    context: &FetchContext,
+    sources: &[OpenSource],
+    matched: &Matched<'_>,
+) -> Result<()> {
+    let mut asking = Vec::new();
+    for (source, assignment) in sources.iter().zip(&matched.to_compare) {
+        asking.push(source.noting_failure(context, checksums_by_pick(source, assignment)));
+    }
+    let checksums = try_join_all(asking).await?;
+    let (values, name) = (
+        |(source, pick): (usize, usize)| &checksums[source][pick],
+        |(source, pick): (usize, usize)| matched.to_compare[source].names().swap_remove(pick),
+    );
+    let differing = matched.pairs.iter().find(|[first, second]| values(*first) != values(*second));
+    differing.map_or(Ok(()), |&[first, second]| Err(tied_only_here(&name(second), &name(first))))
+}
+
+async fn checksums_by_pick(
+    source: &OpenSource,
+    assignment: &Assignment<'_>,
+) -> Result<Vec<Vec<Checksum>>> {
+    let selection = assignment.selection()?;
+    if selection.parts() == 0 {
+        return Ok(Vec::new());
     }
     source.select(&selection).await?;
     let checksums = source.checksums(&selection).await?;
-    let of = |pick| &checksums[selection.parts_of_pick(pick)];
-    let differing = (0..names.len()).step_by(2).find(|&pick| of(pick) != of(pick + 1));
-    differing.map_or(Ok(()), |pick| Err(tied_only_here(&names[pick + 1], &names[pick])))
+    Ok((0..selection.picks().count())
+        .map(|pick| checksums[selection.parts_of_pick(pick)].to_vec())
+        .collect())
 }

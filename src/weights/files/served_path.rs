@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use tokio::sync::Mutex;
 
@@ -16,7 +15,7 @@ use crate::weights::scope::TaskScope;
 use crate::weights::storage::Storage;
 use crate::weights::stored_file::{self, FileStamp, StoredFile};
 use crate::weights::swarm::ServedVersion;
-use crate::weights::version::{PieceRecord, Unread, Version, record};
+use crate::weights::version::{PieceRecord, Unread, Version, digest, record};
 
 pub(in crate::weights) struct ServedPath {
     path: PathBuf,
@@ -27,7 +26,7 @@ pub(in crate::weights) struct ServedPath {
 }
 
 /// Where an entry's bytes are: in which version of which file, and from which offset to which.
-type FileRange = (FileStamp, u64, u64);
+type FileRange = (FileStamp, (i64, i64), u64, u64);
 
 struct Snapshot {
     tree: Arc<FileTree>,
@@ -53,7 +52,8 @@ fn entries_of(tree: &FileTree, as_tensors: bool) -> Result<Vec<(Unread, FileRang
     let mut add = |item: &TreeItem, file: &Arc<StoredFile>, offset: u64, entry: Entry| {
         let storage =
             Storage::in_file(Arc::clone(file), offset, &entry.pieces().shape, entry.dtype.size());
-        let (range, id) = ((item.stamp, offset, offset + entry.bytes()), entries.len() as u32);
+        let (range, id) =
+            ((item.stamp, item.changed_at, offset, offset + entry.bytes()), entries.len() as u32);
         entries.push((Unread { entry: Entry { id, ..entry }, storage, base: None }, range));
     };
     if as_tensors {
@@ -110,7 +110,7 @@ impl ServedPath {
     async fn refresh(&self, as_tensors: bool) -> Result<Arc<ServedVersion>> {
         let mut last = self.last[usize::from(as_tensors)].lock().await;
         let tree = Arc::new(self.scan().await?);
-        last.take_if(|last| last.served.is_stale.load(Ordering::Relaxed));
+        last.take_if(|last| last.served.is_stale());
         if let Some(last) = last.as_ref().filter(|last| last.tree == tree) {
             return Ok(Arc::clone(&last.served));
         }
@@ -126,11 +126,13 @@ impl ServedPath {
         known.extend(new.into_iter().zip(record(&self.scope, unread).await?));
         let records: Vec<_> = ranges.iter().map(|range| Arc::clone(&known[range])).collect();
         let manifest = Manifest {
-            version: tree.version,
+            version: 0,
+            identity: digest(&entries, &records),
             contents: if as_tensors { Contents::Tensors } else { tree.contents },
             entries,
             has_checksums: true,
             has_deltas: false,
+            is_path: true,
             is_staged: true,
             metadata: Default::default(),
             left_out: tree.left_out.len() as u64,

@@ -31,14 +31,26 @@ pub(super) struct TreeItem {
     pub(super) path: PathBuf,
     pub(super) kind: EntryKind,
     pub(super) stamp: FileStamp,
+    /// Unlike the stamp, this also shows a change after which the file's time was put back.
+    pub(super) changed_at: (i64, i64),
+}
+
+impl TreeItem {
+    fn new(name: String, path: PathBuf, kind: EntryKind, facts: &Metadata) -> Self {
+        Self {
+            name,
+            path,
+            kind,
+            stamp: FileStamp::of(facts),
+            changed_at: (facts.ctime(), facts.ctime_nsec()),
+        }
+    }
 }
 
 /// What a file or a folder holds, as it would be served.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FileTree {
     pub(in crate::weights) contents: Contents,
-    /// The time of its last change, in nanoseconds since 1970.
-    pub(in crate::weights) version: u64,
     pub(super) items: Vec<TreeItem>,
     pub(super) left_out: Vec<(PathBuf, &'static str)>,
 }
@@ -59,31 +71,19 @@ impl FileTree {
         let root = given.canonicalize().map_err(unreadable)?;
         let facts = root.metadata().map_err(unreadable)?;
         let contents = if facts.is_dir() { Contents::Folder } else { Contents::File };
-        let mut tree = Self { contents, version: 0, items: Vec::new(), left_out: Vec::new() };
+        let mut tree = Self { contents, items: Vec::new(), left_out: Vec::new() };
         if facts.is_dir() {
             tree.walk(&root, links)?;
         } else if facts.is_file() {
             let name = given.file_name().unwrap_or_default().to_string_lossy().into();
-            tree.items.push(TreeItem {
-                name,
-                path: root,
-                kind: EntryKind::Plain,
-                stamp: FileStamp::of(&facts),
-            });
+            tree.items.push(TreeItem::new(name, root, EntryKind::Plain, &facts));
         } else {
             return Err(Error::invalid(format!(
                 "{given:?} is neither a regular file nor a folder"
             )));
         }
-        tree.note_change(&facts);
-        Ok(tree)
-    }
 
-    fn note_change(&mut self, facts: &Metadata) {
-        let seconds = u64::try_from(facts.ctime()).unwrap_or(0);
-        self.version = self
-            .version
-            .max(seconds.saturating_mul(1_000_000_000).saturating_add(facts.ctime_nsec() as u64));
+        Ok(tree)
     }
 
     fn walk(&mut self, root: &Path, links: Links) -> Result<()> {
@@ -138,13 +138,8 @@ impl FileTree {
                     0 => EntryKind::Plain,
                     _ => EntryKind::Executable,
                 };
-                self.note_change(&facts);
-                self.items.push(TreeItem {
-                    name: name.into(),
-                    path,
-                    kind,
-                    stamp: FileStamp::of(&facts),
-                });
+
+                self.items.push(TreeItem::new(name.into(), path, kind, &facts));
                 return Ok(true);
             }
         };

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 
 pub(super) use self::publisher::accept_readers;
 pub(super) use self::sharer::{Sharing, Uploads};
@@ -20,6 +20,8 @@ use crate::wire::Fault;
 use crate::{Error, Result};
 
 trait Answerer {
+    const TAKES_LONG_REQUESTS: bool;
+
     /// Starts sending the reply.
     fn answer(
         &mut self,
@@ -34,11 +36,14 @@ fn start_reply(channel: &MessageChannel, reply: impl Serialize) -> Result<Vec<Mo
 
 /// Runs until the first error. A send that fails must end the connection at once, or the reader would take the
 /// next message for it.
-async fn answer_all(channel: &MessageChannel, mut answerer: impl Answerer) -> Result<()> {
+async fn answer_all<A: Answerer>(channel: &MessageChannel, mut answerer: A) -> Result<()> {
     let (started, mut sending) = mpsc::channel(limits::OPEN_REQUESTS);
     let answering = async move {
         while let Ok(place) = started.reserve().await {
-            match answerer.answer(channel, channel.next_request().await?).await {
+            match answerer
+                .answer(channel, channel.next_request(A::TAKES_LONG_REQUESTS).await?)
+                .await
+            {
                 Ok(transfers) => place.send(transfers),
                 Err(error) => {
                     tracing::debug!(%error, "a reader's request has failed");
@@ -60,7 +65,7 @@ async fn answer_all(channel: &MessageChannel, mut answerer: impl Answerer) -> Re
 
 /// Answers `Get`.
 async fn send_chunks(
-    (channel, scope): (&MessageChannel, &TaskScope),
+    (channel, scope, own_room): (&MessageChannel, &TaskScope, &Arc<Semaphore>),
     placed: &Arc<Placed>,
     chunks: &[u32],
     news: News,
@@ -70,6 +75,8 @@ async fn send_chunks(
     {
         return Err(Error::protocol("a request for chunks that cannot be sent"));
     }
+    let room =
+        if placed.stages_any_of(chunks) { channel.buffers.room(own_room).await } else { None };
     let Payload { blocks, staging, parts } = placed.lay_out(chunks, &channel.buffers)?;
     let buffer = match staging {
         Some(staging) => {
@@ -82,7 +89,7 @@ async fn send_chunks(
                 {
                     placed.storages[part.pick].stage(&part.extent, (&staging, at), &mut scratch)?;
                 }
-                Ok(staging)
+                Ok(staging.holding(room))
             };
             Some(scope.blocking(stage).await?)
         }

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+
+use tokio::sync::Semaphore;
 
 use super::{Answerer, answer_all, out_of_turn, send_chunks, start_reply};
 use crate::weights::buffers::Buffers;
@@ -28,7 +29,7 @@ pub(in crate::weights) async fn accept_readers(
 }
 
 async fn serve_reader(channel: MessageChannel, catalog: Arc<Catalog>) -> Result<()> {
-    let wanted = match channel.next_request().await? {
+    let wanted = match channel.next_request(true).await? {
         ReaderRequest::Open(wanted) => wanted,
         ReaderRequest::List(name) => return channel.reply(catalog.list(name).await).await,
         _ => return channel.reply::<()>(Err(out_of_turn())).await,
@@ -48,7 +49,11 @@ async fn serve_reader(channel: MessageChannel, catalog: Arc<Catalog>) -> Result<
             Some(names) => channel.reply(Ok(served.version.manifest_of(names))).await?,
             None => channel.reply(Ok(&served.version.manifest)).await?,
         }
-        answer_all(&channel, ReaderSession { served, swarm: None, member: None }).await
+        answer_all(
+            &channel,
+            ReaderSession { served, swarm: None, member: None, room: Arc::new(Semaphore::new(1)) },
+        )
+        .await
     };
     scope.run(serving).await
 }
@@ -57,6 +62,7 @@ struct ReaderSession {
     served: Arc<ServedVersion>,
     swarm: Option<Arc<Swarm>>,
     member: Option<Member>,
+    room: Arc<Semaphore>,
 }
 
 fn address_of(channel: &MessageChannel) -> Result<SocketAddr> {
@@ -79,6 +85,8 @@ fn deltas_from(served: &ServedVersion, swarm: &Swarm, from: usize) -> Deltas {
 }
 
 impl Answerer for ReaderSession {
+    const TAKES_LONG_REQUESTS: bool = true;
+
     async fn answer(
         &mut self,
         channel: &MessageChannel,
@@ -110,11 +118,10 @@ impl Answerer for ReaderSession {
             (ReaderRequest::Get { chunks, reserve }, Some(swarm)) => {
                 let news =
                     self.member.as_mut().map_or_else(News::default, |member| member.news(reserve));
-                send_chunks((channel, scope), &swarm.placed, &chunks, news).await
+                send_chunks((channel, scope, &self.room), &swarm.placed, &chunks, news).await
             }
             (ReaderRequest::Confirm, _) => {
-                let confirmed = served.version.confirm(scope).await;
-                confirmed.inspect_err(|_| served.is_stale.store(true, Ordering::Relaxed))?;
+                served.confirm().await?;
                 start_reply(channel, ())
             }
             _ => Err(out_of_turn()),

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use super::{Answerer, answer_all, out_of_turn, send_chunks};
 use crate::weights::buffers::Buffers;
@@ -68,7 +68,11 @@ impl Sharing {
                 buffers: Arc::clone(&buffers),
             };
             self.uploads.send_modify(|readers| *readers += 1);
-            let guest = GuestSession { sharing: self.clone(), told: None };
+            let guest = GuestSession {
+                sharing: self.clone(),
+                told: None,
+                room: Arc::new(Semaphore::new(1)),
+            };
             drop(self.scope.spawn(async move { answer_all(&channel, guest).await }));
         }
     }
@@ -78,9 +82,12 @@ struct GuestSession {
     sharing: Sharing,
     /// How much of the log of holdings it has been told. `None` before its first request.
     told: Option<usize>,
+    room: Arc<Semaphore>,
 }
 
 impl Answerer for GuestSession {
+    const TAKES_LONG_REQUESTS: bool = false;
+
     async fn answer(
         &mut self,
         channel: &MessageChannel,
@@ -106,7 +113,7 @@ impl Answerer for GuestSession {
             news.chunks.extend(holdings.log[*told..].iter().take(limits::NEWS));
             *told += news.chunks.len();
         }
-        send_chunks((channel, scope), placed, &chunks, news).await
+        send_chunks((channel, scope, &self.room), placed, &chunks, news).await
     }
 }
 

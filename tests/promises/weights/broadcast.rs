@@ -46,19 +46,14 @@ async fn a_sharer_that_has_changed_spoils_nobody(path: Path) {
         trainer.publish(&trainer.matrix(&values), PublishOptions::new().without_checksums()).await;
     let shared = first.matrix(&noise(2, 16 * MIB));
     let _sharing = first.fetch(&trainer.address, &shared, sharing()).await.unwrap();
-    let mut events = first.engine.peer_events();
+    let log = Log::capture(tracing::Level::DEBUG);
     for is_changed in [false, true] {
         let (proxy, ours) = (throttled(&trainer).await, second.matrix(&noise(3, 16 * MIB)));
         let (done, mut progress) = tokio::sync::watch::channel(0);
         let options = sharing().progress(move |progress| _ = done.send_replace(progress.done));
         let release = async {
             if is_changed {
-                // The first loss is the end of the earlier fetch.
-                for _ in 0..2 {
-                    while matches!(events.recv().await, Some(towline::PeerEvent::Connected { .. }))
-                    {
-                    }
-                }
+                until(|| log.text().contains("does not match its checksum")).await;
             } else {
                 progress.wait_for(|&done| done > 12 * MIB).await.unwrap();
             }
@@ -84,6 +79,12 @@ async fn sharing_ends_before_an_overwrite_and_with_the_version(path: Path) {
     let fetch = async |into, options| replica.fetch(&trainer.address, into, options).await.unwrap();
     let (first, side_copy) = (fetch(&ours, sharing()).await, fetch(&beside, sharing()).await);
     assert!(first.is_sharing() && side_copy.is_sharing());
+    // A fetch that only waits for the next version has nothing to write yet.
+    fails(
+        replica.fetch(&trainer.address, &ours, sharing().newer_than(1).timeout(SHORT)).await,
+        towline::ErrorKind::TimedOut,
+    );
+    assert!(first.is_sharing());
     let second = fetch(&ours, FetchOptions::new()).await;
     assert!(!first.is_sharing() && !second.is_sharing() && side_copy.is_sharing());
     drop(published);

@@ -1,7 +1,6 @@
 //! Served files, as files and as tensors. `tests/cli` has the rest of pulling.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
 
 use serde_json::json;
 use towline::weights::*;
@@ -37,8 +36,12 @@ async fn safetensors_are_fetched_as_tensors(path: Path) {
     let (server, replica) = (Node::start(path).await, Node::start(path).await);
     let _served = server.weights.publish_path("model", folder.path(), Links::Inside).await.unwrap();
 
+    let (mirror, copy) = (Node::start(path).await, tempfile::tempdir().unwrap());
+    files.iter().for_each(|(name, bytes)| fs::write(copy.path().join(name), bytes).unwrap());
+    let _mirrored = mirror.weights.publish_path("model", copy.path(), Links::Inside).await.unwrap();
+    let sources = [&server.address, &mirror.address];
     let description =
-        replica.weights.describe([&server.address], "model", FetchOptions::new()).await.unwrap();
+        replica.weights.describe(sources, "model", FetchOptions::new()).await.unwrap();
     let tensors: Vec<_> =
         description.tensors.iter().map(|it| (&*it.name, it.dtype, &*it.shape)).collect();
     assert_eq!(tensors, [("w", DType::BF16, &[1024, 512][..]), ("s", DType::F32, &[])]);
@@ -47,13 +50,30 @@ async fn safetensors_are_fetched_as_tensors(path: Path) {
         ("s", Tensor::new(&ours, 0, DType::F32, &[])),
         ("w", Tensor::new(&ours, 4, DType::BF16, &[1024, 100]).shard(&[1024, 512], &[0, 33])),
     ];
-    replica
-        .weights
-        .fetch([&server.address], "model", into, FetchOptions::new().version(description.version))
-        .await
-        .unwrap();
+    let fetch = |sources: &[&String], options| {
+        replica.weights.fetch(
+            sources.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            "model",
+            into.clone(),
+            options,
+        )
+    };
+    fetch(&sources, FetchOptions::new().described(&description)).await.unwrap();
     let columns = values.chunks(1024).flat_map(|row| &row[66..266]);
     assert_holds(&ours, &b"four".iter().chain(columns).copied().collect::<Vec<_>>());
+
+    fs::write(copy.path().join("1.safetensors"), &files[2].1).unwrap();
+    assert!(
+        fetch(&sources, FetchOptions::new())
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("files differ")
+    );
+    fails(
+        fetch(&sources[1..], FetchOptions::new().described(&description)).await,
+        ErrorKind::ChecksumMismatch,
+    );
 }
 
 async fn a_damaged_safetensors_file_is_named(path: Path) {
@@ -103,17 +123,20 @@ async fn a_pull_goes_on_after_an_outage(path: Path) {
     assert_eq!(folder.path().read_dir().unwrap().count(), 2);
 }
 
+#[allow(unsafe_code)]
 async fn a_change_that_keeps_size_and_time_is_found(path: Path) {
     let (folder, mut values) = (tempfile::tempdir().unwrap(), noise(1, MIB));
     let source = folder.path().join("source");
     fs::write(&source, &values).unwrap();
     let (server, client) = (Node::start(path).await, Node::start(path).await);
     let _served = server.weights.publish_path("model", &source, Links::Inside).await.unwrap();
-    let file = fs::File::options().write(true).open(&source).unwrap();
-    let modified = file.metadata().unwrap().modified().unwrap();
+    let file = fs::File::options().read(true).write(true).open(&source).unwrap();
+    // Only the first write to a mapped page changes the file's times.
+    // SAFETY: nothing else writes the file.
+    let mut mapped = unsafe { memmap2::MmapMut::map_mut(&file) }.unwrap();
     for (byte, copy) in [(1, "copy"), (2, "copy"), (3, "fresh")] {
         values[5] = byte;
-        file.write_all_at(&[byte], 5).and_then(|()| file.set_modified(modified)).unwrap();
+        mapped[5] = byte;
         let copy = folder.path().join(copy);
         client.weights.pull(&server.address, "model", &copy, FetchOptions::new()).await.unwrap();
         assert!(fs::read(copy).unwrap() == values, "{byte}");

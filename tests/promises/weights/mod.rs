@@ -20,6 +20,7 @@ crate::scenarios![
     a_reader_waits_for_the_next_version_at_every_source on Once,
     a_source_that_is_lost_is_done_without on Lanes,
     tied_tensors_move_once on Once,
+    a_tie_is_checked_across_the_stages_of_a_pipeline on Once,
     a_reader_with_the_version_before_fetches_only_what_changed,
 ];
 
@@ -86,6 +87,10 @@ async fn a_mismatch_names_the_tensor_before_any_byte_moves(path: Path) {
         (vec![("w", right().strides(&[KIB as i64, 4]))], "\"w\": it does not fit"),
         (vec![("w", right().shard(&[8, 8], &[5, 0]))], "\"w\": a shard of shape"),
         (vec![("w", Tensor::new(&ours, 4, DType::F32, &[8, 8]))], "\"w\": it overlaps \"good\""),
+        (
+            vec![("w", Tensor::new(&ours, 4, DType::F32, &[8, 8]).strides(&[64, 4]))],
+            "\"w\": it overlaps \"good\"",
+        ),
         (vec![("w", at_8(DType::F32, &[u64::MAX, 8]))], "\"w\": its shape"),
     ];
     let good = || [("good", Tensor::new(&ours, 0, DType::U8, &[8]))];
@@ -287,6 +292,31 @@ async fn tied_tensors_move_once(path: Path) {
             .await
             .unwrap();
         assert_eq!(description.tensors[1].tied_to, tied_to);
+    }
+}
+
+async fn a_tie_is_checked_across_the_stages_of_a_pipeline(path: Path) {
+    let [first, last, replica] =
+        [Node::start(path).await, Node::start(path).await, Node::start(path).await];
+    let (ours, options) = (replica.matrix(&noise(2, KIB)), || PublishOptions::new().version(1));
+    let _first = first
+        .weights
+        .publish("policy", [("embedding", first.matrix(&noise(1, KIB)))], options())
+        .await
+        .unwrap();
+    for (seed, is_same) in [(3, false), (1, true)] {
+        let _last = last
+            .weights
+            .publish("policy", [("head", last.matrix(&noise(seed, KIB)))], options())
+            .await
+            .unwrap();
+        let into = [("embedding", ours.clone()), ("head", ours.clone())];
+        let fetched = replica
+            .weights
+            .fetch([&first.address, &last.address], "policy", into, FetchOptions::new())
+            .await;
+        assert_eq!(fetched.is_ok(), is_same);
+        assert_holds(ours.region(), &noise(if is_same { 1 } else { 2 }, KIB));
     }
 }
 

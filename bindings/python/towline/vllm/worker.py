@@ -9,6 +9,10 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferInitInfo,
     WeightTransferUpdateInfo,
 )
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.mtp_validation import disable_mtp_completeness_check
 
@@ -51,6 +55,12 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
             reload.finish_reload(self.model, self.model_config, self.device)
         else:
             reload.finalize_layerwise_reload(self.model, self.model_config)
+        # On a CPU the output layer computes with a packed copy of its weight. If that weight is
+        # tied to the embedding, nothing is loaded into the layer, and vLLM keeps the old copy.
+        for layer in self.model.modules() if self.device.type == "cpu" else ():
+            method = getattr(layer, "quant_method", None)
+            if isinstance(layer, ParallelLMHead) and isinstance(method, UnquantizedEmbeddingMethod):
+                method.process_weights_after_loading(layer)
 
     def _tensors(self, engine: Engine, update: Update) -> Iterable[tuple[str, Any]]:
         options, name, version = self._options, update.name, update.version

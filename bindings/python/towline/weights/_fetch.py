@@ -69,6 +69,7 @@ class Wanted(NamedTuple):
     newer_than: int | None
     wait: bool
     timeout: float | None
+    described: _native.Description | None = None
 
 
 def wanted_of(
@@ -121,10 +122,12 @@ def fetch_into(
 def describe(engine: Engine, wanted: Wanted) -> Steps[tuple[Wanted, list[_native._Row], Any]]:
     """Gives the request for exactly the version that was found, its tensors and its metadata."""
     began = time.monotonic()
-    number, rows, metadata = yield engine._weights.native().describe(wanted)
+    number, rows, metadata, described = yield engine._weights.native().describe(wanted)
     left = None if wanted.timeout is None else seconds(wanted.timeout + began - time.monotonic())
     return (
-        wanted._replace(version=number, newer_than=None, wait=False, timeout=left),
+        wanted._replace(
+            version=number, newer_than=None, wait=False, timeout=left, described=described
+        ),
         rows,
         metadata,
     )
