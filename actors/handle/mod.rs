@@ -258,7 +258,9 @@ impl ConnectionHandle {
 
     /// After a link has ended: how to dial the next. If there is no way, the connection ends.
     pub(super) fn dial_or_end(&self, error: &Error) -> Option<Arc<Dial>> {
-        let dial = self.dial.lock();
+        let mut dial = self.dial.lock();
+        // A service keeps state for each connection, and would take a new link for a new client.
+        dial.take_if(|dial| dial.service.is_some());
         if dial.is_none() {
             let _ = self.shared.end.set(error.clone());
         }

@@ -36,7 +36,7 @@ impl ConnectOptions {
     }
 
     /// Connects to the peer's [`Service`](crate::Service) of this name. If it has none, the error is
-    /// [`NotFound`](crate::ErrorKind::NotFound).
+    /// [`NotFound`](crate::ErrorKind::NotFound). Such a connection does not reconnect: it ends when the peer is lost.
     pub fn service(mut self, name: impl Into<String>) -> Self {
         self.dial.service = Some(name.into());
         self

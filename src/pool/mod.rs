@@ -21,5 +21,6 @@ mod session;
 
 pub(crate) use backing::Backing;
 pub use client::{Pool, PoolInfo, PoolMap, Pools};
+pub use names::PUSH_STATE;
 pub(crate) use names::{PUSHED_FOLDER_MARK, check_name};
 pub use server::PoolServer;

@@ -15,6 +15,10 @@ const RESERVED: &str = ".towline-";
 /// made, and not whatever else the operator keeps there.
 pub(crate) const PUSHED_FOLDER_MARK: &str = ".towline-folder";
 
+/// A client that uploads a whole folder keeps a pool of this name in it, which is empty unless the upload is
+/// unfinished.
+pub const PUSH_STATE: &str = ".towline-push";
+
 pub(crate) fn check_name(name: &str) -> Result<()> {
     let steps = || name.split('/');
     let longest = steps().map(str::len).max().unwrap_or(0);
@@ -31,7 +35,13 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
         return Err(Error::over_limit(message));
     } else if steps().any(|step| matches!(step, "" | "." | "..")) || name.contains('\0') {
         "it must be a plain file name, or several with slashes between them"
-    } else if steps().any(|step| step.starts_with(RESERVED)) {
+    } else if name
+        .strip_suffix(PUSH_STATE)
+        .filter(|folder| folder.ends_with('/'))
+        .unwrap_or(name)
+        .split('/')
+        .any(|step| step.starts_with(RESERVED))
+    {
         "names that begin so are reserved"
     } else {
         return Ok(());

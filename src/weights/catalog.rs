@@ -92,7 +92,7 @@ impl Catalog {
 
     /// Without a name it lists everything but the pools, which their own server lists.
     pub(super) async fn list(&self, name: Option<String>) -> Result<Vec<Offered>> {
-        let mut names = BTreeSet::from_iter(name);
+        let (is_lookup, mut names) = (name.is_some(), BTreeSet::from_iter(name));
         if names.is_empty() {
             names.extend(self.names.lock().keys().cloned());
             if let Some(pools) = { self.pools.lock().clone() } {
@@ -114,10 +114,14 @@ impl Catalog {
                         (Contents::Tensors, version, distinct.map(|(entry, _)| entry.bytes()).sum())
                     })
                 }
-                // One that cannot be read is left out.
-                Some(Listing::Path(path)) => {
-                    path.scan().await.ok().map(|tree| (tree.contents, 0, tree.bytes()))
-                }
+                Some(Listing::Path(path)) => match path.scan().await {
+                    Ok(tree) => Some((tree.contents, 0, tree.bytes())),
+                    Err(error) if is_lookup && error.kind() != ErrorKind::NotFound => {
+                        return Err(error);
+                    }
+                    // A listing leaves out what cannot be read.
+                    Err(_) => None,
+                },
                 None => None,
             };
             let is_pool = !self.names.lock().contains_key(&name);

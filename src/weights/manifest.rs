@@ -65,13 +65,24 @@ pub(super) struct Entry {
     pub(super) held: IndexBox,
     /// The axes in the order in which they are stored, the fastest last.
     pub(super) order: Dims<usize>,
+    /// A hash of its checksums, if they are known. Sources that claim the same values are compared by it.
+    pub(super) digest: Option<u64>,
 }
 
 impl Entry {
     /// A whole tensor in C order.
     pub(super) fn contiguous(name: String, dtype: DType, shape: &[u64]) -> Self {
         let (held, order) = (IndexBox::whole(shape), (0..shape.len()).collect());
-        Self { name, id: 0, kind: EntryKind::Plain, dtype, whole: shape.into(), held, order }
+        Self {
+            name,
+            id: 0,
+            kind: EntryKind::Plain,
+            dtype,
+            whole: shape.into(),
+            held,
+            order,
+            digest: None,
+        }
     }
 
     pub(super) fn of_tensor(name: String, id: usize, tensor: &Tensor) -> Self {
@@ -85,6 +96,7 @@ impl Entry {
             whole,
             held,
             order,
+            digest: None,
         }
     }
 

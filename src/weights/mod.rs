@@ -61,6 +61,7 @@ pub use self::messages::Offered;
 pub use self::publish::{Publication, PublishOptions};
 use self::shared::Handles;
 pub use self::tensor::Tensor;
+pub use crate::pool::PUSH_STATE;
 use crate::{Engine, Error, Result};
 
 /// Publishes and fetches for one engine. Clones share it, and an engine can have one.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
 use serde_bytes::ByteBuf;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::delta;
 use super::layout::{Layout, rearrange};
@@ -108,6 +108,10 @@ impl Version {
     ) -> Self {
         manifest.has_deltas =
             records.iter().any(|records| records.iter().any(|piece| piece.delta.is_some()));
+        for entry in manifest.entries.iter_mut().filter(|_| !records.is_empty()) {
+            let fold = |digest, piece: &PieceRecord| xxh3_64_with_seed(&*piece.checksum, digest);
+            entry.digest = Some(records[entry.id as usize].iter().fold(0, fold));
+        }
         Self { manifest, storages, records, by_name: Default::default() }
     }
 

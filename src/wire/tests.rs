@@ -182,8 +182,8 @@ proptest! {
 
 #[test]
 fn every_error_code_reads_back() {
-    for code in 1..=24 {
+    for code in 1..=25 {
         assert_eq!(code_of(refusal(code).kind()), code);
     }
-    assert_eq!(refusal(25).kind(), ErrorKind::Io);
+    assert_eq!(refusal(26).kind(), ErrorKind::Io);
 }

@@ -65,6 +65,7 @@ fn a_folder_is_copied_and_then_only_what_has_changed() {
             .contains("; 4.00 MiB was there already")
     );
     change_unseen(&source.join("weights"));
+    fs::remove_file(source.join("sub/run")).unwrap();
     write(&source, "sub/run", "#!");
     write(&copy, "sub/deep/empty", "no longer");
     write(&copy, "mine", "kept");
@@ -73,6 +74,7 @@ fn a_folder_is_copied_and_then_only_what_has_changed() {
     );
     write(&source, "mine", "kept");
     assert!(tree(&copy) == tree(&source) && inode() == before);
+    assert_eq!(copy.join("sub/run").metadata().unwrap().mode() & 0o111, 0);
     fails(&mut server.client("pull", &["model", "-"]), "is a folder");
 }
 
@@ -173,9 +175,14 @@ fn a_pushed_folder_can_be_pulled_and_no_other_can_be_reached() {
     let push = |arguments: &[&str]| {
         towline(source.files.path(), &[&["push", "model", &server.address], arguments].concat())
     };
-    for _ in 0..2 {
-        succeeds(&mut push(&[]));
-    }
+    succeeds(&mut push(&[]));
+    // A folder in the place of one file makes the next push fail half-way.
+    let in_the_way = server.files.path().join("model/weights");
+    fs::remove_file(&in_the_way).and_then(|()| fs::create_dir(&in_the_way)).unwrap();
+    fails(&mut push(&[]), "weights");
+    fails(&mut server.client("pull", &["model"]), "has not finished");
+    fs::remove_dir(in_the_way).unwrap();
+    succeeds(&mut push(&[]));
     assert_eq!(succeeds(&mut server.client("ls", &[])), "4199263  model/\n");
     succeeds(&mut server.client("pull", &["model"]));
     fs::remove_dir(source.files.path().join("model/hollow")).unwrap();

@@ -26,7 +26,9 @@ async fn assert_private(ends: [(&Engine, Connection); 2]) {
     }
     let mut events = ends.each_ref().map(|(engine, _)| engine.peer_events());
     assert!(ends[0].1.notify("request 1").await.is_err());
-    ends[1].1.wait_for_state(|_| false).await;
+    for (_, connection) in &ends {
+        connection.wait_for_state(|_| false).await;
+    }
     assert!(events.iter_mut().all(|events| events.recv().now_or_never().is_none()));
     assert!(ends.iter().all(|(engine, _)| engine.notifications().try_recv().is_none()));
 }

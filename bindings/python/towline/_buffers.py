@@ -88,7 +88,7 @@ def check_storage(tensor: Any) -> None:
         message = f"the tensor is on {tensor.device}, and only cpu and cuda are supported"
         raise error_of("unsupported", message)
     if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
-        raise InvalidInputError(_STRIDED.format("a tensor"))
+        raise InvalidInputError("cannot use a sparse or nested tensor; make it dense first")
     if tensor.is_conj() or tensor.is_neg():
         raise InvalidInputError("cannot use a conjugated or negated view; resolve it first")
     end = tensor.storage_offset() + tensor.numel()

@@ -82,7 +82,7 @@ pub async fn run(options: Options) -> Result<()> {
     done(report.len, &details.collect::<String>());
     if report.left_out > 0 {
         note(format_args!(
-            "The server leaves out {} of the folder's entries, and its log says why.",
+            "The server leaves out {} of the folder's entries, and says why when it starts.",
             report.left_out
         ));
     }

@@ -15,7 +15,7 @@ use futures::{StreamExt, TryStreamExt};
 use indicatif::{HumanBytes, ProgressBar};
 use rustix_futex_sync::Mutex;
 use tokio::task::spawn_blocking;
-use towline::weights::{FileTree, Links, Offered, Weights};
+use towline::weights::{FileTree, Links, Offered, PUSH_STATE, Weights};
 use towline::{Access, Batch, Config, Connection, Engine, ErrorKind, Pool, PoolMap, Pools, Region};
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -111,8 +111,9 @@ impl Source {
 pub async fn run(Options { file: path, address, name, follow_links }: Options) -> Result<()> {
     let reading = |path: &Path| format!("cannot read {}", path.display());
     let name = name.map_or_else(|| own_name(&path).with_context(|| reading(&path)), Ok)?;
+    let is_folder = path.is_dir();
     // Each file's path, its pool's name, and its size.
-    let files: Vec<(PathBuf, String, u64)> = if path.is_dir() {
+    let files: Vec<(PathBuf, String, u64)> = if is_folder {
         let tree =
             FileTree::scan(&path, if follow_links { Links::Anywhere } else { Links::Inside })?;
         ensure!(tree.files().next().is_some(), "{} has no files to push", path.display());
@@ -138,7 +139,21 @@ pub async fn run(Options { file: path, address, name, follow_links }: Options) -
             .await
             .with_context(|| format!("cannot push {}", path.display()))
     };
+    // While this pool has a byte, the server lets nobody pull the folder.
+    let set_state = async |len| {
+        let state = format!("{}/{PUSH_STATE}", name.trim_end_matches('/'));
+        let pool = pools.create(&state, len).await?;
+        pool.publish().await?;
+        pool.close().await
+    };
+    let pushing = || format!("cannot push {}", path.display());
+    if is_folder {
+        set_state(1).await.with_context(pushing)?;
+    }
     futures::stream::iter(&files).map(Ok).try_for_each_concurrent(FILES, push).await?;
+    if is_folder {
+        set_state(0).await.with_context(pushing)?;
+    }
     drop(bar);
     let (shown, size) = (printable(&name), HumanBytes(len));
     note(format_args!("pushed {shown} ({size}) in {:.2} s", began.elapsed().as_secs_f64()));
@@ -148,9 +163,10 @@ pub async fn run(Options { file: path, address, name, follow_links }: Options) -
 /// Whether the name is that of a served file or folder, which would hide what we push.
 async fn is_read_only(engine: &Engine, pools: &Pools, address: &str, name: &str) -> Result<bool> {
     let top = name.split('/').next().unwrap_or(name);
-    let is_served = |offered: Offered| !offered.is_pool;
+    // Looking up a folder fails while a push to it is unfinished.
+    let is_served = |offered: Option<Offered>| offered.is_some_and(|offered| !offered.is_pool);
     Ok(pools.connection().lookup(top).await.is_ok()
-        || Weights::new(engine)?.lookup(address, top).await?.is_some_and(is_served))
+        || Weights::new(engine)?.lookup(address, top).await.is_ok_and(is_served))
 }
 
 async fn push_file(

@@ -99,6 +99,7 @@ impl FetchContext {
         let (mut most_done, mut advanced_at, mut pause) = (0, None, FIRST_PAUSE);
         // An attempt that loses a source gets another try at once for each source, since another may have the same.
         let mut spare_tries = self.addresses.len();
+        let mut last_error = None;
         let attempts = async {
             loop {
                 let own = scope.child();
@@ -128,16 +129,25 @@ impl FetchContext {
                     return Err(error);
                 }
                 tracing::debug!(%error, "fetching again");
+                last_error = Some(error);
             }
         };
         let Some(timeout) = self.options.timeout else { return attempts.await };
-        let timed_out = || {
-            Error::timed_out(format!(
-                "timed out after {timeout:?}, fetching {:?}",
+        let ended = tokio::time::timeout(timeout, attempts).await;
+        ended.unwrap_or_else(|_| {
+            let tally = self.tally.lock();
+            let doing = match last_error {
+                Some(error) if !tally.was_answered => format!("; the last try gave: {error}"),
+                None if !tally.was_answered && self.options.waits => {
+                    "; that version has not been published".into()
+                }
+                _ => String::new(),
+            };
+            Err(Error::timed_out(format!(
+                "timed out after {timeout:?}, fetching {:?}{doing}",
                 self.wanted.name
-            ))
-        };
-        tokio::time::timeout(timeout, attempts).await.unwrap_or_else(|_| Err(timed_out()))
+            )))
+        })
     }
 
     /// How long after the last progress an error like this one is still worth another attempt.

@@ -112,11 +112,21 @@ impl Destinations {
         }
         let empty = || sources.iter().map(|_| Assignment::default()).collect();
         let mut matched = Matched { to_fetch: empty(), to_compare: empty(), pairs: Vec::new() };
+        // Of tied tensors, the first that a source has is fetched. A checkpoint often has only one of them.
+        let mut fetched = vec![None; self.tensors.len()];
+        for (index, (name, _)) in self.tensors.iter().enumerate().rev() {
+            if offers.contains_key(name.as_str()) {
+                fetched[self.ties[index]] = Some(index);
+            }
+        }
+        let mut used = 0;
         for (index, (name, tensor)) in self.tensors.iter().enumerate() {
-            let first = self.ties[index];
             let missing = || refuse(ErrorKind::NotFound, name, "the source has no such tensor");
-            let mut offered = offers.get(name.as_str()).ok_or_else(missing)?.clone();
+            let first = fetched[self.ties[index]].ok_or_else(missing)?;
+            let Some(mut offered) = offers.get(name.as_str()).cloned() else { continue };
+            used += 1;
             offered.iter().try_for_each(|(_, entry)| check_type(entry, tensor))?;
+            check_agreement(&offered)?;
             // Sources that have the same slices take turns.
             let turns = offered.iter().filter(|(source, _)| *source < preferred).count();
             offered[..turns].rotate_left(first % turns.max(1));
@@ -155,10 +165,9 @@ impl Destinations {
                 }
             }
         }
-        if !takes_subset && offers.len() > self.tensors.len() {
+        if !takes_subset && offers.len() > used {
             self.tensors.iter().for_each(|(name, _)| _ = offers.remove(name.as_str()));
-            let why =
-                "the source has it, but the destination does not; fetch a subset if that is meant";
+            let why = "the source has it, but the destination does not; to allow that, use strict=False, or `subset` in Rust";
             return Err(refuse(ErrorKind::InvalidInput, offers.keys().min().unwrap_or(&""), why));
         }
         Ok(matched)
@@ -182,6 +191,23 @@ fn check_apart<'a>(tensors: impl Iterator<Item = &'a (String, Tensor)>) -> Resul
         }
         _ => Ok(()),
     }
+}
+
+/// Sources that hold the same shard must have the same values, or taking from both would give a mixture.
+fn check_agreement(offered: &[(usize, &Entry)]) -> Result<()> {
+    let mut digests = foldhash::HashMap::default();
+    for (_, entry) in
+        offered.iter().filter(|(_, entry)| offered.len() > 1 && entry.digest.is_some())
+    {
+        if *digests.entry((&entry.held, &entry.order)).or_insert(entry.digest) != entry.digest {
+            return Err(refuse(
+                ErrorKind::InvalidInput,
+                &entry.name,
+                "two sources have different values for it in one version",
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn check_type(entry: &Entry, tensor: &Tensor) -> Result<()> {

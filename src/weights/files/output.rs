@@ -203,11 +203,10 @@ impl Output {
     fn match_executable_bits(&self, entry: &Entry) -> io::Result<()> {
         let path = self.path_of(entry);
         let facts = path.symlink_metadata()?;
-        if entry.kind == EntryKind::Executable && facts.is_file() && facts.mode() & 0o100 == 0 {
-            std::fs::set_permissions(
-                path,
-                Permissions::from_mode(facts.mode() | (facts.mode() & 0o444) >> 2),
-            )?;
+        let (mode, is_executable) = (facts.mode(), entry.kind == EntryKind::Executable);
+        if self.is_folder && facts.is_file() && (mode & 0o100 != 0) != is_executable {
+            let mode = if is_executable { mode | (mode & 0o444) >> 2 } else { mode & !0o111 };
+            std::fs::set_permissions(path, Permissions::from_mode(mode))?;
         }
         Ok(())
     }

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
 use super::RESERVED;
+use crate::pool::PUSH_STATE;
 use crate::weights::limits;
 use crate::weights::manifest::{Contents, EntryKind};
 use crate::weights::stored_file::{FileStamp, failed};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Which of a folder's symbolic links are followed. The others are left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -68,7 +69,10 @@ impl FileTree {
     pub fn scan(path: impl AsRef<Path>, links: Links) -> Result<Self> {
         let given = path.as_ref();
         let unreadable = |error| failed("read", given, error);
-        let root = given.canonicalize().map_err(unreadable)?;
+        let root = given.canonicalize().map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotFound => unreadable(error).with_kind(ErrorKind::NotFound),
+            _ => unreadable(error),
+        })?;
         let facts = root.metadata().map_err(unreadable)?;
         let contents = if facts.is_dir() { Contents::Folder } else { Contents::File };
         let mut tree = Self { contents, items: Vec::new(), left_out: Vec::new() };
@@ -104,11 +108,28 @@ impl FileTree {
                         Some(link) if link.is_symlink() => {
                             self.left_out.push((link, "the link leads nowhere, or in a circle"))
                         }
+                        // Such as `lost+found`.
+                        Some(folder)
+                            if error.depth() > 0
+                                && error.io_error().is_some_and(|it| {
+                                    it.kind() == std::io::ErrorKind::PermissionDenied
+                                })
+                                && folder.is_dir() =>
+                        {
+                            self.left_out.push((folder, "its contents cannot be read"))
+                        }
                         path => return Err(failed("read", path.as_deref().unwrap_or(root), error)),
                     }
                     continue;
                 }
             };
+            if found.file_name() == PUSH_STATE
+                && found.metadata().is_ok_and(|facts| facts.len() > 0)
+            {
+                return Err(Error::invalid(
+                    "a push to this folder has not finished; wait for it, or push again",
+                ));
+            }
             let is_reserved = found.file_name().as_encoded_bytes().starts_with(RESERVED.as_bytes());
             let is_added = !is_reserved
                 && self.add(root, found.path(), (links == Links::Inside).then_some(&allowed))?;

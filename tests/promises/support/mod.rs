@@ -1,3 +1,4 @@
+mod dial_order;
 pub mod disk;
 pub mod library;
 pub mod log;

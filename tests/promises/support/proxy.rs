@@ -12,6 +12,7 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::{mpsc, watch};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
+use super::dial_order::DialOrder;
 use super::ring::{self, Ring};
 use super::{LANES, SECRET, Wire, path, tls};
 
@@ -61,11 +62,13 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let proxy =
             Self { address: listener.local_addr().unwrap(), wire: None, state: Arc::default() };
-        let state = Arc::clone(&proxy.state);
+        let (state, counted) = (Arc::clone(&proxy.state), Arc::downgrade(&proxy.state));
+        let next_number = move || counted.upgrade().map_or(0, |state| count_socket(&state));
+        let order = DialOrder::watch(proxy.address.port(), next_number);
         tokio::spawn(async move {
             loop {
-                let (near, _) = listener.accept().await.unwrap();
-                let socket = count_socket(&state);
+                let (near, from) = listener.accept().await.unwrap();
+                let socket = order.number_of(from);
                 let Ok(far) = TcpStream::connect(target).await else { continue };
                 near.set_nodelay(true).and(far.set_nodelay(true)).unwrap();
                 match path::CURRENT.get().unwrap().transport {

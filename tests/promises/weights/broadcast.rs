@@ -89,4 +89,12 @@ async fn sharing_ends_before_an_overwrite_and_with_the_version(path: Path) {
     assert!(!first.is_sharing() && !second.is_sharing() && side_copy.is_sharing());
     drop(published);
     until(|| !side_copy.is_sharing()).await;
+    // The withdrawal races with the end of the fetch.
+    for _ in 0..50 {
+        let published =
+            trainer.publish(&trainer.matrix(&noise(1, MIB)), PublishOptions::new()).await;
+        let fetched = fetch(&ours, sharing()).await;
+        drop(published);
+        until(|| !fetched.is_sharing()).await;
+    }
 }

@@ -20,6 +20,7 @@ crate::scenarios![
     a_reader_waits_for_the_next_version_at_every_source on Once,
     a_source_that_is_lost_is_done_without on Lanes,
     tied_tensors_move_once on Once,
+    sources_that_disagree_are_refused on Once,
     a_tie_is_checked_across_the_stages_of_a_pipeline on Once,
     a_reader_with_the_version_before_fetches_only_what_changed,
 ];
@@ -295,6 +296,24 @@ async fn tied_tensors_move_once(path: Path) {
     }
 }
 
+async fn sources_that_disagree_are_refused(path: Path) {
+    let [first, second, replica] =
+        [Node::start(path).await, Node::start(path).await, Node::start(path).await];
+    let _first = first.publish(&first.matrix(&noise(1, KIB)), PublishOptions::new()).await;
+    let _second = second.publish(&second.matrix(&noise(3, KIB)), PublishOptions::new()).await;
+    let into = [("w", replica.matrix(&noise(2, KIB)))];
+    let error = replica
+        .weights
+        .fetch([&first.address, &second.address], "policy", into, FetchOptions::new())
+        .await
+        .unwrap_err();
+    assert!(
+        error.to_string().contains("\"w\": two sources have different values")
+            && !error.is_spoilt(),
+        "{error}"
+    );
+}
+
 async fn a_tie_is_checked_across_the_stages_of_a_pipeline(path: Path) {
     let [first, last, replica] =
         [Node::start(path).await, Node::start(path).await, Node::start(path).await];
@@ -318,6 +337,11 @@ async fn a_tie_is_checked_across_the_stages_of_a_pipeline(path: Path) {
         assert_eq!(fetched.is_ok(), is_same);
         assert_holds(ours.region(), &noise(if is_same { 1 } else { 2 }, KIB));
     }
+    // One of the names is enough.
+    let ours = replica.matrix(&noise(2, KIB));
+    let into = [("head", ours.clone()), ("embedding", ours.clone())];
+    replica.weights.fetch([&first.address], "policy", into, FetchOptions::new()).await.unwrap();
+    assert_holds(ours.region(), &noise(1, KIB));
 }
 
 async fn a_reader_with_the_version_before_fetches_only_what_changed(path: Path) {

@@ -80,7 +80,11 @@ def wanted_of(
     newer_than: int | None = None,
     wait: bool = False,
     timeout: float | None = None,
+    **unknown: object,
 ) -> Wanted:
+    if unknown:
+        hint = "; that is an option of publish" if unknown.keys() & {"checksum", "deltas"} else ""
+        raise TypeError(f"this call has no option {min(unknown)!r}{hint}")
     if version is not None and newer_than is not None:
         raise InvalidInputError("give version or newer_than, not both")
     match source:

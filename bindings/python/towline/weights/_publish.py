@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Self, TypedDict, Unpack
 
 from .. import _native
@@ -29,9 +30,13 @@ class Publication:
     def __init__(self, engine: Engine, native: _native.Publication, lent: Lent) -> None:
         self._engine, self._native, self._lent = engine, native, lent
         self.version: int = native.version
+        self._process = os.getpid()
         engine._weights.publications[native] = lent.native
 
     def _withdraw(self) -> Steps[None]:
+        # A forked child may leave its parent's `with` block, and has nothing to withdraw.
+        if os.getpid() != self._process:
+            return
         self._engine._weights.publications.pop(self._native, None)
         yield self._native.withdraw()
         yield from self._lent.release()
