@@ -5,11 +5,13 @@ use std::time::Instant;
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, broadcast};
 
-use super::handle::{Inbox, PeerEvent, Services};
+use super::handle::{ConnectionList, Inbox, PeerEvent, Services};
 use super::messages::AcceptRequest;
 use super::registry::LinkRegistry;
+use super::scratch::ScratchMemory;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{AllowList, Credentials, Warnings};
+use crate::protocol::EngineMeter;
 use crate::transport::{Environment, Transports};
 
 pub(super) struct EngineContext {
@@ -24,6 +26,9 @@ pub(super) struct EngineContext {
     pub(super) registry: Arc<LinkRegistry>,
     pub(super) inbox: Arc<Inbox>,
     pub(super) services: Arc<Services>,
+    pub(super) list: Arc<ConnectionList>,
+    pub(super) meter: Arc<EngineMeter>,
+    pub(super) scratch: ScratchMemory,
     pub(super) peer_events: broadcast::Sender<PeerEvent>,
     /// The accept actor's mailbox.
     pub(super) parent: flume::Sender<AcceptRequest>,
@@ -36,6 +41,9 @@ pub(super) struct EngineContext {
 impl EngineContext {
     /// Counts one more connection, for as long as the permit lives.
     pub(super) fn admit(&self) -> Result<OwnedSemaphorePermit> {
+        if self.list.is_shutting_down() {
+            return Err(Error::new(ErrorKind::Refused, "the engine is shutting down"));
+        }
         Arc::clone(&self.connections).try_acquire_owned().map_err(|_| {
             let limit = self.env.config.max_connections;
             let message = format!(

@@ -75,6 +75,8 @@ pub(super) struct Established {
     pub(super) control: TlsSocket<std::net::TcpStream>,
     /// Best first, and at least one.
     pub(super) paths: Vec<(Transport, OpenPath)>,
+    /// Why other transports are not among them.
+    pub(super) left_out: Vec<(Transport, String)>,
     /// What a link that we accepted holds for as long as it lasts.
     pub(super) admission: Option<(AllowPermit, JoinToken)>,
     pub(super) entry: LinkEntry,
@@ -84,7 +86,7 @@ impl Established {
     /// Tells the connection's callers who is at the other end.
     pub(super) fn introduce(&mut self, handle: &ConnectionHandle) {
         *handle.peer_data.lock() = take(&mut self.peer_data);
-        handle.shared.counters.lock().link = Some((self.peer, self.paths[0].0));
+        handle.shared.meter.counters.lock().link = Some((self.peer, self.paths[0].0));
         handle.enter(ConnectionState::Connected);
     }
 }

@@ -4,6 +4,7 @@
 //! thread towline-accept    accept                    the session cache; starts and stops connections
 //!                           ├─ listener ADDR         one for each `listen`
 //!                           │   └─ handshake ADDR    one for each incoming socket
+//!                           ├─ metrics ADDR          if TOWLINE_METRICS is set
 //!                           └─ dial ADDR             one for each link that we make
 //! threads towline-io-N     worker N                  starts the tasks below on its thread
 //!                           └─ connection ADDR       control stream, slicing, credit, timeouts
@@ -23,6 +24,7 @@ mod handle;
 mod handshake;
 mod messages;
 mod registry;
+mod scratch;
 
 use std::mem::take;
 use std::sync::Arc;
@@ -35,8 +37,8 @@ use tokio_util::sync::CancellationToken;
 use self::accept::Accept;
 use self::context::EngineContext;
 pub(crate) use self::handle::{
-    Backlog, Command, ConnectionHandle, Decision, Inbox, InboxClaim, InboxContent, InboxItem,
-    ListenerHandle, ListenerKind, PendingRequest, Services,
+    Backlog, Command, ConnectionHandle, ConnectionList, Decision, Inbox, InboxClaim, InboxContent,
+    InboxItem, ListenerHandle, ListenerKind, PendingRequest, Services,
 };
 pub use self::handle::{ConnectionState, PeerEvent};
 use self::messages::ReplyTo;
@@ -46,9 +48,12 @@ use crate::config::{Config, IoDriver};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::{Grants, Staging};
+#[cfg(feature = "metrics")]
+use crate::metrics::serve as serve_metrics;
 use crate::net::tls::Tls;
 use crate::net::{AllowList, Credentials, Warnings};
-use crate::runtime::{Threads, Workers, task};
+use crate::protocol::EngineMeter;
+use crate::runtime::{BlockingPool, Threads, Workers, task};
 use crate::transport::{Environment, Transports};
 
 /// An engine's threads. Dropping it stops them and waits for them.
@@ -58,6 +63,8 @@ pub(crate) struct Actors {
     pub(crate) peer_events: broadcast::Receiver<PeerEvent>,
     pub(crate) allow_list: Arc<AllowList>,
     pub(crate) services: Arc<Services>,
+    pub(crate) list: Arc<ConnectionList>,
+    pub(crate) meter: Arc<EngineMeter>,
     /// Cancelled once the engine begins to stop.
     pub(crate) stopping: CancellationToken,
     pub(crate) driver: IoDriver,
@@ -82,9 +89,14 @@ impl Actors {
         let (runtime, release_threads) = (task::runtime()?, grants.allocator.keep()?);
         let (inbox, (mailbox, requests)) = (Inbox::new(), flume::bounded(limits::MAILBOX));
         let (announcer, peer_events) = broadcast::channel(limits::PEER_EVENTS);
-        let services = Arc::<Services>::default();
+        let (services, list) = (Arc::<Services>::default(), Arc::<ConnectionList>::default());
+        let meter = EngineMeter::new(&grants);
+        serve_metrics(&config, runtime.handle(), &meter)?;
         let context = EngineContext {
             services: Arc::clone(&services),
+            list: Arc::clone(&list),
+            meter: Arc::clone(&meter),
+            scratch: Default::default(),
             transports,
             started: Instant::now(),
             allow_list: Arc::clone(&allow_list),
@@ -102,6 +114,7 @@ impl Actors {
                 warnings: Warnings::default(),
                 staging: Staging::new(&grants.allocator),
                 runtime: runtime.handle().clone(),
+                blocking: BlockingPool::start("towline-blocking", limits::BLOCKING_THREADS)?,
                 config,
                 grants,
                 tls,
@@ -125,6 +138,8 @@ impl Actors {
             peer_events,
             allow_list,
             services,
+            list,
+            meter,
             stopping,
             driver,
             credential,
@@ -147,4 +162,10 @@ impl Actors {
         self.mailbox.send_async(request(reply)).await.map_err(|_| Error::engine_stopped())?;
         answer.await.map_err(|_| Error::engine_stopped())?
     }
+}
+
+#[cfg(not(feature = "metrics"))]
+fn serve_metrics(config: &Config, _: &tokio::runtime::Handle, _: &Arc<EngineMeter>) -> Result<()> {
+    let lacking = || Error::unsupported("TOWLINE_METRICS needs the crate's feature `metrics`");
+    config.metrics.is_none().then_some(()).ok_or_else(lacking)
 }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use serde::{Deserialize, Serialize};
+
 /// Every ticket begins with this.
 pub(crate) const TICKET_PREFIX: &str = "towlineticket";
 
@@ -20,7 +22,8 @@ pub struct Error {
 }
 
 /// The cause of an [`Error`], for programs to match on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument, address or setting is malformed.
@@ -75,6 +78,14 @@ pub enum ErrorKind {
     ChecksumMismatch,
 }
 
+impl ErrorKind {
+    /// Its name as Python and the metrics spell it, such as `timed_out`.
+    pub fn name(self) -> String {
+        let spelt = serde_json::to_value(self).expect("it is only a name");
+        spelt.as_str().expect("it is only a name").into()
+    }
+}
+
 /// A ticket that is given in the wrong place, as a name or a path, must not be repeated in the error.
 fn without_tickets(message: Arc<str>) -> Arc<str> {
     let is_prefix = |bytes: &[u8]| bytes.eq_ignore_ascii_case(TICKET_PREFIX.as_bytes());
@@ -85,6 +96,18 @@ fn without_tickets(message: Arc<str>) -> Arc<str> {
         rest = rest[at..].trim_start_matches(|letter: char| letter.is_ascii_alphanumeric());
     }
     if kept.is_empty() { message } else { (kept + rest).into() }
+}
+
+/// Names the limit that the operating system's error is about, if it is about one.
+pub(crate) fn limit_behind(error: &io::Error) -> String {
+    match error.raw_os_error() {
+        Some(libc::EMFILE) => {
+            let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+            format!("; the limit of open files is {} (ulimit -n)", limit.unwrap_or(u64::MAX))
+        }
+        Some(libc::ENFILE) => "; the host is at its limit of open files (fs.file-max)".into(),
+        _ => String::new(),
+    }
 }
 
 impl Error {
@@ -157,7 +180,18 @@ impl Error {
             | Os::UnexpectedEof => ErrorKind::ConnectionLost,
             _ => ErrorKind::Io,
         };
-        Self::new(kind, format!("{doing}: {error}"))
+        Self::new(kind, format!("{doing}: {error}{}", limit_behind(error)))
+    }
+
+    /// The error for a thread that could not be started. It names the limits that may be the cause.
+    pub fn no_thread(error: io::Error) -> Self {
+        let limits = "the limit of threads is reached (the cgroup's pids.max, or ulimit -u)";
+        match error.kind() {
+            io::ErrorKind::WouldBlock => {
+                Self::new(ErrorKind::Io, format!("cannot start a thread: {limits}"))
+            }
+            _ => Self::io("cannot start a thread", &error),
+        }
     }
 
     pub(crate) fn with_peer(self, peer: &Arc<str>) -> Self {

@@ -54,6 +54,8 @@ mod interner;
 mod library;
 mod limits;
 mod memory;
+#[cfg(feature = "metrics")]
+mod metrics;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod model;
@@ -69,14 +71,18 @@ mod wire;
 
 pub use actors::{ConnectionState, PeerEvent};
 pub use api::*;
-pub use config::{AddressFamily, Allow, Config, Encryption, IoDriver, Secret, Transport, Trust};
+pub use config::{
+    AddressFamily, Allow, Config, Encryption, IoDriver, Secret, Transport, Trust, parse_size,
+};
 pub use device::{Gpu, IpcHandle};
 pub use error::{Error, ErrorKind, Result};
 pub use id::EngineId;
+#[cfg(feature = "metrics")]
+pub use metrics::MetricsCollector;
 pub use net::interface::Interface;
 pub use net::ticket::Ticket;
 pub use pool::{Pool, PoolInfo, PoolMap, PoolServer, Pools};
-pub use protocol::{Latency, RailStats, Stats};
+pub use protocol::{EngineStats, Fallbacks, Latency, LatencyHistogram, RailStats, Stats};
 pub use rpmem::RpmemServer;
 pub use wire::descriptor::{Access, Descriptor, Published};
 
@@ -93,6 +99,11 @@ mod manual {
     struct Gpu;
     #[doc = include_str!("../docs/pools.md")]
     struct Pools;
+    #[doc = include_str!("../docs/services.md")]
+    struct Services;
+    #[cfg(feature = "metrics")]
+    #[doc = include_str!("../docs/monitoring.md")]
+    struct Monitoring;
     #[doc = include_str!("../docs/security.md")]
     struct Security;
 }

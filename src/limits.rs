@@ -23,6 +23,11 @@ pub(crate) const COMMANDS: usize = 1 << 20;
 pub(crate) const DETACHED_TRANSFERS: usize = 4096;
 pub(crate) const LISTENERS: usize = 256;
 pub(crate) const SERVICES: usize = 256;
+/// The engines that share one metrics port, and the scrapes that one of them answers at once.
+#[cfg(feature = "metrics")]
+pub(crate) const METRICS_ENGINES: usize = 256;
+#[cfg(feature = "metrics")]
+pub(crate) const SCRAPERS: usize = 16;
 pub(crate) const PRIVATE_DATA_BYTES: usize = 64 * KIB;
 pub(crate) const TAG_BYTES: usize = 256;
 pub(crate) const SECRET_BYTES: RangeInclusive<usize> = 16..=4 * KIB;
@@ -75,6 +80,7 @@ pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// Of refusals, and of whatever else a stranger can cause.
 pub(crate) const WARNINGS_A_MINUTE: usize = 10;
 pub(crate) const MAILBOX: usize = 1024;
+pub(crate) const BLOCKING_THREADS: usize = 512;
 pub(crate) const SPARE_LIST_BYTES: usize = 32 * MIB;
 pub(crate) const SPARE_STAGING_BYTES: u64 = 64 * MIB as u64;
 /// The pinned staging buffers of each GPU. Each has `SLICE_BYTES`.

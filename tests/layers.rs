@@ -7,7 +7,7 @@ use syn::visit::{self, Visit};
 use syn::{Item, UseTree};
 
 /// Each top-level module may import only those before it.
-const LAYERS: [&str; 20] = [
+const LAYERS: [&str; 21] = [
     "library",
     "limits",
     "error",
@@ -21,6 +21,7 @@ const LAYERS: [&str; 20] = [
     "memory",
     "protocol",
     "net",
+    "metrics",
     "transport",
     "actors",
     "api",
@@ -107,8 +108,8 @@ impl Crate {
             let name = path.file_stem().unwrap().to_str().unwrap().to_owned();
             let child = [module.clone(), vec![name.clone()]].concat();
             match name.as_str() {
-                // The command line is a crate of its own.
-                "bin" | "tests" => {}
+                // The command line has a check of its own.
+                "bin" | "cli" | "tests" => {}
                 _ if path.is_dir() => self.add_folder(path, child),
                 "mod" | "lib" => self.add(module.clone(), &std::fs::read_to_string(path).unwrap()),
                 _ => self.add(child, &std::fs::read_to_string(path).unwrap()),
@@ -261,7 +262,8 @@ fn the_actors_name_no_transport() {
             let is_a_transport =
                 ["transport::stream", "transport::rdma"].iter().any(|it| home.starts_with(it));
             assert!(
-                !is_a_transport && (path[0] != "Transport" || path.len() == 1),
+                !is_a_transport
+                    && (path[0] != "Transport" || path.get(1).is_none_or(|name| name == "ALL")),
                 "{from:?} uses {path:?}"
             );
         }

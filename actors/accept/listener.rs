@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rustix::net::SendFlags;
-use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
@@ -17,27 +16,24 @@ use crate::actors::messages::AcceptRequest;
 use crate::config::{Config, Trust};
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::handshake::in_time;
-use crate::net::{Address, Ticket, tls, unmapped};
+use crate::net::{Acceptor, Address, NotAccepted, Ticket, tls, unmapped};
 use crate::runtime::task;
+use crate::transport::Environment;
 use crate::{id, limits};
 
-const BACKLOG: u32 = 4096;
-fn listen_at(config: &Config, address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
+fn listen_at(config: &Config, address: SocketAddr) -> io::Result<(Acceptor, SocketAddr)> {
     let socket = crate::net::socket::configured(config, address)?;
-    // A restarted engine can then bind its port at once. Two engines still cannot share a port.
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    let listener = socket.listen(BACKLOG)?;
-    listener.local_addr().map(|bound| (listener, bound))
+    let acceptor = Acceptor::bind(socket, address, &tls::NO_DESCRIPTOR)?;
+    acceptor.address().map(|bound| (acceptor, bound))
 }
 
 fn is_taken<T>(result: &io::Result<T>) -> bool {
     result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
 }
 
-async fn bind(config: &Config, address: &Address) -> Result<(TcpListener, SocketAddr)> {
-    let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
-    for candidate in address.resolve(config).await? {
+async fn bind(env: &Environment, address: &Address) -> Result<(Acceptor, SocketAddr)> {
+    let (config, mut result) = (&env.config, Err(io::ErrorKind::AddrNotAvailable.into()));
+    for candidate in address.resolve_for_listening(config, &env.blocking).await? {
         let range = config.port_range.clone().filter(|_| candidate.port() == 0);
         let mut ports: Vec<u16> = range.clone().map_or(vec![candidate.port()], Vec::from_iter);
         // Start at a random port, so that engines that start together do not all try the same one first.
@@ -65,16 +61,6 @@ async fn bind(config: &Config, address: &Address) -> Result<(TcpListener, Socket
     result.map_err(|error| Error::io(format_args!("cannot listen on {address}"), &error))
 }
 
-/// Shuts the socket down when it is dropped. Closing it would not free the port while a forked child
-/// still has the descriptor.
-struct ShutDownOnDrop(TcpListener);
-
-impl Drop for ShutDownOnDrop {
-    fn drop(&mut self) {
-        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
-    }
-}
-
 pub(super) async fn run(
     context: Arc<EngineContext>,
     address: Address,
@@ -86,9 +72,10 @@ pub(super) async fn run(
     // The guard is declared before the socket, so that it fires only once the port is free.
     let _stopped = stopped.clone().drop_guard();
     let (config, key) = (&context.env.config, context.env.tls.key);
-    let bound = bind(config, &address).await.and_then(|bound| Ok((bound, Ticket::new_token()?)));
+    let bound =
+        bind(&context.env, &address).await.and_then(|bound| Ok((bound, Ticket::new_token()?)));
     let (socket, address, token) = match bound {
-        Ok(((socket, address), token)) => (ShutDownOnDrop(socket), address, token),
+        Ok(((socket, address), token)) => (socket, address, token),
         Err(error) => return drop(reply.send(Err(error))),
     };
     if config.trust == Trust::Network
@@ -104,14 +91,18 @@ pub(super) async fn run(
     let listening = ListenerHandle::new(address, config.clone(), (token, key), kind, stops);
     tracing::info!(%address, "listening");
     if reply.send(Ok(Arc::clone(&listening))).is_ok() {
-        stop.run_until_cancelled(accept_all(context, &socket.0, listening)).await;
+        stop.run_until_cancelled(accept_all(context, socket, listening)).await;
     }
 }
 
-/// Only a refusal that a setting or an upgrade can cure is a warning. A port scan is not.
+/// Only a refusal that a setting or an upgrade can cure is a warning. A port scan is not even a refusal.
 fn report_failure(context: &EngineContext, from: SocketAddr, error: &Error) {
+    use ErrorKind::*;
+    if !matches!(error.kind(), Protocol | ConnectionLost | TimedOut | Closed) {
+        context.meter.count_refusal(error.kind());
+    }
     match error.kind() {
-        ErrorKind::Unauthorized | ErrorKind::WrongVersion => {
+        Unauthorized | WrongVersion | Refused | Io => {
             context.refusals.warn(format_args!("refused {from}: {error}"))
         }
         _ => tracing::debug!(%from, %error, "handshake failed"),
@@ -120,18 +111,19 @@ fn report_failure(context: &EngineContext, from: SocketAddr, error: &Error) {
 
 async fn accept_all(
     context: Arc<EngineContext>,
-    socket: &TcpListener,
+    mut socket: Acceptor,
     listening: Arc<ListenerHandle>,
 ) {
-    let mut warned = false;
     loop {
         let (stream, from) = match socket.accept().await {
-            Ok((stream, from)) => (stream, unmapped(from)),
-            Err(error) => {
-                if !std::mem::replace(&mut warned, true) {
-                    tracing::warn!(%error, "cannot accept; further failures are not logged");
-                }
-                tokio::time::sleep(limits::ACCEPT_PAUSE).await;
+            Ok(accepted) => accepted,
+            Err(NotAccepted::Refused(from, error)) => {
+                let error = Error::io("cannot accept", &error).with_kind(ErrorKind::Refused);
+                report_failure(&context, from, &error);
+                continue;
+            }
+            Err(NotAccepted::Failed(error)) => {
+                context.refusals.warn(format_args!("{}", Error::io("cannot accept", &error)));
                 continue;
             }
         };

@@ -136,6 +136,9 @@ impl Accept {
         DialOptions { tag, data, service }: DialOptions,
         cached: bool,
     ) -> Result<Arc<ConnectionHandle>> {
+        if self.context.list.is_shutting_down() {
+            return Err(Error::engine_stopped());
+        }
         let peer = address.to_string();
         let tag = tag.unwrap_or_else(|| self.context.env.config.tag.clone());
         let permit = check_lengths(&tag, &data).and_then(|()| self.context.admit());
@@ -167,7 +170,13 @@ impl Accept {
         if is_private {
             protocol.keep_private();
         }
-        let (handle, end) = ConnectionHandle::new(peer, serial, &self.context.inbox, protocol);
+        let (handle, end) = ConnectionHandle::new(
+            peer,
+            serial,
+            (&self.context.inbox, &self.context.meter),
+            protocol,
+        );
+        self.context.list.add(&handle, is_private);
         match &mut origin {
             LinkOrigin::Accepted(link) => link.introduce(&handle),
             LinkOrigin::Dialled { dial, .. } => _ = handle.adopt_dial(dial),
@@ -192,6 +201,7 @@ impl Accept {
 
     fn forget(&mut self, serial: u64) {
         let Some(child) = self.children.remove(&serial) else { return };
+        self.context.list.remove(serial);
         for address in child.addresses {
             if self.cache.get(&address) == Some(&serial) {
                 self.cache.remove(&address);

@@ -4,38 +4,43 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 
+use crate::actors::context::EngineContext;
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::protocol::Question;
 use crate::runtime::TaskSet;
-use crate::transport::Environment;
-use crate::wire::Control;
+use crate::wire::{Control, Page, Query};
 
 pub(super) struct Answers {
-    env: Arc<Environment>,
+    context: Arc<EngineContext>,
+    /// The peer's address.
+    peer: Arc<str>,
     pub(super) tasks: TaskSet<Control>,
     open_queries: usize,
     open_awaits: usize,
 }
 
 impl Answers {
-    pub(super) fn new(env: &Arc<Environment>) -> Self {
-        Self { env: Arc::clone(env), tasks: TaskSet::new(), open_queries: 0, open_awaits: 0 }
+    pub(super) fn new(context: &Arc<EngineContext>, peer: &Arc<str>) -> Self {
+        let (context, peer) = (Arc::clone(context), Arc::clone(peer));
+        Self { context, peer, tasks: TaskSet::new(), open_queries: 0, open_awaits: 0 }
     }
 
     /// An error ends the link.
     pub(super) fn begin(&mut self, question: Question) -> Result<()> {
-        let grants = Arc::clone(&self.env.grants);
+        let env = &self.context.env;
         match question {
             Question::Query { id, query } if self.open_queries < limits::OPEN_QUERIES => {
                 self.open_queries += 1;
-                let reply = move || Control::Reply { id, page: grants.answer_blocking(&query) };
-                self.tasks.spawn_blocking(&self.env.runtime, reply);
+                let (context, peer) = (Arc::clone(&self.context), Arc::clone(&self.peer));
+                let reply = move || Control::Reply { id, page: answer(&context, &peer, &query) };
+                self.tasks.spawn_blocking(&env.blocking, reply);
             }
             Question::Await { grant } if self.open_awaits < limits::OPEN_AWAITS => {
                 self.open_awaits += 1;
-                self.tasks
-                    .push(grants.await_event(grant).map(move |()| Some(Control::Ready { grant })));
+                self.tasks.push(
+                    env.grants.await_event(grant).map(move |()| Some(Control::Ready { grant })),
+                );
             }
             _ => return Err(Error::protocol("too many unanswered queries")),
         }
@@ -48,4 +53,16 @@ impl Answers {
             _ => self.open_queries -= 1,
         })
     }
+}
+
+fn answer(context: &EngineContext, peer: &str, query: &Query) -> Page {
+    if let Query::Scratch {} = query {
+        return context.scratch.page(&context.env.grants, &context.transports);
+    }
+    let page = context.env.grants.answer_blocking(query);
+    // Only the lookup of a file comes this way.
+    if let (Query::Name { name }, [_]) = (query, page.rows.as_slice()) {
+        tracing::info!(target: "towline::access", "{peer} opened {name:?}");
+    }
+    page
 }

@@ -6,19 +6,22 @@ use std::time::Instant;
 
 use super::answers::Answers;
 use super::control::ControlStream;
+use crate::actors::context::EngineContext;
 use crate::actors::messages::Established;
 use crate::actors::registry::LinkEntry;
+use crate::config::Transport;
 use crate::error::Result;
 use crate::id::EngineId;
 use crate::net::{AllowPermit, JoinToken};
 use crate::protocol::{ConnectionShared, Protocol};
-use crate::transport::{Environment, Paths};
+use crate::transport::Paths;
 use crate::wire::{Answer, Control};
 
 pub(super) struct Link {
     pub(super) peer: EngineId,
     pub(super) control: ControlStream,
     pub(super) paths: Paths,
+    pub(super) left_out: Vec<(Transport, String)>,
     answers: Answers,
     _admission: Option<(AllowPermit, JoinToken)>,
     /// Last, since a link that supersedes this one goes on as soon as it is dropped.
@@ -27,7 +30,7 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn open(
-        env: &Arc<Environment>,
+        context: &Arc<EngineContext>,
         shared: &Arc<ConnectionShared>,
         worker: usize,
         link: Established,
@@ -35,12 +38,14 @@ impl Link {
         link.entry.check_current()?;
         let mut control = ControlStream::new(link.control)?;
         control.write(link.admission.is_some().then_some(Answer::Ready {}))?;
-        let (paths, answers) = (Paths::open(link.paths, shared, worker), Answers::new(env));
+        let (paths, answers) =
+            (Paths::open(link.paths, shared, worker), Answers::new(context, &shared.peer));
         Ok(Self {
             peer: link.peer,
             control,
             paths,
             answers,
+            left_out: link.left_out,
             _admission: link.admission,
             entry: link.entry,
         })

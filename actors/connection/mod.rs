@@ -172,7 +172,7 @@ impl ConnectionActor {
             self.announce(PeerEvent::Restarted { peer, previous, address: Arc::clone(&address) });
         }
         self.announce(PeerEvent::Connected { peer, address: Arc::clone(&address) });
-        let error = match Link::open(&self.context.env, &self.shared, self.worker, established) {
+        let error = match Link::open(&self.context, &self.shared, self.worker, established) {
             Ok(mut link) => {
                 let limits = link.paths.limits();
                 self.protocol().link_up(peer, limits, peer_timeout, role, Instant::now());
@@ -189,8 +189,9 @@ impl ConnectionActor {
         tracing::debug!(%peer, %error, "disconnected");
         // Every path has stopped, so this leaves none of their events for the next link.
         self.end.mailbox.take_events(Instant::now());
-        self.shared.counters.lock().unlink();
+        self.shared.meter.counters.lock().unlink();
         let (parted, dial) = (self.protocol().has_parted(), handle.dial_or_end(&error));
+        let goodbye = parted || self.protocol().was_closed_by_peer();
         // A session that the peer has disconnected goes on, and has yet to end.
         handle
             .parted
@@ -200,7 +201,7 @@ impl ConnectionActor {
         let error = error.with_peer(&address);
         let is_private = self.protocol().is_private();
         if !by_us && !is_private {
-            self.context.inbox.report_loss(peer, error.clone());
+            self.context.inbox.report_loss(peer, error.clone(), goodbye);
         }
         if by_us || parted {
             self.announce(PeerEvent::Disconnected { peer, address });
@@ -208,7 +209,7 @@ impl ConnectionActor {
             if !is_private {
                 self.context.inbox.fail_claims_on(peer, &error);
             }
-            self.announce(PeerEvent::Lost { peer, address, error });
+            self.announce(PeerEvent::Lost { peer, address, error, goodbye });
         }
         dial
     }
@@ -235,9 +236,11 @@ impl ConnectionActor {
             }
             protocol.advance(now)?;
             link.dispatch(protocol, now)?;
-            let current = Some((link.peer, link.paths.transport()));
-            if reported != current {
-                (reported, self.shared.counters.lock().link) = (current, current);
+            let current = Some((link.paths.transport(), link.paths.is_starting()));
+            if std::mem::replace(&mut reported, current) != current {
+                let mut counters = self.shared.meter.counters.lock();
+                counters.link = Some((link.peer, link.paths.transport()));
+                counters.choice = link.paths.choice(&link.left_out);
             }
             self.carry_out(handle, link)?;
             self.end.mailbox.inline = link.paths.inline();

@@ -37,7 +37,7 @@ pub(crate) struct InboxItem {
 
 pub(crate) enum InboxContent {
     Delivered(Arc<ConnectionHandle>, Delivery),
-    Lost(Error),
+    Lost { error: Error, goodbye: bool },
 }
 
 /// What an item counts against the inbox's limits. Dropping the item gives it back.
@@ -211,10 +211,15 @@ impl Inbox {
     }
 
     /// Queues the loss of a peer. At the limit of unread losses, further ones are dropped.
-    pub(crate) fn report_loss(&self, peer: EngineId, error: Error) {
+    pub(crate) fn report_loss(&self, peer: EngineId, error: Error, goodbye: bool) {
         if let Ok(_permit) = Arc::clone(&self.losses).try_acquire_owned() {
             self.change(|state| {
-                state.add(peer, InboxContent::Lost(error), None, Charge::Loss { _permit })
+                state.add(
+                    peer,
+                    InboxContent::Lost { error, goodbye },
+                    None,
+                    Charge::Loss { _permit },
+                )
             });
         }
     }
@@ -228,7 +233,7 @@ impl Inbox {
             for ((_, serial), (_, claimant)) in
                 state.claims.extract_if(.., |_, (wanted, _)| is_on_peer(wanted))
             {
-                let content = InboxContent::Lost(error.clone());
+                let content = InboxContent::Lost { error: error.clone(), goodbye: false };
                 drop(claimant.send(InboxItem { peer, content, key: None, serial, charge: None }));
             }
         });

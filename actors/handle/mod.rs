@@ -4,6 +4,7 @@
 //! engine's `inbox`.
 
 mod inbox;
+mod list;
 mod listener;
 mod mailbox;
 mod services;
@@ -18,6 +19,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub(crate) use self::inbox::{Inbox, InboxClaim, InboxContent, InboxItem};
+pub(crate) use self::list::ConnectionList;
 pub(crate) use self::listener::{Decision, ListenerHandle, ListenerKind, PendingRequest};
 pub(crate) use self::mailbox::Command;
 use self::mailbox::{HeldMailbox, Mailbox};
@@ -28,7 +30,9 @@ use crate::id::EngineId;
 use crate::limits;
 use crate::memory::Plan;
 use crate::net::Destination;
-use crate::protocol::{CompletionGuard, ConnectionShared, Event, Job, JobId, Protocol, Work};
+use crate::protocol::{
+    CompletionGuard, ConnectionShared, EngineMeter, Event, Job, JobId, Protocol, Work,
+};
 use crate::runtime::wakers;
 use crate::sync::{TaskLock, TaskLockGuard};
 use crate::transport::InlinePath;
@@ -103,13 +107,13 @@ impl ConnectionHandle {
     pub(super) fn new(
         peer: String,
         serial: u64,
-        inbox: &Arc<Inbox>,
+        (inbox, meter): (&Arc<Inbox>, &Arc<EngineMeter>),
         protocol: Protocol,
     ) -> (Arc<Self>, ActorEnd) {
         let ((_sender, commands), (tell, events)) = (flume::unbounded(), flume::unbounded());
         let (peer_data, dial, successor, leaving, parted, unread, exited) = Default::default();
         let handle = Self {
-            shared: ConnectionShared::new(peer.into(), tell),
+            shared: ConnectionShared::new(peer.into(), tell, meter),
             state: watch::Sender::new(ConnectionState::Connecting),
             last_loss: watch::Sender::new(None),
             inbox: Arc::downgrade(inbox),
@@ -220,7 +224,7 @@ impl ConnectionHandle {
     }
 
     pub(crate) fn peer_id(&self) -> Option<EngineId> {
-        self.shared.counters.lock().link.map(|(peer, _)| peer)
+        self.shared.meter.counters.lock().link.map(|(peer, _)| peer)
     }
 
     /// An engine that has gone has an empty one.

@@ -50,6 +50,8 @@ pub enum PeerEvent {
         address: Arc<str>,
         /// Why.
         error: Error,
+        /// Whether the peer has closed the connection or its engine on purpose.
+        goodbye: bool,
     },
     /// A connection has dialled again and found another engine. `Connected` follows.
     #[non_exhaustive]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::{authenticate, capabilities, establish, in_common, none_in_common, unless_unusable};
+use super::{FailedSteps, authenticate, capabilities, establish, in_common};
 use crate::actors::context::EngineContext;
 use crate::actors::handle::{
     Backlog, ConnectionHandle, Decision, ListenerHandle, ListenerKind, PeerData, PendingRequest,
@@ -80,8 +80,9 @@ impl Incoming<'_> {
         let (context, peer) = (self.context, hello.capabilities.engine);
         check_lengths(&hello.tag, &hello.data)?;
         context.allow_list.check(self.from.ip(), &hello.tag)?;
+        let mut failed = FailedSteps::default();
         if in_common(context, &hello.capabilities).next().is_none() {
-            return Err(none_in_common(context, &hello.capabilities, ""));
+            return Err(failed.none_in_common(context, &hello.capabilities));
         }
         let backlog = self.backlog_for(&hello)?;
         let is_private = hello.service.is_some() || self.listener.kind == ListenerKind::Restricted;
@@ -104,14 +105,23 @@ impl Incoming<'_> {
         // The connection limit bounds this handshake now, and its further sockets need the room.
         drop(half_open);
         let (data, reply) = self.screen(&hello).await?;
-        let (token, paths) = self.agree_on_paths(&hello.capabilities, data).await?;
+        let (token, paths) = self.agree_on_paths(&hello.capabilities, data, &mut failed).await?;
+        let left_out = failed.left_out(context, &hello.capabilities);
         let paths = self.unless_gone(establish(paths)).await??;
         let peer_timeout = Duration::from_millis(hello.capabilities.peer_timeout_ms);
         let peer_data = PeerData { tag: hello.tag, data: hello.data };
         let admission = Some((allowed, token));
         Ok(Some(move |control| {
-            let link =
-                Established { peer, peer_timeout, peer_data, control, paths, admission, entry };
+            let link = Established {
+                peer,
+                peer_timeout,
+                peer_data,
+                control,
+                paths,
+                left_out,
+                admission,
+                entry,
+            };
             Admitted { backlog, is_private, link, permit, reply }
         }))
     }
@@ -130,8 +140,8 @@ impl Incoming<'_> {
     async fn agree_on_paths(
         &mut self,
         peer: &Capabilities,
-
         data: Vec<u8>,
+        failed: &mut FailedSteps,
     ) -> Result<(JoinToken, Vec<(Transport, PendingPath)>)> {
         let context = self.context;
         let local = unmapped(self.stream.io.local_addr().map_err(cut_short)?);
@@ -140,19 +150,18 @@ impl Incoming<'_> {
         let (id, listener_key) = (self.link, env.tls.key);
         let link = LinkInfo { env, id, token: token.value, listener_key, local, remote };
         let listener = ListenerInfo { bound: self.listener.address.ip(), joins };
-        let (mut replies, mut paths, mut reasons) = (Vec::new(), Vec::new(), String::new());
-        let mut complete = Vec::new();
+        let (mut replies, mut paths, mut complete) = (Vec::new(), Vec::new(), Vec::new());
         for (transport, backend, offer) in in_common(context, peer) {
             complete.extend((!backend.may_decline()).then_some(transport));
             if let Some((body, path)) =
-                unless_unusable(backend.accept(offer, &link, &listener).await, &mut reasons)?
+                failed.unless_unusable(transport, backend.accept(offer, &link, &listener).await)?
             {
                 replies.push(TransportOffer { name: transport.name().into(), body });
                 paths.push((transport, path));
             }
         }
         if !paths.is_empty() {
-            let capabilities = capabilities(context, replies);
+            let capabilities = capabilities(context, replies, failed);
             let welcome = Answer::Welcome { capabilities, token: token.value, data };
             write(&mut self.stream, false, &welcome).await?;
             let LinkRequest::Chosen { transports } = read(&mut self.stream, false).await? else {
@@ -165,7 +174,7 @@ impl Incoming<'_> {
             paths.truncate(last + 1);
         }
         if paths.is_empty() {
-            Err(none_in_common(context, peer, &reasons))
+            Err(failed.none_in_common(context, peer))
         } else {
             Ok((token, paths))
         }

@@ -57,7 +57,8 @@ async fn connect_to_any(
     context: &EngineContext,
     to: &Destination,
 ) -> Result<(TlsSocket, KeyHash, SocketAddr)> {
-    let mut candidates = to.resolve(&context.env.config).await?.into_iter().peekable();
+    let mut candidates =
+        to.resolve(&context.env.config, &context.env.blocking).await?.into_iter().peekable();
     let (mut attempts, mut errors) = (FuturesUnordered::new(), Vec::new());
     loop {
         attempts.extend(candidates.next().map(|address| connect(context, address, to.ticket())));

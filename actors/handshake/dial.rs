@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::authenticate::{self, ProvedListener};
-use super::{capabilities, establish, in_common, none_in_common, unless_unusable};
+use super::{FailedSteps, capabilities, establish, in_common};
 use crate::actors::context::EngineContext;
 use crate::actors::handle::{ConnectionHandle, Dial, PeerData};
 use crate::actors::messages::Established;
@@ -23,6 +23,7 @@ use crate::wire::{Answer, Capabilities, Hello, LinkRequest, Share, TransportOffe
 
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const REASON_WAIT: Duration = Duration::from_millis(50);
 
 pub(crate) enum Dialled {
     Link(Box<Established>),
@@ -103,10 +104,10 @@ async fn attempt(
         name: transport.name().into(),
         body: backend.offer(&env.config),
     });
+    let mut failed = FailedSteps::default();
     let hello = Hello {
-        capabilities: capabilities(context, offers.collect()),
+        capabilities: capabilities(context, offers.collect(), &failed),
         service: dial.service.clone(),
-
         session: dial.session,
         after,
         share: existing.map_or(if shares { Share::Any } else { Share::Never }, Share::Link),
@@ -124,18 +125,36 @@ async fn attempt(
     };
     let local = unmapped(control.io.local_addr().map_err(cut_short)?);
     let link = LinkInfo { env, id, token, listener_key, local, remote };
-    let paths = choose_paths(context, &capabilities, &link).await?;
+    let paths = choose_paths(context, &capabilities, &link, &mut failed).await?;
+    let left_out = failed.left_out(context, &capabilities);
     let transports = paths.iter().map(|(transport, _)| transport.name().into()).collect();
     write(&mut control, false, &LinkRequest::Chosen { transports }).await?;
-    let paths = establish(paths).await?;
-    let Answer::Ready {} = read_answer(&mut control, false).await? else {
+    // A listener that refuses or dies meanwhile must not be waited for. Its reason says more than the failure
+    // of our sockets does, and may arrive a little later.
+    let paths = async {
+        let established = establish(paths).await;
+        if established.is_err() {
+            tokio::time::sleep(REASON_WAIT).await;
+        }
+        established
+    };
+    let (answer, paths) = tokio::try_join!(biased; read_answer(&mut control, false), paths)?;
+    let Answer::Ready {} = answer else {
         return Err(Error::protocol("Welcome was not followed by Ready"));
     };
     let control = control.into_std()?;
     let peer_timeout = Duration::from_millis(capabilities.peer_timeout_ms);
     let peer_data = PeerData { tag: dial.tag.clone(), data };
-    let link =
-        Established { peer, peer_timeout, peer_data, control, paths, admission: None, entry };
+    let link = Established {
+        peer,
+        peer_timeout,
+        peer_data,
+        control,
+        paths,
+        left_out,
+        admission: None,
+        entry,
+    };
     Ok(DialAnswer::Link(Box::new(link)))
 }
 
@@ -144,11 +163,12 @@ async fn choose_paths(
     context: &EngineContext,
     peer: &Capabilities,
     link: &LinkInfo,
+    failed: &mut FailedSteps,
 ) -> Result<Vec<(Transport, PendingPath)>> {
-    let (mut paths, mut reasons) = (Vec::new(), String::new());
+    let mut paths = Vec::new();
     for (transport, backend, reply) in in_common(context, peer) {
         let may_decline = backend.may_decline();
-        let Some(path) = unless_unusable(backend.dial(reply, link).await, &mut reasons)? else {
+        let Some(path) = failed.unless_unusable(transport, backend.dial(reply, link).await)? else {
             continue;
         };
         paths.push((transport, path));
@@ -156,5 +176,5 @@ async fn choose_paths(
             break;
         }
     }
-    if paths.is_empty() { Err(none_in_common(context, peer, &reasons)) } else { Ok(paths) }
+    if paths.is_empty() { Err(failed.none_in_common(context, peer)) } else { Ok(paths) }
 }

@@ -77,7 +77,7 @@ impl Arrival {
                     InboxContent::Delivered(from, Delivery { failure: Some(error), .. }) => {
                         Err(error.with_peer(&from.shared.peer))
                     }
-                    InboxContent::Lost(error) => Err(error),
+                    InboxContent::Lost { error, .. } => Err(error),
                 },
                 (Poll::Ready(Err(_)), _) => Err(Error::engine_stopped()),
                 (Poll::Pending, Poll::Ready(error)) => Err(error),

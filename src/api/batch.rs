@@ -76,7 +76,8 @@ impl Batch {
     }
 }
 
-/// Local blocks that, laid end to end, hold one two-sided message.
+/// Local blocks that, laid end to end, hold one two-sided message or make up one
+/// [grant](crate::Engine::grant_blocks).
 ///
 /// The sender and the receiver may cut the message differently. As with a [`Batch`], a bad block
 /// fails the transfer.

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -199,6 +198,7 @@ impl Connection {
     pub fn is_local(&self) -> bool {
         self.0
             .shared
+            .meter
             .counters
             .lock()
             .link
@@ -253,11 +253,25 @@ impl Connection {
         self.ask(Query::Probe {}).await.map(|_| began.elapsed())
     }
 
+    /// Asks the peer for memory on which to measure the link: a grant to read, and one to write.
+    ///
+    /// Every engine makes them when it is first asked, and keeps nothing of its own there. Each has 4 MiB.
+    ///
+    /// Cancel-safe.
+    pub async fn scratch_grants(&self) -> Result<(Descriptor, Descriptor)> {
+        let page = self.ask(Query::Scratch {}).await?;
+        match (page.fault, page.rows.as_slice()) {
+            (Some(fault), _) => {
+                Err(self.error(fault.into_error("the peer gives no scratch memory")))
+            }
+            (None, [source, sink]) => Ok((source.descriptor, sink.descriptor)),
+            _ => Err(self.error(Error::protocol("a reply without its two grants"))),
+        }
+    }
+
     /// What has happened on this connection so far.
     pub fn stats(&self) -> Stats {
-        let shared = &self.0.shared;
-        let counts = [&shared.bytes_sent, &shared.bytes_received, &shared.bytes_pulled];
-        shared.counters.lock().snapshot(counts.map(|count| count.load(Ordering::Relaxed)))
+        self.0.shared.meter.snapshot()
     }
 
     /// Ends the connection for good, for all clones, once all that either end has started has ended.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::gpu_event::GpuEvent;
+use crate::device::EventStatus;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::memory::{GrantTarget, Grants, IssuedGrant};
@@ -11,7 +11,8 @@ use crate::runtime::fence;
 use crate::sync::Gate;
 use crate::wire::{Access, Descriptor};
 
-/// The revocable right to read or write a range of a [`Region`](crate::Region).
+/// The revocable right to read or write a range of a [`Region`](crate::Region), or
+/// [scattered blocks](crate::Engine::grant_blocks).
 ///
 /// Peers come by it through its [`descriptor`](Self::descriptor) or, once it is published, by name
 /// or address.
@@ -27,11 +28,9 @@ impl Grant {
         grants: &Arc<Grants>,
         target: GrantTarget,
         access: Access,
-        after: Option<&GpuEvent>,
+        after: Vec<Arc<EventStatus>>,
     ) -> Result<Self> {
-        grants
-            .issue(target, access, Gate::new(), after.and_then(GpuEvent::unless_reached))
-            .map(Self)
+        grants.issue(target, access, Gate::new(), after).map(Self)
     }
 
     /// The grant in a form that can be sent to a peer.

@@ -9,6 +9,7 @@ use super::connection::Connection;
 use crate::actors::ListenerHandle;
 use crate::error::{Error, Result};
 use crate::limits;
+use crate::net::interface::best_addresses;
 use crate::net::{Interface, Ticket};
 
 /// A handle to a listening socket. The engine goes on listening when it is dropped.
@@ -29,7 +30,7 @@ impl Listener {
         self.0.address
     }
 
-    /// An address to give to peers. For a listener on every interface, it is an address of the first of
+    /// An address to give to peers. For a listener on every interface, it is the best address of
     /// [`Interface::chosen`].
     pub fn advertised_addr(&self) -> Result<SocketAddr> {
         self.addresses().map(|addresses| addresses[0])
@@ -50,10 +51,9 @@ impl Listener {
         if !bound.ip().is_unspecified() {
             return Ok(vec![bound]);
         }
-        let addresses: Vec<_> = (Interface::chosen(&self.0.config)?.into_iter())
-            .flat_map(|interface| interface.addresses)
-            .filter(|(address, _)| bound.is_ipv6() || address.is_ipv4())
-            .map(|(address, _)| SocketAddr::new(address, bound.port()))
+        let addresses: Vec<_> = (best_addresses(Interface::list()?, &self.0.config).into_iter())
+            .filter(|address| bound.is_ipv6() || address.is_ipv4())
+            .map(|address| SocketAddr::new(address, bound.port()))
             .collect();
         let none =
             "no interface that is up matches TOWLINE_INTERFACES and TOWLINE_ADDRESS_FAMILIES";

@@ -27,7 +27,7 @@ pub use self::batch::{Batch, Blocks};
 pub use self::blocking::wait_for;
 pub use self::connect::{ConnectOptions, ConnectRequest};
 pub use self::connection::Connection;
-pub use self::engine::Engine;
+pub use self::engine::{Engine, RegisterError, Registered};
 pub use self::gpu_event::GpuEvent;
 pub use self::grant::Grant;
 pub(crate) use self::grant::check_name;

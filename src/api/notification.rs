@@ -49,13 +49,16 @@ pub enum Notification {
         peer: EngineId,
         /// Why it ended.
         error: Error,
+        /// Whether the peer ended it on purpose: it disconnected, closed it or stopped its engine. If not, the
+        /// peer or the network has failed.
+        goodbye: bool,
     },
 }
 
 fn from_item(item: InboxItem) -> Notification {
     let peer = item.peer;
     match item.content {
-        InboxContent::Lost(error) => Notification::PeerLost { peer, error },
+        InboxContent::Lost { error, goodbye } => Notification::PeerLost { peer, error, goodbye },
         InboxContent::Delivered(from, Delivery { payload, failure: None }) => {
             Notification::Arrived { peer, connection: Connection::new(from), payload }
         }

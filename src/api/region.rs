@@ -124,7 +124,8 @@ impl Region {
         }
         let target =
             GrantTarget::Range { memory: Arc::clone(&self.memory), start, len: end - start };
-        Grant::new(&self.grants, target, access, after)
+        let events = after.and_then(GpuEvent::unless_reached).into_iter().collect();
+        Grant::new(&self.grants, target, access, events)
     }
 
     /// Revokes every grant, and fails the transfers that still need the region, for all clones.

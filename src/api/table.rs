@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::batch::Batch;
+use super::batch::{Batch, Blocks};
 use super::region::Region;
 use crate::error::{Error, ErrorKind, Result};
 use crate::interner::Interner;
@@ -141,6 +141,25 @@ impl Batch {
                         "the remote table of {} blocks has no index {theirs}",
                         remote.len()
                     ),
+                ),
+            }
+        }
+    }
+}
+
+impl Blocks {
+    /// Appends the table's blocks that have these indices.
+    pub fn push_indexed(
+        &mut self,
+        table: &BlockTable<Region>,
+        indices: impl IntoIterator<Item = usize>,
+    ) {
+        for index in indices {
+            match table.rows.get(index) {
+                Some(row) => self.push(table.owner(row), row.offset, row.len),
+                None => self.plan.refuse(
+                    ErrorKind::OutOfBounds,
+                    format_args!("the table of {} blocks has no index {index}", table.len()),
                 ),
             }
         }

@@ -8,6 +8,7 @@ mod rules;
 mod secret;
 mod settings;
 mod show;
+mod spelling;
 #[cfg(test)]
 mod tests;
 
@@ -22,10 +23,12 @@ pub use self::secret::Secret;
 pub use self::settings::Config;
 pub(crate) use self::settings::DURATIONS;
 use self::settings::{SETTINGS, Setting};
+use self::spelling::{misspelling_of, nearest_variable};
 use crate::error::{Error, Result};
 
 /// A way of moving bytes between two engines.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Transport {
     /// RDMA verbs, on InfiniBand or RoCE.
@@ -121,37 +124,10 @@ named!(
     Required = "required"
 );
 
-/// Every variable that Towline reads.
-fn known_variables() -> impl Iterator<Item = &'static str> {
-    SETTINGS.iter().map(|setting| setting.variable).chain(["TOWLINE_LOG"])
-}
-
-/// The variable that `name` was most likely meant to be.
-fn nearest_variable(name: &str) -> &'static str {
-    let meant = |word| if matches!(word, "KEY" | "TOKEN" | "PASSWORD") { "SECRET" } else { word };
-    let name = name.trim_start_matches("TOWLINE_");
-    let typed: Vec<&str> = name.split('_').map(meant).collect();
-    // Whole words count most, in any order. Spelling decides the rest.
-    let likeness = |known: &&str| {
-        let known = known.trim_start_matches("TOWLINE_");
-        let shared = known.split('_').filter(|word| typed.contains(word)).count();
-        let words = shared as f64 / typed.len().max(known.split('_').count()) as f64;
-        2.0 * words + strsim::jaro_winkler(name, known)
-    };
-    let nearest = known_variables().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    nearest.expect("there are settings")
-}
-
-/// What a variable of the environment was meant to be, if it looks like ours and is not.
-fn misspelling_of(name: &str) -> Option<&'static str> {
-    let upper = name.trim().to_ascii_uppercase();
-    let one_slip_away = |known: &&str| {
-        known.len().abs_diff(upper.len()) <= 1 && strsim::osa_distance(known, &upper) <= 1
-    };
-    let meant = known_variables().find(|known| *known == upper);
-    let meant = meant.or_else(|| known_variables().find(one_slip_away));
-    let meant = meant.or_else(|| upper.starts_with("TOWLINE_").then(|| nearest_variable(&upper)));
-    meant.filter(|&meant| meant != name)
+/// Reads a size as the settings take it, such as `4096`, `64k` or `1.5 GiB`. Every unit is a power of 1,024.
+pub fn parse_size(text: &str) -> Result<u64> {
+    let bad = || Error::invalid(format!("{text:?} is not a size, such as 4096 or 64KiB"));
+    parse::size(&text.trim().to_ascii_lowercase()).ok_or_else(bad)
 }
 
 impl Config {

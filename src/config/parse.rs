@@ -50,6 +50,11 @@ pub(super) fn or_auto<T: FromStr>(text: &str) -> Option<Option<T>> {
     optional(text, |text| text.parse().ok())
 }
 
+pub(super) fn unless_off(text: &str) -> Option<Option<String>> {
+    let lower = text.to_ascii_lowercase();
+    Some((lower != "auto" && switch(&lower) != Some(false)).then(|| text.into()))
+}
+
 pub(super) fn optional<T>(text: &str, parse: fn(&str) -> Option<T>) -> Option<Option<T>> {
     if text == "auto" { Some(None) } else { parse(text).map(Some) }
 }

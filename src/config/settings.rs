@@ -23,11 +23,13 @@ pub(super) struct Setting {
 
 /// Makes `Config`, its defaults and `SETTINGS` from one table. A row has the variable, the field and its
 /// default. Then come whether the text keeps its case, the parser, the check, and the description of
-/// valid values that an error gives.
+/// valid values that an error gives. A row may end with its own way of showing the value.
 macro_rules! settings {
     (@lowercase $text:ident) => { &$text.to_ascii_lowercase() };
     (@verbatim $text:ident) => { $text };
-    ($($variable:literal $field:ident: $type:ty = $default:expr, $case:ident $parse:expr, $is_valid:expr, $accepts:expr;)+) => {
+    (@show) => { Show::show };
+    (@show $show:expr) => { $show };
+    ($($variable:literal $field:ident: $type:ty = $default:expr, $case:ident $parse:expr, $is_valid:expr, $accepts:expr $(, $show:expr)?;)+) => {
         /// An engine's settings. Start from [`Config::from_env`] or [`Config::default`], and set fields.
         ///
         #[doc = include_str!("../../docs/configuration.md")]
@@ -48,7 +50,7 @@ macro_rules! settings {
             accepts: $accepts,
             set: |config, text| $parse(settings!(@$case text)).map(|value| config.$field = value),
             is_valid: |config| $is_valid(&config.$field),
-            show: |config| config.$field.show(),
+            show: |config| settings!(@show $($show)?)(&config.$field),
         },)+];
     };
 }
@@ -129,6 +131,10 @@ settings! {
         lowercase |text: &str| text.parse().ok(), |_| true, "credentials or network";
     "TOWLINE_ENCRYPTION" encryption: Encryption = Encryption::On,
         lowercase |text: &str| text.parse().ok(), |_| true, "on, off or required";
+    "TOWLINE_METRICS" metrics: Option<String> = None,
+        verbatim parse::unless_off, |address: &Option<String>| address.as_ref().is_none_or(|it| it.contains(':')),
+        "off, or HOST:PORT such as 0.0.0.0:9464",
+        |address: &Option<String>| address.clone().unwrap_or("off".into());
     "TOWLINE_TCP_NO_DELAY" tcp_no_delay: bool = true, lowercase parse::switch, |_| true, "on or off";
     "TOWLINE_TCP_SEND_BUFFER" tcp_send_buffer: Option<u64> = None,
         lowercase |text| parse::optional(text, parse::size), auto_or(BUFFERS), A_BUFFER;
@@ -201,6 +207,7 @@ settings! {
         "the name or path of a shared library, such as libibverbs.so.1";
 }
 
+/// The standard library counts the cgroup's CPU quota too, and not only the cores that we may run on.
 fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }

@@ -100,7 +100,7 @@ fn start() -> Result<flume::Sender<PendingEvent>> {
     let (sender, arrivals) = flume::unbounded();
     let thread = std::thread::Builder::new().name("towline-events".into());
     let started = thread.spawn(move || poll_all(&arrivals));
-    started.map(|_| sender).map_err(|error| Error::io("cannot start a thread", &error))
+    started.map(|_| sender).map_err(Error::no_thread)
 }
 
 fn poll_all(arrivals: &flume::Receiver<PendingEvent>) {

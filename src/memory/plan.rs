@@ -135,6 +135,10 @@ impl Plan {
         &self.regions.values()[index as usize]
     }
 
+    pub(crate) fn regions(&self) -> &[Arc<Memory>] {
+        self.regions.values()
+    }
+
     pub(crate) fn wait_for(&mut self, event: Option<Arc<EventStatus>>) {
         self.events.extend(event);
     }
@@ -196,9 +200,13 @@ impl Plan {
         Ok(())
     }
 
-    /// Whether a local block would overlap a remote one, if the peer were this process.
+    /// Whether a local block might overlap a remote one, if the peer were this process.
     pub(crate) fn overlaps_itself(&self) -> bool {
         let (regions, grants) = (self.regions.values(), self.grants.values());
+        // Only the peer knows where such blocks lie.
+        if grants.iter().any(|grant| grant.is_scattered) {
+            return self.bytes > 0;
+        }
         let near = regions.iter().map(|memory| (memory.base() as u64, memory.len()));
         // A file's descriptor has the address 0, and cannot overlap memory.
         let in_memory = |&(address, _): &(u64, u64)| address != 0;

@@ -31,14 +31,9 @@ impl End {
         // Finding the defaults reads /proc, which would take most of a run's time, so it is done once.
         static CONFIG: std::sync::LazyLock<Config> = std::sync::LazyLock::new(Config::default);
         let protocol = Protocol::new(Arc::clone(&grants), &CONFIG);
-        Self {
-            grants,
-            memory,
-            protocol,
-            shared: ConnectionShared::new("peer".into(), tell),
-            events,
-            next_job: 0,
-        }
+        let shared =
+            ConnectionShared::new("peer".into(), tell, &crate::protocol::EngineMeter::new(&grants));
+        Self { grants, memory, protocol, shared, events, next_job: 0 }
     }
 
     pub(super) fn link_up(&mut self, peer: EngineId, now: Instant) {
@@ -65,7 +60,9 @@ impl End {
 
     pub(super) fn grant(&self, start: u64, len: u64) -> IssuedGrant {
         let target = GrantTarget::Range { memory: Arc::clone(&self.memory), start, len };
-        self.grants.issue(target, Access::ReadWrite, Gate::new(), None).expect("there are few")
+        self.grants
+            .issue(target, Access::ReadWrite, Gate::new(), Vec::new())
+            .expect("there are few")
     }
 
     pub(super) fn start(

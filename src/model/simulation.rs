@@ -202,6 +202,7 @@ impl World {
             end.protocol.out.ended.clear();
         }
         for side in 0..2 {
+            self.ends[side].protocol.out.silent_shards.clear();
             for lane in std::mem::take(&mut self.ends[side].protocol.out.stuck_shards) {
                 network.replace_lane(lane, &self.ends);
             }

@@ -1,15 +1,18 @@
 //! Parses `host:port` as people type it, and resolves it to the socket addresses that the settings allow.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 
 use super::interface::family_rank;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::BlockingPool;
 
 const HOST_BYTES: usize = 255;
 /// The longest part of a name that DNS allows.
 const LABEL_BYTES: usize = 63;
+/// Debian and Ubuntu map the host's own name to this.
+const DEBIAN_OWN_NAME: Ipv4Addr = Ipv4Addr::new(127, 0, 1, 1);
 
 /// Two spellings of one host and port compare equal, so they share a session.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -63,16 +66,53 @@ impl Address {
         Ok(Self { host, port })
     }
 
-    pub(crate) async fn resolve(&self, config: &Config) -> Result<Vec<SocketAddr>> {
-        self.usable(tokio::net::lookup_host((self.host.as_str(), self.port)).await, config)
+    /// Best first, and at least one.
+    pub(crate) async fn resolve(
+        &self,
+        config: &Config,
+        pool: &BlockingPool,
+    ) -> Result<Vec<SocketAddr>> {
+        let name = (self.host.clone(), self.port);
+        let look_up = move || name.to_socket_addrs();
+        let is_numeric = self.host.parse::<IpAddr>().is_ok();
+        self.usable(if is_numeric { look_up() } else { pool.run(look_up).await? }, config)
+    }
+
+    /// Like `resolve`, for a listener.
+    ///
+    /// Many hosts map their own name to loopback, while other hosts know that name by a real address.
+    /// Whoever listens under it means to be reached by them, so it stands for every interface.
+    pub(crate) async fn resolve_for_listening(
+        &self,
+        config: &Config,
+        pool: &BlockingPool,
+    ) -> Result<Vec<SocketAddr>> {
+        let mut found = self.resolve(config, pool).await?;
+        found.sort_by_key(|address| address.ip().is_loopback());
+        let host = self.host.as_str();
+        let means_loopback = host.parse::<IpAddr>().is_ok()
+            || host.contains("localhost")
+            || host.contains("loopback");
+        if means_loopback || !found[0].ip().is_loopback() {
+            return Ok(found);
+        }
+        let own = rustix::system::uname().nodename().to_string_lossy().to_ascii_lowercase();
+        if own.split('.').next() == host.split('.').next() || found[0].ip() == DEBIAN_OWN_NAME {
+            tracing::info!(
+                "this host maps its name {host} to loopback; listening on every interface"
+            );
+            let everywhere = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
+            return Ok(everywhere.map(|ip| SocketAddr::new(ip, self.port)).into());
+        }
+        tracing::warn!(
+            "{host} is a loopback address here, so other hosts cannot connect to {self}"
+        );
+        Ok(found)
     }
 
     /// Resolves on this thread, and gives only the best address.
     pub(crate) fn resolve_blocking(&self, config: &Config) -> Result<SocketAddr> {
-        Ok(self.usable(
-            std::net::ToSocketAddrs::to_socket_addrs(&(self.host.as_str(), self.port)),
-            config,
-        )?[0])
+        Ok(self.usable((self.host.as_str(), self.port).to_socket_addrs(), config)?[0])
     }
 
     pub(super) fn usable(

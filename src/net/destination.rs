@@ -8,6 +8,7 @@ use super::address::Address;
 use super::ticket::Ticket;
 use crate::config::Config;
 use crate::error::Result;
+use crate::runtime::BlockingPool;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Destination {
@@ -30,10 +31,14 @@ impl Destination {
     }
 
     /// Best first, and at least one.
-    pub(crate) async fn resolve(&self, config: &Config) -> Result<Vec<SocketAddr>> {
+    pub(crate) async fn resolve(
+        &self,
+        config: &Config,
+        pool: &BlockingPool,
+    ) -> Result<Vec<SocketAddr>> {
         match self {
             Self::Address(address) | Self::Ticket(_, Some(address)) => {
-                address.resolve(config).await
+                address.resolve(config, pool).await
             }
             Self::Ticket(ticket, None) => {
                 let first = Address::from(ticket.addresses[0]);

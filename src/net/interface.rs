@@ -26,6 +26,8 @@ pub struct Interface {
     pub speed: Option<u32>,
     /// Whether a default route goes through it.
     pub default_route: bool,
+    /// The families of those routes.
+    pub(crate) routed: Vec<AddressFamily>,
 }
 
 impl Interface {
@@ -61,15 +63,18 @@ impl Interface {
             };
             let (mtu, speed, up) =
                 (read("mtu"), read("speed"), interface.up || read("carrier") == Some(1));
-            Self { mtu, speed, up, default_route: routed.contains(&name), name, ..interface }
+            let routes = routed.iter().filter(|(through, _)| *through == name);
+            let routed: Vec<_> = routes.map(|&(_, family)| family).collect();
+            Self { mtu, speed, up, default_route: !routed.is_empty(), routed, name, ..interface }
         };
         Ok(all.into_iter().map(complete).collect())
     }
 
-    /// Those that are up and that `config` allows, best first, each with only the addresses that it
-    /// allows, in its order of families.
+    /// Those that are up and that `config` allows, each with only the addresses that it allows. Both are
+    /// in order, best first.
     ///
-    /// The order is that of `TOWLINE_INTERFACES`, then the default route, then speed. Loopback is last.
+    /// The order of `TOWLINE_INTERFACES` decides first. Link-local addresses and then loopback come last.
+    /// Among the rest, an address comes first if its interface has a default route of its family.
     pub fn chosen(config: &Config) -> Result<Vec<Self>> {
         config.validate()?;
         Ok(choose(Self::list()?, config))
@@ -88,7 +93,7 @@ impl Interface {
     }
 }
 
-fn with_default_route() -> Vec<String> {
+fn with_default_route() -> Vec<(String, AddressFamily)> {
     let rows = |file: &str| {
         let table =
             std::fs::read_to_string(format!("/proc/thread-self/net/{file}")).unwrap_or_default();
@@ -105,40 +110,70 @@ fn with_default_route() -> Vec<String> {
     let v6 = rows("ipv6_route")
         .into_iter()
         .filter(|row| row.len() > 9 && is_zero(&row[1]) && row[9] != "lo");
-    v4.map(|row| row[0].clone()).chain(v6.map(|row| row[9].clone())).collect()
+    let v4 = v4.map(|row| (row[0].clone(), AddressFamily::Ipv4));
+    v4.chain(v6.map(|row| (row[9].clone(), AddressFamily::Ipv6))).collect()
+}
+
+fn family_of(address: IpAddr) -> AddressFamily {
+    if address.to_canonical().is_ipv4() { AddressFamily::Ipv4 } else { AddressFamily::Ipv6 }
 }
 
 /// The position of the address's family in `TOWLINE_ADDRESS_FAMILIES`, or `None` if it is not allowed.
 pub(crate) fn family_rank(config: &Config, address: IpAddr) -> Option<usize> {
-    let family =
-        if address.to_canonical().is_ipv4() { AddressFamily::Ipv4 } else { AddressFamily::Ipv6 };
-    config.address_families.iter().position(|&allowed| allowed == family)
+    config.address_families.iter().position(|&allowed| allowed == family_of(address))
+}
+
+/// How likely peers are to reach an address. Less is better, and the fields decide in their order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct AddressRank {
+    /// The position of its item in `TOWLINE_INTERFACES`.
+    item: usize,
+    is_loopback: bool,
+    is_link_local: bool,
+    /// An order of families that the user has set outweighs the routes. The default order does not.
+    asked_family: Option<usize>,
+    lacks_route: bool,
+    family: usize,
+    speed: Reverse<Option<u32>>,
+}
+
+/// `None` if the settings leave the address out.
+fn rank(config: &Config, interface: &Interface, address: IpAddr) -> Option<AddressRank> {
+    let rules = config.interfaces.iter().filter_map(|item| InterfaceRule::parse(item));
+    let (excluded, included): (Vec<_>, Vec<_>) = rules.partition(|rule| rule.excludes);
+    let matches = |rule: &InterfaceRule| rule.matches(&interface.name, address);
+    let item = included.iter().position(matches).or(included.is_empty().then_some(0));
+    let family = family_rank(config, address)?;
+    Some(AddressRank {
+        item: item.filter(|_| !excluded.iter().any(matches))?,
+        is_loopback: address.is_loopback(),
+        is_link_local: matches!(address, IpAddr::V4(address) if address.is_link_local()),
+        asked_family: (config.address_families != AddressFamily::ALL).then_some(family),
+        lacks_route: !interface.routed.contains(&family_of(address)),
+        family,
+        speed: Reverse(interface.speed),
+    })
 }
 
 pub(crate) fn choose(mut all: Vec<Interface>, config: &Config) -> Vec<Interface> {
-    let rules = config.interfaces.iter().filter_map(|item| InterfaceRule::parse(item));
-    let (excluded, included): (Vec<_>, Vec<_>) = rules.partition(|rule| rule.excludes);
-    let rank = |name: &str, address| {
-        let place = included
-            .iter()
-            .position(|rule| rule.matches(name, address))
-            .or(included.is_empty().then_some(0));
-        place.filter(|_| !excluded.iter().any(|rule| rule.matches(name, address)))
-    };
-    for Interface { name, addresses, .. } in &mut all {
-        addresses.retain(|&(address, _)| {
-            rank(name, address).and(family_rank(config, address)).is_some()
-        });
-        addresses.sort_by_key(|&(address, _)| family_rank(config, address));
+    for interface in &mut all {
+        let mut addresses = std::mem::take(&mut interface.addresses);
+        addresses.retain(|&(address, _)| rank(config, interface, address).is_some());
+        addresses.sort_by_key(|&(address, _)| rank(config, interface, address));
+        interface.addresses = addresses;
     }
     all.retain(|interface| interface.up && !interface.addresses.is_empty());
-    all.sort_by_key(|interface| {
-        let first = interface.addresses[0].0;
-        let preferred =
-            (rank(&interface.name, first), interface.is_loopback(), family_rank(config, first));
-        (preferred, !interface.default_route, Reverse(interface.speed))
-    });
+    all.sort_by_key(|interface| rank(config, interface, interface.addresses[0].0));
     all
+}
+
+/// The addresses of the chosen interfaces, best first.
+pub(crate) fn best_addresses(all: Vec<Interface>, config: &Config) -> Vec<IpAddr> {
+    let chosen = choose(all, config);
+    let mut addresses: Vec<_> =
+        chosen.iter().flat_map(|one| one.addresses.iter().map(move |it| (one, it.0))).collect();
+    addresses.sort_by_key(|&(interface, address)| rank(config, interface, address));
+    addresses.into_iter().map(|(_, address)| address).collect()
 }
 
 #[cfg(test)]
@@ -158,7 +193,27 @@ pub(crate) mod tests {
             mtu: None,
             speed: Some(speed),
             default_route,
+            routed: default_route.then_some(AddressFamily::Ipv4).into_iter().collect(),
         }
+    }
+
+    #[test]
+    fn scope_and_route_decide_before_interface_and_family() {
+        use AddressFamily::*;
+        let best = |host: &[(&str, &str, &[AddressFamily])]| {
+            let all = host.iter().map(|&(name, networks, routed)| Interface {
+                routed: routed.into(),
+                ..interface(name, networks, 1000)
+            });
+            best_addresses(all.collect(), &Config::default())[0].to_string()
+        };
+        let pod = ("eth0", "fd00::2/64", &[Ipv6][..]);
+        assert_eq!(best(&[("a", "169.254.172.2/22", &[Ipv4]), pod]), "fd00::2");
+        assert_eq!(best(&[("docker0", "172.17.0.1/16", &[]), pod]), "fd00::2");
+        assert_eq!(best(&[("eth0", "10.0.0.1/8 fd00::2/64", &[Ipv6])]), "fd00::2");
+        assert_eq!(best(&[("eth0", "169.254.0.1/32 10.0.0.1/8", &[Ipv4])]), "10.0.0.1");
+        let on_loopback = ("lo", "127.0.0.1/8 10.0.0.9/32", &[][..]);
+        assert_eq!(best(&[("eth0", "169.254.0.2/30", &[Ipv4]), on_loopback]), "10.0.0.9");
     }
 
     #[test]

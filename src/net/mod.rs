@@ -2,11 +2,13 @@
 //!
 //! The actors use this for control streams, and transports use it for their own sockets.
 
+mod acceptor;
 mod address;
 mod allow_list;
 mod credentials;
 mod crypto;
 mod destination;
+pub(crate) mod fork;
 pub(crate) mod handshake;
 pub(crate) mod interface;
 mod join;
@@ -18,6 +20,7 @@ pub(crate) mod ticket;
 pub(crate) mod tls;
 mod warnings;
 
+pub(crate) use self::acceptor::{Acceptor, NotAccepted};
 pub(crate) use self::address::{Address, unmapped};
 pub(crate) use self::allow_list::{AllowList, AllowPermit};
 pub(crate) use self::credentials::Credentials;

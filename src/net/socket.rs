@@ -17,13 +17,14 @@ use tokio::net::{TcpSocket, TcpStream};
 use crate::config::Config;
 use crate::error::{Error, Result};
 
+/// The libc crate lacks it.
+const TCP_RTO_MAX_MS: c_int = 44;
+
 fn open(family: AddressFamily) -> rustix::io::Result<OwnedFd> {
-    rustix::net::socket_with(
-        family,
-        SocketType::STREAM,
-        SocketFlags::NONBLOCK | SocketFlags::CLOEXEC,
-        None,
-    )
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    super::fork::uninherited(|mark| {
+        rustix::net::socket_with(family, SocketType::STREAM, flags, None).inspect(|it| mark(it))
+    })
 }
 
 /// A socket of whichever family works, for trials.
@@ -71,6 +72,10 @@ pub(crate) fn configured(config: &Config, address: SocketAddr) -> io::Result<Tcp
     if let Some(count) = config.tcp_syn_count {
         set_option(&socket, (libc::IPPROTO_TCP, libc::TCP_SYNCNT), count.into())?;
     }
+    // TCP doubles its pause between retransmissions, so an outage of 7 s would stall it for 13. The kernel
+    // gives up after 15 of them, which must take longer than the peer timeout. Before Linux 6.15 this fails.
+    let longest_pause = (config.peer_timeout / 10).as_millis().clamp(1000, 120_000);
+    let _ = set_option(&socket, (libc::IPPROTO_TCP, TCP_RTO_MAX_MS), longest_pause as c_int);
     Ok(TcpSocket::from_std_stream(socket.into()))
 }
 

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
 use tokio::sync::mpsc;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::folder::{Folder, OpenedFile};
 use super::messages::{self, MARKER, MESSAGE_BYTES, PoolReply};
 use super::session::{Session, Step, Store};
-use crate::runtime::Threads;
+use crate::runtime::{BlockingPool, DetachedRuntime, Threads};
 use crate::{Access, Blocks, Connection, Engine, Error, Grant, Listener, Region, Result, limits};
 
 /// Offers the files and block devices of a folder as [pools](crate::Pools).
@@ -35,22 +35,21 @@ impl PoolServer {
         if listener.is_screened() {
             return Err(Error::invalid("pools cannot be served at a screened listener"));
         }
+        let disk = BlockingPool::start("towline-disk", limits::BLOCKING_THREADS)?;
         let store = Store {
+            disk: disk.clone(),
             engine: engine.clone(),
             folder: Folder::open(folder.as_ref())?,
             mapped: Mutex::default(),
         };
         let _marker = engine.alloc(0)?.grant(.., Access::Read)?.publish(MARKER)?;
-        let runtime =
-            tokio::runtime::Builder::new_current_thread().thread_name("towline-disk").build();
-        let runtime = runtime.map_err(|error| Error::io("cannot start a runtime", &error))?;
+        let runtime = DetachedRuntime::start(|runtime| runtime)?;
         let mut threads = Threads::default();
         let serving = serve(Arc::new(store), listener.clone(), threads.stop.clone());
-        // If the thread cannot start, the runtime is leaked. Dropping it inside the caller's own runtime
-        // would panic.
-        let runtime = std::mem::ManuallyDrop::new(runtime);
         threads.spawn("towline-pools".into(), move || {
-            std::mem::ManuallyDrop::into_inner(runtime).block_on(serving)
+            runtime.block_on(serving);
+            drop(runtime);
+            disk.wait_until_idle();
         })?;
         Ok(Self { _marker, _threads: threads })
     }
@@ -73,41 +72,38 @@ async fn serve(store: Arc<Store>, listener: Listener, stop: CancellationToken) {
     while clients.join_next().await.is_some() {}
 }
 
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    spawn_blocking(work).await.unwrap_or_else(|_| Err(Error::engine_stopped()))
-}
-
 async fn serve_client(store: Arc<Store>, connection: Connection, stop: CancellationToken) {
-    let (engine, session) = (store.engine.clone(), Arc::new(Mutex::new(Session::new(store))));
+    let (engine, disk) = (store.engine.clone(), store.disk.clone());
+    let session = Arc::new(Mutex::new(Session::new(store, connection.peer_address())));
     let serving = async {
-        answer(&connection, &blocking(move || engine.alloc(2 * MESSAGE_BYTES)).await?, &session)
-            .await
+        let buffer = disk.run(move || engine.alloc(2 * MESSAGE_BYTES)).await??;
+        answer(&connection, &buffer, &session, &disk).await
     };
     if let Some(Err(error)) = stop.run_until_cancelled(serving).await {
         tracing::debug!(%error, "a client of the pools has gone");
     }
     connection.close().await;
-    let _ = spawn_blocking(move || drop(session)).await;
+    let _ = disk.run(move || drop(session)).await;
 }
 
 async fn answer(
     connection: &Connection,
     buffer: &Region,
     session: &Arc<Mutex<Session>>,
+    disk: &BlockingPool,
 ) -> Result<()> {
     let (owed, mut replies) = mpsc::channel(limits::PIPELINED_REQUESTS);
     let listening = async {
         loop {
             let len = connection.recv(Blocks::single(buffer, MESSAGE_BYTES, MESSAGE_BYTES)).await?;
             let (request, session) = (messages::take(buffer, len), Arc::clone(session));
-            let step = blocking(move || session.lock().carry_out(request?)).await;
-            let reply = tokio::spawn(async {
+            let step = disk.run(move || session.lock().carry_out(request?)).await.flatten();
+            let disk = disk.clone();
+            let reply = tokio::spawn(async move {
                 match step? {
                     Step::Done(reply) => Ok(reply),
                     Step::Sync(pool, ticket) => {
-                        sync(pool, ticket).await.map(|()| PoolReply::default())
+                        sync(&disk, pool, ticket).await.map(|()| PoolReply::default())
                     }
                 }
             });
@@ -132,8 +128,8 @@ async fn answer(
     }
 }
 
-async fn sync(pool: Arc<OpenedFile>, ticket: u64) -> Result<()> {
+async fn sync(disk: &BlockingPool, pool: Arc<OpenedFile>, ticket: u64) -> Result<()> {
     let turn = Arc::clone(&pool.backing().turn).lock_owned().await;
     // The pool is dropped on the blocking thread too, since closing it may block.
-    blocking(move || (pool.backing().sync(ticket), turn).0).await
+    disk.run(move || (pool.backing().sync(ticket), turn).0).await?
 }

@@ -15,6 +15,7 @@ use super::backing::RangeClaim;
 use super::folder::{Folder, OpenedFile};
 use super::messages::{PoolReply, PoolRequest, ROWS_PER_PAGE};
 use crate::memory::fits;
+use crate::runtime::BlockingPool;
 use crate::{Access, Engine, Error, ErrorKind, Grant, Region, Result, limits};
 
 static ZEROS: [u8; 64 << 10] = [0; _];
@@ -23,12 +24,15 @@ static ZEROS: [u8; 64 << 10] = [0; _];
 pub(super) struct Store {
     pub(super) engine: Engine,
     pub(super) folder: Arc<Folder>,
+    pub(super) disk: BlockingPool,
     /// The total length of all maps, and their number.
     pub(super) mapped: Mutex<(u64, usize)>,
 }
 
 pub(super) struct Session {
     store: Arc<Store>,
+    /// The client's address, for the log.
+    client: String,
     /// Declared before `pools`, so that a map's range claim is dropped before its pool is.
     maps: HashMap<u64, ServerMap>,
     pools: HashMap<u64, (Arc<OpenedFile>, Option<Grant>)>,
@@ -98,9 +102,9 @@ fn free(maps: impl Iterator<Item = (u64, ServerMap)>) {
 }
 
 impl Session {
-    pub(super) fn new(store: Arc<Store>) -> Self {
+    pub(super) fn new(store: Arc<Store>, client: &str) -> Self {
         let (maps, pools, spare, listing) = Default::default();
-        Self { store, maps, pools, spare, listing }
+        Self { store, client: client.into(), maps, pools, spare, listing }
     }
 
     pub(super) fn carry_out(&mut self, request: PoolRequest) -> Result<Step> {
@@ -169,6 +173,7 @@ impl Session {
             Error::new(error.kind(), format!("cannot open \"{name}\": {}", error.message()))
         };
         let opened = Arc::new(open(&self.store.folder).map_err(named)?);
+        tracing::info!(target: "towline::access", "{} opened the pool {name:?}", self.client);
         Ok(self.pools.entry(id).or_insert((opened, None)).0.len)
     }
 

@@ -15,6 +15,9 @@ use crate::wire::Control;
 
 /// How many sweeps there are in each timeout, and how many heartbeats in each of the peer's.
 const LOOKS_PER_TIMEOUT: u32 = 4;
+/// A shard is looked at eight times in each timeout, and counts as silent at this look. That is after 6.25 s of
+/// the default 10, when TCP has sent its last retransmission that could still be in time.
+const SILENT_LOOKS: u32 = 5;
 /// A timer this late means that this process was stopped, which says nothing about the peer.
 const SUSPENDED: Duration = Duration::from_secs(2);
 /// The pause between sweeps grows by this for each job, which keeps them to a small share of a core.
@@ -207,6 +210,9 @@ impl Protocol {
                 };
                 *suspicion = Some((since, looks));
                 self.out.stuck_shards.extend((looks == 2).then_some(lane));
+                let has_become_silent =
+                    (now - since).div_duration_f64(period) as u32 == SILENT_LOOKS;
+                self.out.silent_shards.extend(has_become_silent.then_some(lane));
             }
         }
         let next = liveness.next_shard_look;

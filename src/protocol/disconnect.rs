@@ -16,6 +16,8 @@ pub(super) struct Drain {
     pub(super) since: Option<Instant>,
     drained: bool,
     peer_drained: bool,
+    /// The peer's program has closed the connection or the engine, without draining.
+    pub(super) closed_by_peer: bool,
 }
 
 impl Protocol {
@@ -40,6 +42,10 @@ impl Protocol {
     /// Whether the link ends because both ends have drained.
     pub(crate) fn has_parted(&self) -> bool {
         self.link.as_ref().is_some_and(|link| link.drain.drained && link.drain.peer_drained)
+    }
+
+    pub(crate) fn was_closed_by_peer(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.drain.closed_by_peer)
     }
 
     /// A receive may still be posted, since a send of the peer's may be waiting for it.

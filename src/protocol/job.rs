@@ -32,6 +32,13 @@ pub(crate) enum Work {
     Connect,
 }
 
+impl Work {
+    /// Whether the statistics count it.
+    fn is_transfer(&self) -> bool {
+        !matches!(self, Self::Query(..) | Self::Flush | Self::Connect)
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Timeouts {
     pub(crate) stall: Option<Duration>,
@@ -65,6 +72,7 @@ impl Job {
         shared: Arc<ConnectionShared>,
         now: Instant,
     ) -> Self {
+        shared.meter.begun.fetch_add(work.is_transfer().into(), Ordering::Relaxed);
         // Any other job needs more than its bytes to end. So its counter has one unit that no slice takes.
         let ends_with_data = matches!(work, Work::Write | Work::Read) && notification.is_none();
         Self {
@@ -141,18 +149,17 @@ impl Job {
     /// Only a success needs the time, for its latency.
     fn account(&self, outcome: &Result<()>, now: Instant) {
         let Self { id, work, shared, .. } = self;
-        if matches!(work, Work::Query(..) | Work::Flush | Work::Connect) {
+        if !work.is_transfer() {
             return;
         }
         let (peer, elapsed) = (&shared.peer, now - self.started);
         if let Err(error) = outcome {
             tracing::debug!(id, ?work, %error, "transfer failed");
-            shared.counters.lock().errors += 1;
-
+            *shared.meter.counters.lock().errors.entry(error.kind()).or_default() += 1;
             return;
         }
         tracing::trace!(%peer, id, ?work, bytes = self.total.load(Ordering::Relaxed), ?elapsed, "transfer done");
-        let mut counters = shared.counters.lock();
+        let mut counters = shared.meter.counters.lock();
         counters.transfers += 1;
         if !matches!(work, Work::Receive) {
             counters.record_latency(elapsed);
@@ -167,7 +174,7 @@ impl CompletionGuard {
     /// Fails a job that the protocol will never hear of.
     pub(crate) fn refuse(self, error: Error) {
         let error = error.with_peer(&self.shared.peer);
-        self.counter.end(Err(error), |_| self.shared.counters.lock().errors += 1);
+        self.counter.end(Err(error), |outcome| self.account(outcome, self.started));
     }
 }
 

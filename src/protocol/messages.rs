@@ -80,11 +80,11 @@ impl Protocol {
         {
             let record = self.records.get_mut(&id).expect("a queued send has a record");
             let job = &record.guard;
-            let target = GrantTarget::Message {
+            let target = GrantTarget::Blocks {
                 plan: Arc::clone(&job.plan),
-                served: Arc::clone(&job.moved),
+                served: Some(Arc::clone(&job.moved)),
             };
-            match self.grants.issue(target, Access::Read, Arc::clone(job.gate()), None) {
+            match self.grants.issue(target, Access::Read, Arc::clone(job.gate()), Vec::new()) {
                 Ok(issued) => {
                     let grant = issued.entry().descriptor.grant;
                     self.out.control.push(Control::Offer { id, grant, bytes: job.plan.bytes() });

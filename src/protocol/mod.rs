@@ -26,6 +26,7 @@ mod scheduler;
 mod shared;
 mod slice;
 mod stats;
+mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -49,8 +50,8 @@ use self::requests::RequestQueue;
 use self::scheduler::Scheduler;
 pub(crate) use self::shared::{ConnectionShared, Event, JobId};
 pub(crate) use self::slice::Slice;
-pub(crate) use self::stats::RailCounters;
-pub use self::stats::{Latency, RailStats, Stats};
+pub(crate) use self::stats::{EngineMeter, PathChoice, RailCounters};
+pub use self::stats::{EngineStats, Fallbacks, Latency, LatencyHistogram, RailStats, Stats};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::id::{EngineId, GrantId};
@@ -74,6 +75,8 @@ pub(crate) struct Outbox {
     pub(crate) questions: Vec<Question>,
     /// Shards to replace, because they are stuck while the peer is not.
     pub(crate) stuck_shards: Vec<usize>,
+    /// Shards that have been silent for so long that their transfers will soon time out.
+    pub(crate) silent_shards: Vec<usize>,
     /// A transfer has failed, perhaps with slices in flight.
     pub(crate) has_abandoned: bool,
     /// Decided jobs. Dropping a guard wakes its caller.
@@ -82,10 +85,9 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     pub(crate) fn is_empty(&self) -> bool {
-        let Self { slices, control, deliveries, questions, stuck_shards, has_abandoned, ended } =
-            self;
-        let for_paths = slices.len() + stuck_shards.len() + usize::from(*has_abandoned);
-        for_paths + control.len() + deliveries.len() + questions.len() + ended.len() == 0
+        let for_paths = self.slices.len() + self.stuck_shards.len() + self.silent_shards.len();
+        let for_actor = self.control.len() + self.deliveries.len() + self.questions.len();
+        for_paths + for_actor + self.ended.len() == 0 && !self.has_abandoned
     }
 }
 
@@ -404,7 +406,10 @@ impl Protocol {
 
     pub(crate) fn handle_event(&mut self, event: Event, now: Instant) {
         match event {
-            Event::Answered { job, shard, bytes, result } => {
+            Event::Answered { job, shard, bytes, dealt, result } => {
+                if let (Some(link), Ok(())) = (&mut self.link, &result) {
+                    link.scheduler.measure(shard, dealt, bytes, now);
+                }
                 self.slice_answered(job, shard, bytes, result, now)
             }
             // `Job::cancel` has decided the outcome already.

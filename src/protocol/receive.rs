@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::job::Work;
 use super::{Protocol, Question, messages};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::wire::{Control, Page, Query};
 
@@ -18,6 +18,7 @@ impl Protocol {
         };
         (self.hides_published && is_search).then(|| Page::failed(&Error::unauthorized(why)))
     }
+
     /// An error ends the link.
     pub(crate) fn receive(&mut self, message: Control, now: Instant) -> Result<()> {
         let Some(link) = &mut self.link else { return Ok(()) };
@@ -80,6 +81,8 @@ impl Protocol {
             }
             Control::Close { fault } => {
                 let said = fault.into_error("the peer ended the connection");
+                link.drain.closed_by_peer =
+                    matches!(said.kind(), ErrorKind::Closed | ErrorKind::Cancelled);
                 return Err(Error::connection_lost(said.message()));
             }
         }

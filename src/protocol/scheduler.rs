@@ -14,6 +14,7 @@ use super::job::{Job, Work};
 use super::overlap::OverlapPhase;
 use super::shared::JobId;
 use super::slice::Slice;
+use super::window::{Dealt, Window};
 use crate::id::GrantId;
 use crate::limits;
 use crate::wire::Cut;
@@ -25,7 +26,7 @@ pub(crate) struct SliceLimits {
     /// Over how many sockets or queue pairs a long transfer spreads.
     pub(crate) width: usize,
     pub(crate) slice_bytes: u64,
-    /// A shard with this many bytes unanswered gets no more.
+    /// The most credit that a shard gets, however fast it is.
     pub(crate) window: u64,
     /// The peer is in this process, so its blocks may overlap ours.
     pub(crate) within_process: bool,
@@ -37,8 +38,12 @@ const SMALL_SLICE: u64 = 1 << 20;
 
 impl SliceLimits {
     /// Long slices cost least, and short ones at the end let the shards finish together.
-    fn slice_for(&self, rest: u64) -> u64 {
-        let share = (rest / (2 * self.width.max(1) as u64)).max(SMALL_SLICE);
+    fn slice_for(&self, flow: &Flow, window: &Window) -> u64 {
+        let mut share = (flow.rest.bytes() / (2 * self.width.max(1) as u64)).max(SMALL_SLICE);
+        // A transfer that fits in one small slice stays whole, so that the peer accepts or refuses all of it.
+        if flow.job.plan.bytes() > SMALL_SLICE {
+            share = share.min(window.bytes / 2);
+        }
         // A power of two keeps aligned blocks aligned.
         self.slice_bytes.min(1 << share.ilog2())
     }
@@ -59,6 +64,7 @@ pub(super) struct Scheduler {
 }
 
 struct Load {
+    window: Window,
     bytes: u64,
     slices: usize,
     /// When the peer's bytes last reached this very shard.
@@ -105,7 +111,8 @@ impl Flow {
 
 impl Scheduler {
     pub(super) fn new(limits: SliceLimits, now: Instant) -> Self {
-        let idle = |_| Load { bytes: 0, slices: 0, active_at: now, moved_at: now };
+        let idle =
+            |_| Load { window: Window::new(), bytes: 0, slices: 0, active_at: now, moved_at: now };
         Self {
             limits,
             shards: (0..limits.shards).map(idle).collect(),
@@ -168,13 +175,14 @@ impl Scheduler {
         // Ties go to shard 0, which shares the actor's thread and so spares a hand-off.
         let (shard, load) = (self.shards.iter_mut().enumerate().skip(reserved.into()))
             .filter(|(_, load)| {
-                load.slices < limits::SLICES_PER_SHARD && load.bytes < self.limits.window
+                load.slices < limits::SLICES_PER_SHARD
+                    && load.bytes < load.window.bytes.min(self.limits.window)
             })
             .min_by_key(|(_, load)| load.bytes)?;
         let (_, id) = turns.pop_first()?;
         self.long_is_next = !long;
         let flow = self.flows.get_mut(&id).expect("a turn belongs to a flow");
-        let bytes = self.limits.slice_for(flow.rest.bytes());
+        let bytes = self.limits.slice_for(flow, &load.window);
         let cut = flow.rest.split_front(flow.job.plan.list(), bytes, limits::SLICE_BLOCKS);
         if flow.rest.bytes() > 0 {
             flow.turn = self.next_turn;
@@ -188,12 +196,18 @@ impl Scheduler {
             job,
             cut,
             shard,
+            dealt: Dealt { at: now, in_flight: load.bytes },
             message,
             attempts: 0,
             declined: false,
             was_posted: false,
             phase,
         })
+    }
+
+    /// Fits a shard's credit to the time that one of its slices took.
+    pub(super) fn measure(&mut self, shard: usize, dealt: Dealt, bytes: u64, now: Instant) {
+        self.shards[shard].window.answered(dealt, bytes, self.limits.window, now);
     }
 
     /// Returns a slice's credit. True if it was the last of a transfer that is still wanted.

@@ -1,12 +1,11 @@
 //! What a connection shares with its callers and its data paths, on any thread.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
-use rustix_futex_sync::Mutex;
 use tokio::sync::Notify;
 
-use super::stats::Counters;
+use super::stats::{EngineMeter, Meter};
+use super::window::Dealt;
 use crate::error::{Error, Result};
 
 pub(crate) type JobId = u64;
@@ -14,10 +13,8 @@ pub(crate) type JobId = u64;
 pub(crate) struct ConnectionShared {
     /// The peer's address, as errors and logs name it.
     pub(crate) peer: Arc<str>,
-    pub(crate) counters: Mutex<Counters>,
-    pub(crate) bytes_sent: AtomicU64,
-    pub(crate) bytes_received: AtomicU64,
-    pub(crate) bytes_pulled: AtomicU64,
+    pub(crate) meter: Arc<Meter>,
+    engine_meter: Arc<EngineMeter>,
     /// Why the connection has ended for good.
     pub(crate) end: OnceLock<Error>,
     /// It needs no limit, since each event belongs to a job or a slice.
@@ -28,25 +25,20 @@ pub(crate) struct ConnectionShared {
 /// Something that has happened to a job on another thread. The protocol hears of it before any later
 /// command.
 pub(crate) enum Event {
-    Answered { job: JobId, shard: usize, bytes: u64, result: Result<()> },
+    Answered { job: JobId, shard: usize, bytes: u64, dealt: Dealt, result: Result<()> },
     Cancelled(JobId),
     GpuEventEnded(JobId),
 }
 
 impl ConnectionShared {
-    pub(crate) fn new(peer: Arc<str>, events: flume::Sender<Event>) -> Arc<Self> {
-        let (bytes_sent, bytes_received, bytes_pulled, end, woken) = Default::default();
-        let counters = Mutex::new(Counters::new());
-        Arc::new(Self {
-            peer,
-            counters,
-            bytes_sent,
-            bytes_received,
-            bytes_pulled,
-            end,
-            events,
-            woken,
-        })
+    pub(crate) fn new(
+        peer: Arc<str>,
+        events: flume::Sender<Event>,
+        engine: &Arc<EngineMeter>,
+    ) -> Arc<Self> {
+        let (meter, engine_meter, (end, woken)) =
+            (engine.begin(), Arc::clone(engine), Default::default());
+        Arc::new(Self { peer, meter, engine_meter, end, events, woken })
     }
 
     /// Whoever queues an event must `wake` the actor, or take a turn in its place.
@@ -72,5 +64,11 @@ impl ConnectionShared {
 
     pub(crate) fn end_reason(&self) -> Error {
         self.end.get().cloned().unwrap_or_else(Error::engine_stopped).with_peer(&self.peer)
+    }
+}
+
+impl Drop for ConnectionShared {
+    fn drop(&mut self) {
+        self.engine_meter.end(&self.meter);
     }
 }

@@ -10,6 +10,7 @@ use std::time::Instant;
 use super::job::Job;
 use super::overlap::OverlapPhase;
 use super::shared::Event;
+use super::window::Dealt;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::GrantId;
 use crate::memory::Scatter;
@@ -19,6 +20,7 @@ pub(crate) struct Slice {
     pub(crate) job: Arc<Job>,
     pub(crate) cut: Cut,
     pub(crate) shard: usize,
+    pub(super) dealt: Dealt,
     /// For a receive, the grant under which the message is read.
     pub(crate) message: Option<GrantId>,
     /// How many lanes have been lost under it.
@@ -83,14 +85,14 @@ impl Slice {
 
     /// Like `finish`, for one who then takes the actor's turn and need not wake it.
     pub(crate) fn finish_quietly(self, result: Result<()>, now: Instant) -> Arc<Job> {
-        let Self { job, cut, shard, phase, .. } = self;
+        let Self { job, cut, shard, dealt, phase, .. } = self;
         let in_place = result.is_ok() && phase.is_none_or(|phase| phase.is_last);
         if in_place {
             job.moved.fetch_add(cut.bytes(), Ordering::Relaxed);
         }
         // The credit goes back before the caller wakes. Otherwise its next transfer could find this shard
         // busy, and go to one whose thread is asleep.
-        job.shared.queue(Event::Answered { job: job.id, shard, bytes: cut.bytes(), result });
+        job.shared.queue(Event::Answered { job: job.id, shard, bytes: cut.bytes(), dealt, result });
         if in_place {
             job.count_down(cut.bytes(), now);
         }

@@ -175,7 +175,7 @@ impl Served {
         };
         let thread =
             std::thread::Builder::new().name("towline-rpmem".into()).spawn_scoped(scope, serve);
-        thread.map(drop).map_err(|error| Error::io("cannot start a thread", &error))
+        thread.map(drop).map_err(Error::no_thread)
     }
 }
 

@@ -50,7 +50,7 @@ impl BackgroundThread {
 
     pub(crate) fn keep(&self) -> Result<KeepAlive> {
         let mut state = self.0.state.lock();
-        self.start(&mut state).map_err(|error| Error::io("cannot start a thread", &error))?;
+        self.start(&mut state).map_err(Error::no_thread)?;
         state.is_kept = true;
         Ok(KeepAlive(self.clone()))
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::runnable::Runnable;
 use super::uring::Uring;
 use crate::config::IoDriver;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, limit_behind};
 
 pub(crate) struct Driver {
     /// `None` on epoll.
@@ -34,7 +34,8 @@ impl Driver {
                 }
                 _ => "",
             };
-            Error::unsupported(format!("cannot start the {kind} driver{hint}: {error}"))
+            let limit = limit_behind(&error);
+            Error::unsupported(format!("cannot start the {kind} driver{hint}: {error}{limit}"))
         })
     }
 
@@ -59,7 +60,7 @@ impl IoDriver {
     /// Tries this driver on this machine. The error says why it does not work.
     pub fn probe(self) -> Result<()> {
         let thread = std::thread::Builder::new().spawn(move || Driver::run(self, async |_| ()));
-        let thread = thread.map_err(|error| Error::io("cannot start a thread", &error))?;
+        let thread = thread.map_err(Error::no_thread)?;
         thread.join().unwrap_or_else(|_| Err(Error::unsupported("the trial panicked")))
     }
 }

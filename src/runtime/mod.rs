@@ -2,6 +2,7 @@
 //!
 //! - `workers` starts the I/O threads. Each has a `Driver`, on io_uring or on epoll.
 //! - `task` and `task_set` start named tasks, and collect the results of background work.
+//! - `pool` has the threads for calls that block.
 //! - `wakers` and `fence` keep a program's own code from deadlocking an I/O thread.
 //!
 //! Nothing here knows of connections or of memory.
@@ -9,6 +10,7 @@
 mod background;
 mod driver;
 pub(crate) mod fence;
+mod pool;
 mod runnable;
 mod spin;
 pub(crate) mod task;
@@ -19,6 +21,7 @@ pub(crate) mod wakers;
 mod workers;
 pub(crate) use self::background::{BackgroundThread, KeepAlive};
 pub(crate) use self::driver::Driver;
+pub(crate) use self::pool::BlockingPool;
 pub(crate) use self::spin::Spin;
 pub(crate) use self::task_set::TaskSet;
 pub(crate) use self::threads::{DetachedRuntime, Threads, is_on_engine_thread};

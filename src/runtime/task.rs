@@ -33,7 +33,7 @@ pub(super) fn spawn_local(name: &str, task: impl Future<Output = ()> + 'static) 
 
 /// Makes a runtime for an actor that has a thread to itself.
 pub(crate) fn runtime() -> Result<DetachedRuntime> {
-    DetachedRuntime::start(|runtime| runtime.thread_name("towline-blocking").enable_all())
+    DetachedRuntime::start(|runtime| runtime.enable_all())
 }
 
 pub(crate) fn run(

@@ -8,8 +8,8 @@ use std::task::{Context, Poll};
 use futures::future::LocalBoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use tokio::runtime::Handle;
 
+use super::pool::BlockingPool;
 use super::wakers;
 
 pub(crate) struct TaskSet<T: 'static> {
@@ -51,9 +51,13 @@ impl<T: Send> TaskSet<T> {
     }
 
     /// Runs `call` on a blocking thread of `pool`, to its end even if the set is dropped.
-    pub(crate) fn spawn_blocking(&self, pool: &Handle, call: impl FnOnce() -> T + Send + 'static) {
+    pub(crate) fn spawn_blocking(
+        &self,
+        pool: &BlockingPool,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) {
         let sender = self.sender();
-        pool.spawn_blocking(move || sender.send(wakers::holding(call)));
+        pool.spawn(move || sender.send(wakers::holding(call)));
     }
 
     /// Runs the local futures. It is ready when `take` has results to give.

@@ -12,8 +12,7 @@ pub(crate) fn is_on_engine_thread() -> bool {
     std::thread::current().name().is_some_and(|name| name.starts_with("towline-"))
 }
 
-/// A runtime that does not wait for its blocking calls when dropped: a name server, a disk or a device
-/// may take any time. A call that has not begun is dropped, which destroys whatever it owns.
+/// A runtime that may be dropped inside another, as it is if its thread cannot start. tokio's own would panic.
 pub(crate) struct DetachedRuntime(Option<Runtime>);
 
 impl DetachedRuntime {
@@ -55,7 +54,7 @@ impl Threads {
         main: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
         let thread = std::thread::Builder::new().name(name).spawn(main);
-        self.handles.push(thread.map_err(|error| Error::io("cannot start a thread", &error))?);
+        self.handles.push(thread.map_err(Error::no_thread)?);
         Ok(())
     }
 }

@@ -25,7 +25,7 @@ use crate::error::Result;
 use crate::memory::{Grants, Memory, Staging};
 use crate::net::tls::{KeyHash, Tls};
 use crate::net::{Joining, Joins, Warnings};
-use crate::runtime::Workers;
+use crate::runtime::{BlockingPool, Workers};
 
 /// Any thread may call it.
 #[async_trait]
@@ -80,9 +80,10 @@ pub(crate) struct Environment {
     pub(crate) joins: Arc<Joins>,
     pub(crate) staging: Arc<Staging>,
     pub(crate) workers: Workers,
-    /// That of the accept thread. It runs handshakes, and its blocking threads may wait for a name
-    /// server, a disk or a device.
+    /// That of the accept thread, which runs handshakes.
     pub(crate) runtime: tokio::runtime::Handle,
+    /// For calls that may wait for a name server, a disk or a device.
+    pub(crate) blocking: BlockingPool,
 }
 
 /// What the control stream's handshake has found out.

@@ -57,7 +57,11 @@ impl Transport {
 }
 
 /// The transports that an engine allows and that work here, best first.
-pub(crate) struct Transports(Vec<(Transport, Arc<dyn Backend>)>);
+pub(crate) struct Transports {
+    usable: Vec<(Transport, Arc<dyn Backend>)>,
+    /// Why each of the others is left out.
+    pub(crate) lacking: Vec<(Transport, String)>,
+}
 
 impl Transports {
     pub(crate) fn open(
@@ -65,10 +69,12 @@ impl Transports {
         grants: &Arc<Grants>,
         devices: &Arc<Devices>,
     ) -> Result<Self> {
-        let (mut usable, mut reasons) = (Vec::new(), Vec::new());
-        for &(transport, _, open) in
-            TRANSPORTS.iter().filter(|row| config.transports.contains(&row.0))
-        {
+        let (mut usable, mut lacking, mut reasons) = (Vec::new(), Vec::new(), Vec::new());
+        for &(transport, _, open) in TRANSPORTS {
+            if !config.transports.contains(&transport) {
+                lacking.push((transport, "TOWLINE_TRANSPORTS leaves it out".into()));
+                continue;
+            }
             match open(config, grants, devices) {
                 Ok(backend) => usable.push((transport, backend)),
                 Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
@@ -81,6 +87,7 @@ impl Transports {
                         _ => tracing::warn!(%transport, %reason, "transport unavailable"),
                     }
                     reasons.push(format!("{transport}: {reason}"));
+                    lacking.push((transport, reason.to_string()));
                 }
             }
         }
@@ -90,11 +97,11 @@ impl Transports {
                 reasons.join("; ")
             )));
         }
-        Ok(Self(usable))
+        Ok(Self { usable, lacking })
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Transport, &Arc<dyn Backend>)> {
-        self.0.iter().map(|(transport, backend)| (*transport, backend))
+        self.usable.iter().map(|(transport, backend)| (*transport, backend))
     }
 
     /// Memory that one of the transports moves faster than private memory.
@@ -107,10 +114,11 @@ impl Transports {
         let mut refusals: Vec<_> = (self.iter())
             .filter_map(|(transport, backend)| Some((transport, backend.register(memory).err()?)))
             .collect();
-        if refusals.len() == self.0.len() {
+        if refusals.len() == self.usable.len() {
             return Err(refusals.remove(0).1);
         }
         for (transport, reason) in refusals {
+            memory.allocator().usage.lock().refused += 1;
             tracing::warn!(%reason, "a region will not move by {transport}");
         }
         Ok(())

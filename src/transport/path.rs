@@ -35,6 +35,15 @@ pub(crate) trait DataPath {
         true
     }
 
+    /// The reason, while it is not in use.
+    fn why_unused(&self) -> String {
+        String::new()
+    }
+
+    fn encrypts(&self) -> bool {
+        false
+    }
+
     /// Takes a message from this path's other end.
     fn receive(&mut self, message: &[u8], now: Instant) -> Result<()>;
 
@@ -64,6 +73,8 @@ pub(crate) trait DataPath {
 pub(crate) struct Hints<'a> {
     /// These shards are silent although the peer is not.
     pub(crate) stuck_shards: &'a [usize],
+    /// These have been silent for most of their transfers' timeout, perhaps with the whole peer.
+    pub(crate) silent_shards: &'a [usize],
     /// A transfer has failed, perhaps with slices in flight.
     pub(crate) has_abandoned: bool,
     /// We have told the peer that our work has ended, so it may end the link at any time.

@@ -12,7 +12,7 @@ use super::backend::OpenPath;
 use super::path::{DataPath, Hints, InlinePath, PathContext, PathOutput};
 use crate::config::Transport;
 use crate::error::{Error, Result};
-use crate::protocol::{Activity, ConnectionShared, Outbox, SliceLimits};
+use crate::protocol::{Activity, ConnectionShared, Outbox, PathChoice, SliceLimits};
 use crate::wire::Control;
 
 pub(crate) struct Paths(Vec<(Transport, Box<dyn DataPath>)>);
@@ -42,6 +42,25 @@ impl Paths {
         in_use.or(self.0.last()).expect("a link has a path").0
     }
 
+    /// How the bytes move now. `left_out` has the transports that the handshake did not choose.
+    pub(crate) fn choice(&self, left_out: &[(Transport, String)]) -> PathChoice {
+        let current = self.transport();
+        let path = |wanted| self.0.iter().find(|(its, _)| *its == wanted).map(|(_, path)| path);
+        let with_reason = |&better: &Transport| {
+            let of_handshake = left_out.iter().find(|(its, _)| *its == better);
+            let reason = of_handshake.map(|(_, why)| why.clone());
+            (
+                better,
+                reason
+                    .or_else(|| Some(path(better)?.why_unused()))
+                    .unwrap_or_else(|| "the peer did not choose it".into()),
+            )
+        };
+        let better = Transport::ALL.iter().take_while(|&&better| better != current);
+        let encrypted = path(current).is_some_and(|path| path.encrypts());
+        PathChoice { passed_over: better.map(with_reason).collect(), encrypted }
+    }
+
     pub(crate) fn is_starting(&self) -> bool {
         self.0.iter().any(|(_, path)| path.is_starting())
     }
@@ -64,9 +83,10 @@ impl Paths {
         has_drained: bool,
         now: Instant,
     ) -> Result<()> {
-        let stuck_shards = take(&mut outbox.stuck_shards);
+        let (stuck, silent) = (take(&mut outbox.stuck_shards), take(&mut outbox.silent_shards));
         let has_abandoned = take(&mut outbox.has_abandoned);
-        let hints = Hints { stuck_shards: &stuck_shards, has_abandoned, has_drained };
+        let hints =
+            Hints { stuck_shards: &stuck, silent_shards: &silent, has_abandoned, has_drained };
         let mut out = PathOutput::default();
         for (transport, path) in &mut self.0 {
             for slice in outbox.slices.drain(..).chain(out.declined.drain(..)) {

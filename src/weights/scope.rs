@@ -12,12 +12,13 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::storage::Scratch;
-use crate::runtime::wakers;
+use crate::runtime::{BlockingPool, wakers};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone)]
 pub(super) struct TaskScope {
     runtime: Handle,
+    pool: BlockingPool,
     threads: usize,
     stop: CancellationToken,
     /// Its own is last, after those of its ancestors.
@@ -30,9 +31,10 @@ fn stopped() -> Error {
 
 impl TaskScope {
     /// `threads` is how many share the work of one `map`.
-    pub(super) fn new(runtime: Handle, threads: usize) -> Self {
+    pub(super) fn new(runtime: Handle, pool: BlockingPool, threads: usize) -> Self {
         Self {
             runtime,
+            pool,
             threads,
             stop: CancellationToken::new(),
             trackers: vec![TaskTracker::new()],
@@ -43,6 +45,7 @@ impl TaskScope {
         let trackers = self.trackers.iter().cloned().chain([TaskTracker::new()]).collect();
         Self {
             runtime: self.runtime.clone(),
+            pool: self.pool.clone(),
             threads: self.threads,
             stop: self.stop.child_token(),
             trackers,
@@ -79,7 +82,7 @@ impl TaskScope {
         job: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (tokens, stop) = (self.tokens(), self.stop.clone());
-        let task = self.runtime.spawn_blocking(move || {
+        let task = self.pool.run(move || {
             let (_tokens, job) = (tokens, job);
             if stop.is_cancelled() { Err(stopped()) } else { job() }
         });

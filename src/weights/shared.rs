@@ -14,7 +14,7 @@ use super::scope::{EndOnDrop, TaskScope};
 use super::serve::accept_readers;
 use super::tensor::Tensor;
 use super::version::DeltaBase;
-use crate::runtime::{DetachedRuntime, Threads};
+use crate::runtime::{BlockingPool, DetachedRuntime, Threads};
 use crate::{Engine, Result};
 
 /// What tasks may hold.
@@ -44,10 +44,11 @@ pub(super) struct Handles {
 impl Handles {
     pub(super) fn start(engine: &Engine) -> Result<Arc<Self>> {
         let service = engine.service(SERVICE)?;
-        let runtime =
-            DetachedRuntime::start(|builder| builder.enable_time().thread_name("towline-hash"))?;
+        let runtime = DetachedRuntime::start(|builder| builder.enable_time())?;
+        let pool = BlockingPool::start("towline-hash", crate::limits::BLOCKING_THREADS)?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let scope = TaskScope::new(runtime.handle().clone(), cores.min(limits::HASHING_THREADS));
+        let scope =
+            TaskScope::new(runtime.handle().clone(), pool, cores.min(limits::HASHING_THREADS));
         let mut thread = Threads::default();
         let stop = thread.stop.clone();
         thread.spawn("towline-weights".into(), move || runtime.block_on(stop.cancelled()))?;

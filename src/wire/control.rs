@@ -26,6 +26,8 @@ pub(crate) enum Query {
     },
     /// Answered by an empty page, which still has the revision.
     Probe {},
+    /// Answered by two rows: a grant to read and one to write, on which to measure the link.
+    Scratch {},
     Checksum {
         grant: GrantId,
         offset: u64,

@@ -53,6 +53,8 @@ pub struct Descriptor {
     pub(crate) len: u64,
     /// The grant is ordered behind a GPU event, so a peer must send `Await` before it uses the grant.
     pub(crate) follows_event: bool,
+    /// The granted bytes are not one range of memory, though they are in memory.
+    pub(crate) is_scattered: bool,
 }
 
 impl Descriptor {
@@ -69,7 +71,7 @@ impl Descriptor {
         self.access
     }
 
-    /// The virtual address of the first granted byte in the peer's process; 0 for a file.
+    /// The virtual address of the first granted byte in the peer's process; 0 for a file or for scattered blocks.
     pub fn address(&self) -> u64 {
         self.address
     }
@@ -105,6 +107,7 @@ impl Descriptor {
         bytes[36..44].copy_from_slice(&self.address.to_le_bytes());
         bytes[44..52].copy_from_slice(&self.len.to_le_bytes());
         bytes[52] = self.follows_event.into();
+        bytes[53] = self.is_scattered.into();
         bytes
     }
 
@@ -136,6 +139,7 @@ impl Descriptor {
             address: u64::from_le_bytes(field(bytes, 36)),
             len: u64::from_le_bytes(field(bytes, 44)),
             follows_event: bytes[52] != 0,
+            is_scattered: bytes[53] != 0,
         })
     }
 }
@@ -169,6 +173,7 @@ mod tests {
 
     const SAMPLE: Descriptor = Descriptor {
         follows_event: false,
+        is_scattered: false,
         engine: EngineId(0x0102),
         grant: GrantId(0x0304),
         access: Access::Write,

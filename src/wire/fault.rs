@@ -6,7 +6,7 @@ use crate::error::{Error, ErrorKind};
 use crate::limits;
 
 /// A kind's code is its position here, from 1. Codes are part of the protocol, so only append.
-const KINDS: [ErrorKind; 25] = [
+pub(crate) const KINDS: [ErrorKind; 25] = [
     ErrorKind::Revoked,
     ErrorKind::OutOfBounds,
     ErrorKind::AccessDenied,

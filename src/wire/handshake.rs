@@ -18,6 +18,9 @@ pub(crate) struct Capabilities {
     pub(crate) peer_timeout_ms: u64,
     /// Best first. The dialler lists all that it can use, and the listener those that both can.
     pub(crate) transports: Vec<TransportOffer>,
+    /// The names of transports that this end cannot use for this link, each with the reason.
+    #[serde(default)]
+    pub(crate) lacks: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,7 +100,6 @@ pub(crate) struct Hello {
     pub(crate) share: Share,
     #[serde(default)]
     pub(crate) service: Option<String>,
-
     pub(crate) tag: String,
     #[serde(with = "serde_bytes")]
     pub(crate) data: Vec<u8>,

@@ -24,11 +24,16 @@ fn bench_runs_every_workload_both_ways() {
     for (workload, blocks, len) in workloads {
         for op in ["write", "read"] {
             let row = rows.next().unwrap();
-            let seconds = row["seconds"].as_f64().filter(|&seconds| seconds > 0.0).unwrap();
+            let times =
+                ["seconds", "p90_seconds", "p99_seconds"].map(|name| row[name].as_f64().unwrap());
+            assert!(times[0] > 0.0 && times.is_sorted() && row["transfers"].as_u64() > Some(0));
             let expected = serde_json::json!({
-                "transport": "tcp", "workload": workload, "op": op, "blocks": blocks, "bytes": blocks * len, "seconds": seconds,
+                "transport": "tcp", "workload": workload, "op": op, "blocks": blocks, "bytes": blocks * len,
             });
-            assert_eq!(*row, expected);
+            assert!(
+                expected.as_object().unwrap().iter().all(|(name, value)| row[name] == *value),
+                "{row}"
+            );
         }
     }
     assert!(rows.next().is_none());
@@ -60,4 +65,17 @@ fn bench_shows_every_transport_that_works() {
         .flat_map(|line| line.split(' ').next())
         .collect();
     assert_eq!(rows, ["local", "local", "tcp", "tcp"]);
+}
+
+#[test]
+fn bench_takes_a_block_size_and_count() {
+    let bench = |size, count| {
+        let arguments = ["--block-size", size, "--blocks", count, "--seconds", "0", "--json"];
+        towline(Path::new("."), &[&["bench"], &arguments[..]].concat())
+    };
+    let row = &json(&mut bench("72 k", "100"))["results"][0];
+    assert!(row["blocks"] == 100 && row["bytes"] == 7200 << 10, "{row}");
+    assert!(json(&mut bench("3", "7"))["results"][0]["bytes"] == 21);
+    fails(&mut bench("0", "1"), "1 blocks of 0 bytes");
+    fails(&mut bench("1T", "1T"), "512 MiB");
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod folders;
+mod operating;
 mod pull;
 mod push;
 mod rdma;

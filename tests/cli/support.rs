@@ -22,6 +22,11 @@ pub fn succeeds(command: &mut Command) -> String {
 }
 
 #[track_caller]
+pub fn json(command: &mut Command) -> serde_json::Value {
+    serde_json::from_str(&succeeds(command)).unwrap()
+}
+
+#[track_caller]
 pub fn fails(command: &mut Command, saying: &str) {
     let output = command.output().unwrap();
     let said = String::from_utf8(output.stderr).unwrap();
@@ -59,7 +64,8 @@ pub struct Server {
 
 impl Server {
     pub fn start(files: TempDir, arguments: &[&str]) -> Self {
-        let command = towline(files.path(), arguments);
+        let mut command = towline(files.path(), arguments);
+        command.env("TOWLINE_LOG", "warn");
         Self::run(files, command)
     }
 

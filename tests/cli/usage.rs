@@ -88,6 +88,11 @@ fn bad_input_gets_one_clear_line() {
     fails(&mut run(&["serve", "a", "./a"]), "also named");
     fails(&mut run(&["serve", "a", "--listen", &server.address]), "in use");
     fails(&mut run(&["serve"]), "FILE");
+    fails(
+        &mut run(&["serve", "a", "--port", "1"]),
+        "unexpected argument '--port' found (see --help)",
+    );
+    fails(&mut run(&["serve", "a", "--lisen", "1"]), "--listen");
     fails(&mut run(&["serve", "--pools", "a", "--listen", "127.0.0.1:0"]), "Not a directory");
     fails(&mut run(&["serve", "--rpmem", "127.0.0.1", "a", "a"]), "one FILE");
     let rpmem = |file| run(&["serve", "--rpmem", "127.0.0.1", file]);
@@ -98,7 +103,7 @@ fn bad_input_gets_one_clear_line() {
         rpmem("b").env("TOWLINE_TRUST", "network").env("TOWLINE_RDMA_LIBRARY", "libabsent.so"),
         "rpmem needs RDMA",
     );
-    fails(&mut run(&["ls", "localhost"]), "HOST:PORT");
+    fails(&mut run(&["ls", "7400"]), "HOST:PORT");
     fails(&mut run(&["bench", &server.address]), "bench --listen");
     fails(&mut run(&["bench", "--workload", "kv8k"]), "kv32k");
     fails(&mut run(&["bench", "--seconds", "-1"]), "0 to 3600");

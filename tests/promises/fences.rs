@@ -202,7 +202,7 @@ async fn a_retry_is_not_overtaken_by_the_write_that_failed(path: Path) {
     let pair = path.proxied_pair(4 * MIB).await;
     pair.proxy().hold([Flow::Up(2)]);
     let first = pair.connection.write(pair.all());
-    pair.proxy().holding(MIB).await;
+    pair.proxy().holding(256 * KIB).await;
     first.cancel();
     fails(first.await, ErrorKind::Cancelled);
 
@@ -228,7 +228,7 @@ async fn a_message_is_not_overtaken_by_a_write_that_failed(path: Path) {
     let back = pair.listener.accept().await.unwrap();
     pair.proxy().hold([Flow::Up(3)]);
     let write = pair.connection.write(pair.all());
-    pair.proxy().holding(MIB).await;
+    pair.proxy().holding(256 * KIB).await;
     drop(write);
 
     let message = filled(&pair.initiator, b"fresh");

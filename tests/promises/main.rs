@@ -5,7 +5,9 @@
 
 mod admission;
 mod arrivals;
+mod buffers;
 mod connecting;
+mod containers;
 mod data;
 mod dropping;
 mod encryption;
@@ -18,6 +20,7 @@ mod keeping;
 mod local;
 mod mapped;
 mod messages;
+mod metrics;
 mod mock_peer;
 mod network;
 mod notifications;
@@ -25,8 +28,11 @@ mod oracle;
 mod pools;
 mod quiet;
 mod rdma;
+mod scattered;
 mod services;
 mod sessions;
+mod shutdown;
+mod statistics;
 mod streams;
 mod support;
 mod weights;
@@ -71,6 +77,7 @@ macro_rules! scenarios {
 fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
     let about_bytes = [
         arrivals::ALL,
+        buffers::ALL,
         data::ALL,
         dropping::ALL,
         fences::ALL,
@@ -85,6 +92,7 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         pools::durability::ALL,
         pools::rpmem::ALL,
         quiet::ALL,
+        scattered::ALL,
         services::ALL,
         weights::ALL,
         weights::broadcast::ALL,
@@ -98,12 +106,15 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         admission::tickets::ALL,
         encryption::ALL,
         connecting::ALL,
+        containers::ALL,
         hosts::ALL,
         keeping::ALL,
         local::ALL,
         local::mock_peer::ALL,
         mock_peer::ALL,
+        metrics::ALL,
         network::ALL,
+        network::clusters::ALL,
         rdma::devices::ALL,
         rdma::fences::ALL,
         rdma::gpu::ALL,
@@ -111,6 +122,8 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         rdma::rails::ALL,
         rdma::stuck::ALL,
         sessions::ALL,
+        shutdown::ALL,
+        statistics::ALL,
         inline::ALL,
     ];
     PATHS.into_iter().flat_map(move |path| {
@@ -218,7 +231,7 @@ fn run_here(name: &str) {
     let runtime = || {
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap()
     };
-    // With its signal feature, tokio keeps a pipe from its first runtime on.
+    // If any crate turns its signal feature on, tokio keeps a pipe from its first runtime on.
     drop(runtime());
     let baseline = support::descriptors_and_threads();
     let (_, path, scenario) = cases().find(|case| case.0 == name).unwrap();

@@ -18,7 +18,7 @@ async fn a_delayed_lane_delays_the_notification(path: Path) {
     let pair = path.proxied_pair(8 * MIB).await;
     pair.proxy().hold([Flow::Up(3)]);
     let mut write = pair.connection.write(pair.all().notify("request 1"));
-    pair.proxy().holding(MIB).await;
+    pair.proxy().holding(256 * KIB).await;
     assert_pending(&mut write);
     assert!(pair.target.notifications().try_recv().is_none());
     pair.proxy().release();

@@ -167,6 +167,7 @@ async fn a_cut_link_comes_back_by_itself(path: Path) {
         (path.engine_with(|config| config.peer_timeout = patience()), shrunk(8 * MIB, 16));
     let pair = path.proxied(engine, path.engine(), len).await;
     pair.proxy().hold(Flow::first_link());
+    pair.proxy().hold_new_sockets();
     let error = fails(pair.connection.write(pair.all()).await, ErrorKind::ConnectionLost);
     let names_the_timeout = error.to_string().contains(&format!("for {:?}", patience()));
     assert!(error.is_retryable() && names_the_timeout, "{error}");

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedSender};
 use futures::future::BoxFuture;
 use rustix_futex_sync::Mutex;
-use towline::{Error, ErrorKind, Result};
+use towline::{Error, Result};
 
 pub(crate) struct Driver {
     /// The limit on running transfers in `transfer_ids` bounds this queue.
@@ -20,9 +20,7 @@ impl Driver {
         let run =
             move || futures::executor::block_on(arrivals.for_each_concurrent(None, |task| task));
         let thread = std::thread::Builder::new().name("towline-driver".into()).spawn(run);
-        let thread = thread.map_err(|error| {
-            Error::new(ErrorKind::Io, format!("cannot start a thread: {error}"))
-        })?;
+        let thread = thread.map_err(Error::no_thread)?;
         Ok(Self { tasks, thread: Mutex::new(Some(thread)) })
     }
 

@@ -15,7 +15,7 @@ pub enum Place {
 }
 
 pub(crate) fn check_range(address: u64, len: u64) -> Result<()> {
-    let is_sound = address.checked_add(len).is_some() && address > 0 && len > 0;
+    let is_sound = address.checked_add(len).is_some() && (address > 0 || len == 0);
     is_sound
         .then_some(())
         .ok_or_else(|| invalid(format!("cannot register {len} bytes at {address:#x}")))

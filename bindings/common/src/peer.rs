@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::{self, FutureExt};
 use rustix_futex_sync::{Mutex, RwLock};
-use towline::{Access, Batch, Connection, Descriptor, Engine, Error, ErrorKind, Result};
+use towline::{Access, Batch, Connection, Descriptor, Engine, Error, ErrorKind, Region, Result};
 
 use crate::ranges::Ranges;
 use crate::{Entry, Registry, Stop, in_block, invalid};
@@ -93,6 +93,23 @@ fn find(grants: &Ranges<Descriptor>, (address, len): (u64, u64)) -> Option<&Desc
     grants.holding(address, len).next()
 }
 
+/// Adds a block that lies across adjacent registrations, at either end. `None` if a grant is not known.
+#[cold]
+fn push_pieces(
+    batch: &mut Batch,
+    local: Vec<(&Region, u64, u64)>,
+    grants: &Ranges<Descriptor>,
+    mut remote: u64,
+) -> Option<()> {
+    for (region, mut here, len) in local {
+        for (grant, there, len) in grants.pieces(remote, len).ok()? {
+            batch.push(region, here, grant, there, len);
+            (here, remote) = (here + len, remote + len);
+        }
+    }
+    Some(())
+}
+
 impl GrantCache {
     fn grants(&self, direction: Direction) -> &RwLock<Ranges<Descriptor>> {
         &self.grants[direction as usize]
@@ -112,18 +129,22 @@ impl GrantCache {
         for (index, ((&local, &remote), &len)) in
             blocks.enumerate().filter(|(_, (_, len))| **len > 0)
         {
-            let (entry, here) = match last_entry
-                .and_then(|last| Some((last, last.descriptor.offset_of(local, len)?)))
-            {
-                Some(found) => found,
-                None => table.holding(local, len).map_err(|error| in_block(index, &error))?,
-            };
+            let here =
+                last_entry.and_then(|last| Some((last, last.descriptor.offset_of(local, len)?)));
             let same = last_grant.filter(|last| last.offset_of(remote, len).is_some());
-            let Some(grant) = same.or_else(|| find(&grants, (remote, len))) else {
+            let (here, grant) = (
+                here.or_else(|| table.holding(local, len).ok()),
+                same.or_else(|| find(&grants, (remote, len))),
+            );
+            if let (Some((entry, here)), Some(grant)) = (here, grant) {
+                (last_entry, last_grant) = (Some(entry), Some(grant));
+                batch.push(&entry.region, here, grant, remote - grant.address(), len);
+                continue;
+            }
+            let pieces = table.pieces(local, len).map_err(|error| in_block(index, &error))?;
+            if push_pieces(&mut batch, pieces, &grants, remote).is_none() {
                 return Ok(None);
-            };
-            (last_entry, last_grant) = (Some(entry), Some(grant));
-            batch.push(&entry.region, here, grant, remote - grant.address(), len);
+            }
         }
         Ok(Some(match &request.notice {
             Some(notice) => batch.notify(notice),
@@ -186,6 +207,27 @@ impl Peer {
         Ok(grant)
     }
 
+    /// Looks up the grant that holds a block, or else those that hold its pieces.
+    async fn look_up_block(
+        &self,
+        known: &GrantCache,
+        (address, len): (u64, u64),
+        direction: Direction,
+    ) -> Result<()> {
+        let not_whole = match self.look_up(known, (address, len), direction).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => error,
+            found => return found.map(drop),
+        };
+        let gap = || known.grants(direction).read().pieces(address, len).err();
+        while let Some(gap) = gap() {
+            match self.look_up(known, (gap, 1), direction).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Err(not_whole),
+                found => found?,
+            };
+        }
+        Ok(())
+    }
+
     /// Looks up a growing sample of the blocks that are still unknown, so that both the round trips and
     /// the lookups stay few, whatever the peer's table holds.
     async fn resolve(
@@ -204,7 +246,7 @@ impl Peer {
                 let grants = known.grants(request.direction).read();
                 unknown.retain(|&index| {
                     let block = request.remote_block(index);
-                    block.1 > 0 && find(&grants, block).is_none()
+                    find(&grants, block).is_none() && grants.pieces(block.0, block.1).is_err()
                 });
             }
             if unknown.is_empty() {
@@ -212,12 +254,13 @@ impl Peer {
             }
             let mut round = Vec::new();
             for &index in unknown.iter().step_by(unknown.len().div_ceil(lookups)) {
-                let found = self.look_up(known, request.remote_block(index), request.direction);
+                let found =
+                    self.look_up_block(known, request.remote_block(index), request.direction);
                 round.push(found.map(move |found| match found {
                     Err(error) if error.kind() == ErrorKind::NotFound => {
                         Err(in_block(index, &error))
                     }
-                    other => other.map(drop),
+                    other => other,
                 }));
             }
             future::try_join_all(round).await?;

@@ -34,24 +34,44 @@ impl<T> Ranges<T> {
 
     /// The ranges that start at or before `last_start`, and end at or after `first_end`. Large ones come
     /// first.
-    fn reaching(&self, last_start: u64, first_end: u64) -> impl Iterator<Item = &T> {
+    fn reaching(&self, last_start: u64, first_end: u64) -> impl Iterator<Item = (&(u64, u64), &T)> {
         self.classes.iter().rev().flat_map(move |(&class, ranges)| {
             let longest = u64::MAX >> (63 - class);
             let before = ranges.range(..=(last_start, u64::MAX)).rev();
             before
                 .take_while(move |((start, _), _)| start.saturating_add(longest) >= first_end)
                 .filter(move |((start, len), _)| start.saturating_add(*len) >= first_end)
-                .map(|(_, value)| value)
         })
     }
 
     pub(crate) fn holding(&self, address: u64, len: u64) -> impl Iterator<Item = &T> {
-        address.checked_add(len).into_iter().flat_map(move |end| self.reaching(address, end))
+        let holding = address.checked_add(len).map(|end| self.reaching(address, end));
+        holding.into_iter().flatten().map(|(_, value)| value)
+    }
+
+    /// Cuts a block where it passes from one range into the next, and gives each piece's range, offset there and
+    /// length. The error is the first address that no range holds.
+    pub(crate) fn pieces(
+        &self,
+        mut address: u64,
+        mut len: u64,
+    ) -> Result<Vec<(&T, u64, u64)>, u64> {
+        let mut pieces = Vec::new();
+        while len > 0 {
+            let holding = self.reaching(address, address.checked_add(1).ok_or(address)?);
+            let farthest = holding.max_by_key(|((start, size), _)| start.saturating_add(*size));
+            let (&(start, size), value) = farthest.ok_or(address)?;
+            let part = len.min(start.saturating_add(size) - address);
+            pieces.push((value, address - start, part));
+            (address, len) = (address + part, len - part);
+        }
+        Ok(pieces)
     }
 
     /// The ranges that share a byte with the block. `len` must not be 0.
     pub(crate) fn overlapping(&self, address: u64, len: u64) -> impl Iterator<Item = &T> {
         self.reaching(address.saturating_add(len - 1), address.saturating_add(1))
+            .map(|(_, value)| value)
     }
 
     pub(crate) fn starting_at(&self, start: u64) -> Option<&T> {
@@ -90,6 +110,12 @@ mod tests {
                     ranges.starting_at(start).is_some(),
                     !those(&|from, _| from == start).is_empty()
                 );
+                let gap = (start..start + len)
+                    .find(|&at| those(&|from, to| (from..to).contains(&at)).is_empty());
+                let lengths = ranges
+                    .pieces(start, len)
+                    .map(|all| all.iter().map(|piece| piece.2).sum::<u64>());
+                assert_eq!(lengths, gap.map_or(Ok(len), Err));
                 ranges.insert(start, len, (start, len));
                 plain.insert((start, len));
                 if plain.len() > 40 {

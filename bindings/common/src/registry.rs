@@ -3,7 +3,7 @@
 //! Any thread may use the `Registry`. Transfers read its table, and registrations change it one at a
 //! time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use rustix_futex_sync::{Mutex, RwLock, RwLockReadGuard};
@@ -34,6 +34,8 @@ pub struct Table {
     /// An entry stays here until its fence has ended, so that a second call to remove it waits too.
     by_id: HashMap<u64, Arc<Entry>>,
     by_address: Ranges<Arc<Entry>>,
+    /// The address and id of each empty region. Many may have one address, such as 0.
+    empty: BTreeSet<(u64, u64)>,
 }
 
 impl Table {
@@ -42,20 +44,40 @@ impl Table {
         self.by_id.get(&id).map(Arc::as_ref).ok_or_else(unknown)
     }
 
-    pub fn starting_at(&self, address: u64) -> Result<&Entry> {
-        let unknown =
-            || Error::new(ErrorKind::NotFound, format!("no region starts at {address:#x}"));
-        self.by_address.starting_at(address).map(Arc::as_ref).ok_or_else(unknown)
+    /// For each address, the id of a region that starts there. One that is named again gives the next, if it has
+    /// several.
+    pub fn ids_at(&self, addresses: &[u64]) -> Vec<Result<u64>> {
+        let all_at = |address: u64| {
+            let empty = self.empty.range((address, 0)..=(address, u64::MAX)).map(|&(_, id)| id);
+            self.by_address.starting_at(address).map(|entry| entry.id).into_iter().chain(empty)
+        };
+        let mut unnamed = HashMap::new();
+        let id_at = |&address: &u64| {
+            let next = unnamed.entry(address).or_insert_with(|| all_at(address)).next();
+            let unknown =
+                || Error::new(ErrorKind::NotFound, format!("no region starts at {address:#x}"));
+            next.or_else(|| all_at(address).next()).ok_or_else(unknown)
+        };
+        addresses.iter().map(id_at).collect()
     }
 
     /// A region that holds the whole block, and the block's offset in it.
     pub fn holding(&self, address: u64, len: u64) -> Result<(&Entry, u64)> {
-        let entry = self.by_address.holding(address, len).next().ok_or_else(|| {
-            let message = format!("no local region holds {len} bytes at {address:#x}");
-            Error::new(ErrorKind::NotFound, message)
-        })?;
+        let entry = self.by_address.holding(address, len).next();
+        let entry = entry.ok_or_else(|| not_held(address, len))?;
         Ok((entry, address - entry.descriptor.address()))
     }
+
+    /// The block's pieces, each with its region, its offset there and its length. A block that lies across
+    /// adjacent regions has several, and an empty one has none.
+    pub fn pieces(&self, address: u64, len: u64) -> Result<Vec<(&Region, u64, u64)>> {
+        let pieces = self.by_address.pieces(address, len).map_err(|_| not_held(address, len))?;
+        Ok(pieces.into_iter().map(|(entry, offset, len)| (&entry.region, offset, len)).collect())
+    }
+}
+
+fn not_held(address: u64, len: u64) -> Error {
+    Error::new(ErrorKind::NotFound, format!("no local region holds {len} bytes at {address:#x}"))
 }
 
 pub struct Registry {
@@ -93,13 +115,15 @@ impl Registry {
     ) -> Result<u64> {
         check_range(address, len)?;
         let mut last_id = self.last_id.lock();
-        if let Some(id) = self.earlier(address, len, overlap)? {
+        if len > 0
+            && let Some(id) = self.earlier(address, len, overlap)?
+        {
             return Ok(id);
         }
         // SAFETY: the caller keeps the pages as they are until `remove` or `clear` has deregistered
         // the region.
         let (region, access) = unsafe { lend_range(&self.engine, address, len, place) }?;
-        self.add(region, access, publishes, &mut last_id).map(|entry| entry.id)
+        self.add(region, access, publishes && len > 0, &mut last_id).map(|entry| entry.id)
     }
 
     fn earlier(&self, address: u64, len: u64, overlap: Overlap) -> Result<Option<u64>> {
@@ -139,7 +163,10 @@ impl Registry {
         let entry = Arc::new(Entry { id, region, descriptor, _grant });
         let mut table = self.table.write();
         table.by_id.insert(id, Arc::clone(&entry));
-        table.by_address.insert(descriptor.address(), descriptor.len(), Arc::clone(&entry));
+        match descriptor.len() {
+            0 => _ = table.empty.insert((descriptor.address(), id)),
+            len => table.by_address.insert(descriptor.address(), len, Arc::clone(&entry)),
+        }
         Ok(entry)
     }
 
@@ -151,7 +178,8 @@ impl Registry {
         for id in ids {
             let Some(entry) = table.by_id.get(id).cloned() else { continue };
             let (address, len) = (entry.descriptor.address(), entry.descriptor.len());
-            if table.starting_at(address).is_ok_and(|listed| listed.id == entry.id) {
+            table.empty.remove(&(address, entry.id));
+            if table.by_address.starting_at(address).is_some_and(|listed| listed.id == entry.id) {
                 table.by_address.remove(address, len);
             }
             leaving.push(entry);

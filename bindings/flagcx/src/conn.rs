@@ -29,14 +29,20 @@ pub(crate) struct Local {
 }
 
 impl Local {
-    /// The block's region, and its offset there. `None` for an empty block, whose address is ignored.
-    fn find(self, table: &Table) -> Result<Option<(&Region, u64)>> {
-        let (entry, offset) = match self.region.map(|id| table.get(id)).transpose()? {
-            _ if self.len == 0 => return Ok(None),
-            Some(entry) => (entry, offset_in(&entry.descriptor, self.address, self.len)?),
-            None => table.holding(self.address, self.len)?,
+    /// Gives `take` the region, offset and length of each piece. A block that lies across adjacent regions has
+    /// several. An empty block has none, and its address is ignored.
+    fn each_piece(self, table: &Table, mut take: impl FnMut(&Region, u64, u64)) -> Result<()> {
+        let Self { region, address, len } = self;
+        let whole = match region.map(|id| table.get(id)).transpose()? {
+            _ if len == 0 => return Ok(()),
+            Some(entry) => Some((entry, offset_in(&entry.descriptor, address, len)?)),
+            None => table.holding(address, len).ok(),
         };
-        Ok(Some((&entry.region, offset)))
+        match whole {
+            Some((entry, offset)) => take(&entry.region, offset, len),
+            None => table.pieces(address, len)?.into_iter().for_each(|it| take(it.0, it.1, it.2)),
+        }
+        Ok(())
     }
 }
 
@@ -94,16 +100,15 @@ impl Conn {
         *self.refreshed_at.lock() = None;
         let (table, mut batch) = (self.node.registry.table(), Batch::with_capacity(blocks.len()));
         let mut add = |local: Local, desc: &Desc| {
-            let Some((region, here)) = local.find(&table)? else { return Ok(()) };
+            if local.len == 0 {
+                return local.each_piece(&table, |_, _, _| {});
+            }
             let grant = desc.grant()?;
-            batch.push(
-                region,
-                here,
-                &grant,
-                offset_in(&grant, desc.address, local.len)?,
-                local.len,
-            );
-            Ok(())
+            let mut there = offset_in(&grant, desc.address, local.len)?;
+            local.each_piece(&table, |region, here, len| {
+                batch.push(region, here, &grant, there, len);
+                there += len;
+            })
         };
         for (index, (local, desc)) in blocks.enumerate() {
             add(local, desc).map_err(|error| in_block(index, &error))?;
@@ -114,8 +119,8 @@ impl Conn {
     fn message(&self, locals: impl Iterator<Item = Local>) -> Result<Blocks> {
         let (table, mut blocks) = (self.node.registry.table(), Blocks::new());
         for (index, local) in locals.enumerate() {
-            let found = local.find(&table).map_err(|error| in_block(index, &error))?;
-            found.inspect(|&(region, offset)| blocks.push(region, offset, local.len));
+            let push = |region: &Region, offset, len| blocks.push(region, offset, len);
+            local.each_piece(&table, push).map_err(|error| in_block(index, &error))?;
         }
         Ok(blocks)
     }

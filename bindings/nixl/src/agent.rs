@@ -56,9 +56,7 @@ impl Agent {
         let (screening, keeping) = (screen(listener, Arc::clone(&ticket)), Arc::clone(&inbox));
         let work = move || block_on(futures::future::join(screening, keeping.keep_until_asked()));
         let thread = std::thread::Builder::new().name("towline-nixl".into()).spawn(work);
-        let thread = Some(thread.map_err(|error| {
-            Error::new(ErrorKind::Io, format!("cannot start a thread: {error}"))
-        })?);
+        let thread = Some(thread.map_err(Error::no_thread)?);
         let (memories, peers) = Default::default();
         let agent =
             Self { engine, ticket, memories, peers, is_locked, name: name.into(), inbox, thread };

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use futures::executor::block_on;
 use rustix_futex_sync::{Mutex, RwLock};
-use towline::{Access, Batch, Descriptor, Engine, Error, ErrorKind, Grant, Region, Result};
+use towline::{Batch, Descriptor, Engine, Error, ErrorKind, Grant, Region, Result};
 use towline_bindings::{Place, in_block, invalid};
 
 /// As NIXL lays it out.
@@ -77,11 +77,9 @@ impl Memories {
             *count += 1;
             return Ok(*id);
         }
-        let (region, access) = match len {
-            0 => (engine.alloc(0)?, Access::ReadWrite),
-            // SAFETY: the caller's promise is the same, and no reference points into the memory.
-            _ => unsafe { towline_bindings::lend_range(engine, address, len, place) }?,
-        };
+        // SAFETY: the caller's promise is the same, and no reference points into the memory.
+        let (region, access) =
+            unsafe { towline_bindings::lend_range(engine, address, len, place) }?;
         let grant = region.grant(.., access)?;
         let mut table = self.table.write();
         let id = table.add_remote(address, grant.descriptor());

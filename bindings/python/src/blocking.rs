@@ -4,20 +4,19 @@ use std::pin::{Pin, pin};
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use towline::ErrorKind;
 
-use crate::errors::{OrRaise, timed_out};
+use crate::errors::{OrRaise, after_timeout};
 
 /// How long Ctrl-C may go unnoticed.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(100);
 
 /// Waits for `future`. After a timeout or a signal it calls `stop` and waits for the future to end, so
-/// that nothing touches the caller's memory after an exception.
+/// that nothing touches the caller's memory after an exception. `stop` is told whether it was the timeout.
 pub(crate) fn block_on<T: Send>(
     py: Python<'_>,
     future: impl Future<Output = towline::Result<T>> + Send,
     timeout: Option<f64>,
-    stop: impl FnOnce(),
+    stop: impl FnOnce(bool),
 ) -> PyResult<T> {
     let mut future = pin!(future);
     let due = timeout
@@ -26,16 +25,14 @@ pub(crate) fn block_on<T: Send>(
         Ok(Some(outcome)) => return outcome.or_raise(),
         other => other.err(),
     };
-    stop();
+    stop(interruption.is_none());
     // The future now ends without the peer's help. A second signal must wait, or it would raise while the
     // memory is still in use.
     let outcome =
         py.detach(|| towline::wait_for(&mut future, Duration::MAX)).expect("there is no limit");
     match (interruption, outcome, timeout) {
         (Some(interruption), ..) => Err(interruption),
-        (_, Err(error), Some(seconds)) if error.kind() == ErrorKind::Cancelled => {
-            Err(timed_out(&error, seconds))
-        }
+        (_, outcome, Some(seconds)) => after_timeout(outcome, seconds),
         (_, outcome, _) => outcome.or_raise(),
     }
 }

@@ -18,7 +18,7 @@ use crate::table::BlockTable;
 use crate::transfer::{Held, Transfer};
 
 /// The fields of `towline.Stats`, in their order.
-type Stats = (Option<String>, u64, u64, u64, u64, u64, f64, f64, f64);
+type Stats = (Option<String>, u64, u64, u64, u64, u64, f64, f64, f64, bool, Vec<(String, String)>);
 
 #[pyclass(frozen, eq, hash, module = "towline._native")]
 pub(crate) struct Connection(OfProcess<towline::Connection>, Held);
@@ -69,6 +69,16 @@ impl Connection {
     }
 
     #[getter]
+    fn tag(&self) -> PyResult<String> {
+        Ok(self.0.get()?.tag())
+    }
+
+    #[getter]
+    fn private_data(&self) -> PyResult<Vec<u8>> {
+        Ok(self.0.get()?.private_data())
+    }
+
+    #[getter]
     fn is_local(&self) -> PyResult<bool> {
         Ok(self.0.get()?.is_local())
     }
@@ -88,6 +98,8 @@ impl Connection {
             p50,
             p99,
             max,
+            stats.encrypted,
+            stats.passed_over.into_iter().map(|(it, why)| (it.to_string(), why)).collect(),
         )))
     }
 

@@ -1,29 +1,36 @@
-//! The native halves of `towline.Engine` and `towline.Listener`.
+//! The native half of `towline.Engine`.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use futures::{FutureExt, TryFutureExt};
+use futures::TryFutureExt;
 use pyo3::prelude::*;
-use towline::{Config, Error, ErrorKind, Notification};
+use towline::{Config, ConnectOptions, Error, ErrorKind, Notification};
 
+use crate::collector::Uncollected;
 use crate::connection::Connection;
 use crate::errors::{OrRaise, exception};
-use crate::event::GpuEvent;
+use crate::event::{Events, GpuEvent, after};
 use crate::fork::OfProcess;
+use crate::listener::Listener;
+use crate::numbers::Numbers;
 use crate::operation::Operation;
+use crate::peer_events::PeerEvents;
 use crate::pools::{PoolServer, Pools};
-use crate::region::Region;
+use crate::region::{Grant, Region, access};
+use crate::table::BlockTable;
 
 /// The settings from the environment, with `settings` applied over them.
 pub(crate) fn config(settings: &[(String, String)]) -> towline::Result<Config> {
+    // Importing does not start the log, since the command line has its own.
+    towline_bindings::logging::start();
     let mut config = Config::from_env()?;
     settings.iter().try_for_each(|(name, value)| config.set(name, value))?;
     Ok(config)
 }
 
 /// An error that Python gets as an exception object, without its being raised.
-struct Cause(Error);
+pub(crate) struct Cause(pub(crate) Error);
 
 impl<'py> IntoPyObject<'py> for Cause {
     type Target = PyAny;
@@ -36,19 +43,23 @@ impl<'py> IntoPyObject<'py> for Cause {
 }
 
 /// A notification for Python: the peer, and whichever of a connection, a payload and an error its kind
-/// has.
-type NotificationFields = (String, Option<Connection>, Vec<u8>, Option<Cause>);
+/// has. Last is whether a lost peer has said goodbye.
+type NotificationFields = (String, Option<Connection>, Vec<u8>, Option<Cause>, bool);
 
 fn fields_of(notification: Notification) -> Option<NotificationFields> {
     Some(match notification {
         Notification::Arrived { peer, connection, payload, .. } => {
-            (peer.to_string(), Some(Connection::new(connection)), payload, None)
+            (peer.to_string(), Some(Connection::new(connection)), payload, None, false)
         }
-        Notification::Failed { peer, connection, payload, error, .. } => {
-            (peer.to_string(), Some(Connection::new(connection)), payload, Some(Cause(error)))
-        }
-        Notification::PeerLost { peer, error, .. } => {
-            (peer.to_string(), None, Vec::new(), Some(Cause(error)))
+        Notification::Failed { peer, connection, payload, error, .. } => (
+            peer.to_string(),
+            Some(Connection::new(connection)),
+            payload,
+            Some(Cause(error)),
+            false,
+        ),
+        Notification::PeerLost { peer, error, goodbye, .. } => {
+            (peer.to_string(), None, Vec::new(), Some(Cause(error)), goodbye)
         }
         _ => return None,
     })
@@ -104,11 +115,53 @@ impl Engine {
         Region::lend_device(self.0.get()?, (address, len, is_read_only), owner)
     }
 
-    fn listen(&self, address: String) -> PyResult<Operation> {
+    fn listen(&self, address: String, is_screened: bool) -> PyResult<Operation> {
         let engine = self.0.get()?.clone();
+        Ok(Operation::new(async move {
+            let listener = match is_screened {
+                true => engine.listen_screened(address).await?,
+                false => engine.listen(address).await?,
+            };
+            Ok(Listener(OfProcess::new(listener)))
+        }))
+    }
+
+    fn connect(&self, address: String, tag: Option<String>, data: &[u8]) -> PyResult<Operation> {
+        let (engine, options) = (self.0.get()?.clone(), ConnectOptions::new().private_data(data));
+        let options = tag.into_iter().fold(options, ConnectOptions::tag);
         Ok(Operation::new(
-            async move { Ok(Listener(OfProcess::new(engine.listen(address).await?))) },
+            async move { engine.connect(address, options).await.map(Connection::new) },
         ))
+    }
+
+    fn connections(&self) -> PyResult<Uncollected<Vec<Connection>>> {
+        Ok(Uncollected(self.0.get()?.connections().into_iter().map(Connection::new).collect()))
+    }
+
+    fn peer_events(&self) -> PyResult<PeerEvents> {
+        Ok(PeerEvents::new(self.0.get()?.peer_events()))
+    }
+
+    /// As JSON.
+    fn stats(&self) -> PyResult<String> {
+        Ok(serde_json::to_string(&self.0.get()?.stats()).expect("its keys are names"))
+    }
+
+    fn grant_blocks(
+        &self,
+        table: &BlockTable,
+        indices: Option<Numbers>,
+        terms: (String, Option<String>),
+        events: Events,
+    ) -> PyResult<Grant> {
+        let (rights, name) = terms;
+        let blocks = after(table.blocks(indices)?, events, towline::Blocks::after)?;
+        let grant = self.0.get()?.grant_blocks(blocks, access(&rights)?);
+        Grant::published(grant, name.as_deref(), false)
+    }
+
+    fn shutdown(&self) -> PyResult<Operation> {
+        Ok(Operation::new(self.0.get()?.shutdown().map_ok(|()| None::<bool>)))
     }
 
     fn session(&self, address: String) -> PyResult<Operation> {
@@ -151,35 +204,5 @@ impl Engine {
     /// Stops the engine. False in a forked child, where there is nothing to close.
     fn close(&self, py: Python<'_>) -> bool {
         self.0.own().inspect(|engine| py.detach(|| engine.close())).is_some()
-    }
-}
-
-#[pyclass(frozen, module = "towline._native")]
-pub(crate) struct Listener(OfProcess<towline::Listener>);
-
-#[pymethods]
-impl Listener {
-    #[getter]
-    fn port(&self) -> PyResult<u16> {
-        Ok(self.0.get()?.local_addr().port())
-    }
-
-    #[getter]
-    fn address(&self) -> PyResult<String> {
-        Ok(self.0.get()?.advertised_addr().or_raise()?.to_string())
-    }
-
-    #[getter]
-    fn ticket(&self) -> PyResult<String> {
-        Ok(self.0.get()?.ticket().or_raise()?.to_string())
-    }
-
-    fn accept(&self) -> PyResult<Operation> {
-        let listener = self.0.get()?.clone();
-        Ok(Operation::new(async move { listener.accept().await.map(Connection::new) }))
-    }
-
-    fn stop(&self) -> PyResult<Operation> {
-        Ok(Operation::fence(self.0.get()?.stop().map(Ok)))
     }
 }

@@ -19,13 +19,6 @@ pub(crate) fn set_error_classes(base: Class, by_kind: HashMap<String, Class>) {
     let _ = CLASSES.set((base, by_kind));
 }
 
-fn snake_case(name: &str) -> String {
-    let words = name
-        .chars()
-        .flat_map(|letter| letter.is_uppercase().then_some('_').into_iter().chain([letter]));
-    words.skip(1).collect::<String>().to_lowercase()
-}
-
 pub(crate) fn exception(error: &towline::Error) -> PyErr {
     exception_about(error, error.peer())
 }
@@ -37,11 +30,21 @@ pub(crate) fn timed_out(cancelled: &towline::Error, seconds: f64) -> PyErr {
     exception_about(&towline::Error::new(towline::ErrorKind::TimedOut, message), cancelled.peer())
 }
 
+/// The result of an operation that was stopped because the caller's timeout passed. It may have ended first.
+pub(crate) fn after_timeout<T>(outcome: towline::Result<T>, seconds: f64) -> PyResult<T> {
+    match outcome {
+        Err(error) if error.kind() == towline::ErrorKind::Cancelled => {
+            Err(timed_out(&error, seconds))
+        }
+        outcome => outcome.or_raise(),
+    }
+}
+
 fn exception_about(error: &towline::Error, peer: Option<&str>) -> PyErr {
     let Some((base, by_kind)) = CLASSES.get() else {
         return PyRuntimeError::new_err(error.to_string());
     };
-    let kind = snake_case(&format!("{:?}", error.kind()));
+    let kind = error.kind().name();
     let make = |py: Python<'_>| {
         let made = by_kind.get(&kind).unwrap_or(base).bind(py).call1((error.to_string(),))?;
         made.setattr("kind", kind)?;

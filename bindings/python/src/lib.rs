@@ -6,6 +6,8 @@
 
 mod batch;
 mod blocking;
+#[path = "../../../src/cli/mod.rs"]
+mod cli;
 mod collector;
 mod connection;
 mod descriptor;
@@ -14,10 +16,12 @@ mod engine;
 mod errors;
 mod event;
 mod fork;
+mod listener;
 mod mooncake;
 mod numbers;
 mod operation;
 mod owner;
+mod peer_events;
 mod pools;
 mod region;
 mod table;
@@ -27,6 +31,8 @@ mod weights;
 
 #[pyo3::pymodule(name = "_native", gil_used = true)]
 mod native {
+    use std::ffi::OsString;
+
     use pyo3::prelude::*;
 
     #[pymodule_export]
@@ -35,13 +41,15 @@ mod native {
         connection::Connection,
         descriptor::Descriptor,
         doorbell::Doorbell,
-        engine::{Engine, Listener},
+        engine::Engine,
         errors::set_error_classes,
         event::GpuEvent,
         fork::after_fork,
+        listener::{ConnectRequest, Listener},
         mooncake::{Mooncake, devices},
         operation::Operation,
         owner::take_released,
+        peer_events::PeerEvents,
         pools::{Pool, PoolMap, PoolServer, Pools},
         region::{Grant, Region},
         table::BlockTable,
@@ -59,9 +67,14 @@ mod native {
         crate::errors::OrRaise::or_raise(towline_nixl::check_version(&library))
     }
 
+    /// Runs the `towline` command, and gives its exit status.
+    #[pyfunction]
+    fn command_line(py: Python<'_>, program: Vec<OsString>, words: Vec<OsString>) -> u8 {
+        py.detach(|| crate::cli::main(&program, words))
+    }
+
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        towline_bindings::logging::start();
         crate::collector::guard_classes(module)
     }
 }

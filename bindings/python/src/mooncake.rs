@@ -21,7 +21,6 @@ use crate::errors::{OrRaise, invalid};
 use crate::fork::OfProcess;
 use crate::numbers::Numbers;
 use crate::operation::Operation;
-use crate::region::copy_out;
 
 struct Inner {
     node: Node,
@@ -74,15 +73,14 @@ impl Inner {
         let engine = &self.node.engine;
         let peer = Arc::new(Peer::new(engine, engine.session(with_brackets(name)).await?));
         let is_first = self.peers.lock().insert(name.into(), Arc::clone(&peer)).is_none();
+        let passed_over = peer.connection.stats().passed_over;
         if is_first
             && self.expects_rdma
-            && peer.connection.stats().transport == Some(Transport::Tcp)
+            && let Some((_, why)) =
+                passed_over.iter().find(|(better, _)| *better == Transport::Verbs)
         {
-            tracing::warn!(
-                "`protocol` asks for RDMA, but {} is reached by TCP: it offers no RDMA device, or none \
-                 that ours can reach; run `towline info` there",
-                peer.connection.peer_address()
-            );
+            let address = peer.connection.peer_address();
+            tracing::warn!("`protocol` asks for RDMA, but {address} is reached by TCP: {why}");
         }
         Ok(peer)
     }
@@ -190,8 +188,7 @@ impl Mooncake {
     /// Deregisters the regions at these addresses. An unknown address is an error, but the rest still go.
     fn unregister(&self, py: Python<'_>, addresses: Numbers) -> PyResult<()> {
         let registry = &self.inner.get()?.node.registry;
-        let id = |address| registry.table().starting_at(address).map(|entry| entry.id);
-        let found: Vec<Result<u64>> = addresses.into_vec().into_iter().map(id).collect();
+        let found = registry.table().ids_at(&addresses.into_vec());
         py.detach(|| registry.remove(&found.iter().flatten().copied().collect::<Vec<_>>()))
             .or_raise()?;
         found.into_iter().try_for_each(|id| id.map(drop)).or_raise()
@@ -202,9 +199,13 @@ impl Mooncake {
         py.detach(|| registry.allocate(len)).or_raise()
     }
 
-    fn copy_in(&self, address: u64, data: &[u8]) -> PyResult<()> {
-        let (region, offset) = self.region(address, data.len() as u64)?;
-        region.copy_in(offset, data).or_raise()
+    fn copy_in(&self, address: u64, mut data: &[u8]) -> PyResult<()> {
+        for (region, offset, len) in self.pieces(address, data.len() as u64)? {
+            let piece;
+            (piece, data) = data.split_at(len as usize);
+            region.copy_in(offset, piece).or_raise()?;
+        }
+        Ok(())
     }
 
     fn copy_out<'py>(
@@ -213,8 +214,15 @@ impl Mooncake {
         address: u64,
         len: u64,
     ) -> PyResult<Bound<'py, PyBytes>> {
-        let (region, offset) = self.region(address, len)?;
-        copy_out(py, &region, offset, len)
+        let pieces = self.pieces(address, len)?;
+        PyBytes::new_with(py, len as usize, |mut bytes| {
+            for (region, offset, len) in pieces {
+                let piece;
+                (piece, bytes) = bytes.split_at_mut(len as usize);
+                region.copy_out(offset, piece).or_raise()?;
+            }
+            Ok(())
+        })
     }
 
     fn transfer(
@@ -231,7 +239,7 @@ impl Mooncake {
             let peer = stop.unless_cancelled(inner.peer(target)).await?;
             peer.transfer(&inner.node.registry, &request, &stop).await
         };
-        blocking::block_on(py, transfer, None, || stop.cancel())
+        blocking::block_on(py, transfer, None, |_| stop.cancel())
     }
 
     /// Gives the transfer's id, once there is a connection.
@@ -302,14 +310,14 @@ impl Mooncake {
 }
 
 impl Mooncake {
-    /// The region that holds a block, and the offset. The table is unlocked before any Python code runs,
+    /// The region, offset and length of each piece of a block. The table is unlocked before any Python code runs,
     /// since that might call back in.
-    fn region(&self, address: u64, len: u64) -> PyResult<(towline::Region, u64)> {
-        let registry = &self.inner.get()?.node.registry;
-        let found = registry
-            .table()
-            .holding(address, len)
-            .map(|(entry, offset)| (entry.region.clone(), offset));
+    fn pieces(&self, address: u64, len: u64) -> PyResult<Vec<(towline::Region, u64, u64)>> {
+        let table = self.inner.get()?.node.registry.table();
+        let found = table
+            .pieces(address, len)
+            .map(|all| all.into_iter().map(|it| (it.0.clone(), it.1, it.2)).collect());
+        drop(table);
         found.or_raise()
     }
 }

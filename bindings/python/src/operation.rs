@@ -1,6 +1,6 @@
 //! A Rust future, for one Python thread or task to wait for.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -13,7 +13,7 @@ use towline_bindings::{Stop, invalid};
 use crate::blocking::block_on;
 use crate::collector::Uncollected;
 use crate::doorbell::Doorbell;
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, after_timeout};
 use crate::fork::OfProcess;
 
 type Output = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
@@ -23,6 +23,8 @@ type State = Mutex<MaybeDone<BoxFuture<'static, towline::Result<Output>>>>;
 pub(crate) struct Operation {
     state: OfProcess<State>,
     stop: Arc<Stop>,
+    /// Only a timeout cancels this. It ends the wait for a fence, which a signal must not.
+    expired: Arc<Stop>,
 }
 
 impl Operation {
@@ -43,14 +45,25 @@ impl Operation {
         let stop = Arc::<Stop>::default();
         let future = start(stop.clone())
             .map_ok(|value| -> Output { Box::new(|py| Uncollected(value).into_py_any(py)) });
-        Self { state: OfProcess::new(Mutex::new(MaybeDone::Future(future.boxed()))), stop }
+        Self {
+            state: OfProcess::new(Mutex::new(MaybeDone::Future(future.boxed()))),
+            stop,
+            expired: Arc::default(),
+        }
     }
 
-    /// Wraps a fence, which cannot be stopped and gives `None`.
+    /// Wraps a fence, which gives `None`. It goes on if the wait for it times out.
     pub(crate) fn fence(
         future: impl Future<Output = towline::Result<()>> + Send + 'static,
     ) -> Self {
-        Self::stoppable(|_| future.map_ok(|()| None::<bool>))
+        let expired = Arc::<Stop>::default();
+        let own = Arc::clone(&expired);
+        // A fence that has ended counts, even if the time is up too.
+        let ended = async move {
+            let never = own.unless_cancelled(std::future::pending());
+            futures::future::select(pin!(future), pin!(never)).await.factor_first().0
+        };
+        Self { expired, ..Self::stoppable(|_| ended.map_ok(|()| None::<bool>)) }
     }
 }
 
@@ -71,7 +84,9 @@ impl Operation {
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let state = self.state.get()?;
         let ended = std::future::poll_fn(|cx| advance(state, cx)).map(|()| take_output(state));
-        block_on(py, ended, timeout, || self.stop.cancel())?(py)
+        block_on(py, ended, timeout, |is_late| if is_late { self.expire() } else { self.stop() })?(
+            py,
+        )
     }
 
     /// Whether the operation has ended. If not, `doorbell` gets `token` when it is worth polling again.
@@ -82,6 +97,12 @@ impl Operation {
     /// Makes the operation end soon. The caller must poll it again.
     fn stop(&self) {
         self.stop.cancel();
+    }
+
+    /// Like `stop`, because the caller's timeout has passed.
+    fn expire(&self) {
+        self.stop.cancel();
+        self.expired.cancel();
     }
 
     /// Stops the operation, and blocks until it has ended, whatever signal comes.
@@ -95,7 +116,12 @@ impl Operation {
         py.detach(|| towline::wait_for(&mut ended, std::time::Duration::MAX));
     }
 
-    fn result(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        take_output(self.state.get()?).or_raise()?(py)
+    /// `expired` is the timeout, if that has passed.
+    fn result(&self, py: Python<'_>, expired: Option<f64>) -> PyResult<Py<PyAny>> {
+        let outcome = take_output(self.state.get()?);
+        match expired {
+            Some(seconds) => after_timeout(outcome, seconds)?(py),
+            None => outcome.or_raise()?(py),
+        }
     }
 }

@@ -22,7 +22,7 @@ pub(crate) fn access(name: &str) -> PyResult<Access> {
     }
 }
 
-pub(crate) fn copy_out<'py>(
+fn copy_out<'py>(
     py: Python<'py>,
     region: &towline::Region,
     offset: u64,
@@ -50,7 +50,7 @@ impl Region {
         // Make a view of our own, which no other code can release.
         let view = uncollected(object.py(), || PyMemoryView::from(object))?;
         let buffer = PyUntypedBuffer::get(&view)?;
-        if !buffer.is_c_contiguous() {
+        if !(buffer.is_c_contiguous() || buffer.is_fortran_contiguous()) {
             return Err(invalid("cannot register a buffer that is not contiguous"));
         }
         let (start, len, is_read_only) =
@@ -88,11 +88,10 @@ impl Region {
             // SAFETY: the object keeps these bytes in place while it lives, and Rust cannot point
             // into a device.
             unsafe {
-                match (len, is_read_only) {
-                    // An empty tensor has no address.
-                    (0, _) => engine.alloc(0),
-                    (_, true) => engine.lend_read_only(start, len, owner),
-                    (_, false) => engine.lend(start, len, owner),
+                if is_read_only {
+                    engine.lend_read_only(start, len, owner)
+                } else {
+                    engine.lend(start, len, owner)
                 }
             }
         });
@@ -145,12 +144,7 @@ impl Region {
             Some(event) => region.grant_after(range, access, event.0.get()?),
             None => region.grant(range, access),
         };
-        let grant = grant.and_then(|grant| match name {
-            Some(name) => grant.publish(name),
-            None if by_address => grant.publish_unnamed(),
-            None => Ok(grant),
-        });
-        Ok(Grant(OfProcess::new(grant.or_raise()?)))
+        Grant::published(grant, name, by_address)
     }
 
     #[allow(unsafe_code)]
@@ -166,6 +160,21 @@ impl Region {
 
 #[pyclass(frozen, module = "towline._native")]
 pub(crate) struct Grant(OfProcess<towline::Grant>);
+
+impl Grant {
+    pub(crate) fn published(
+        grant: towline::Result<towline::Grant>,
+        name: Option<&str>,
+        by_address: bool,
+    ) -> PyResult<Self> {
+        let grant = grant.and_then(|grant| match name {
+            Some(name) => grant.publish(name),
+            None if by_address => grant.publish_unnamed(),
+            None => Ok(grant),
+        });
+        Ok(Self(OfProcess::new(grant.or_raise()?)))
+    }
+}
 
 #[pymethods]
 impl Grant {

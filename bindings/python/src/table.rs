@@ -58,6 +58,19 @@ impl BlockTable {
 }
 
 impl BlockTable {
+    /// Without indices, all of them.
+    pub(crate) fn blocks(&self, indices: Option<Numbers>) -> PyResult<towline::Blocks> {
+        if !self.remote.lock().is_empty() {
+            return Err(invalid("the table must list regions, and not descriptors"));
+        }
+        let (table, mut blocks) = (self.local.lock(), towline::Blocks::new());
+        match indices.map(Numbers::into_vec) {
+            Some(indices) => blocks.push_indexed(&table, indices.into_iter().map(|at| at as usize)),
+            None => blocks.push_indexed(&table, 0..table.len()),
+        }
+        Ok(blocks)
+    }
+
     pub(crate) fn pair(&self, far: &Self, here: Numbers, there: Numbers) -> PyResult<Blocks> {
         if !self.remote.lock().is_empty() || !far.local.lock().is_empty() {
             return Err(invalid("the first table must list regions, and the second descriptors"));

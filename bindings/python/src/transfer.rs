@@ -119,7 +119,7 @@ impl Transfer {
         let running = self.0.get()?;
         let outcome =
             running.outcome().inspect(|_| running.is_unreported.store(false, Ordering::Relaxed));
-        block_on(py, outcome, timeout, || running.cancel())
+        block_on(py, outcome, timeout, |_| running.cancel())
     }
 
     /// Like `wait`, for asyncio. Stopping the operation cancels the transfer.

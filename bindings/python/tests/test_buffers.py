@@ -1,6 +1,7 @@
 import array
 import ctypes
 import gc
+import itertools
 import mmap
 import weakref
 
@@ -51,16 +52,36 @@ def test_tensors_are_filled_in_place(pair):
     pair.peer.write(pair.local, pair.remote, torch.tensor([4]), torch.tensor(0), 1).wait()
     assert pair.there[0] == pair.here[4]
     with pytest.raises(ValueError, match="contiguous"):
-        pair.near.register(torch.zeros(2, 3).T)
+        pair.near.register(torch.zeros(2, 3).T[::2])
     with pytest.raises(towline.Error, match="meta"):
         pair.near.register(torch.zeros(1, device="meta"))
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+def test_a_dense_array_has_its_axes_in_any_order(pair, axes):
+    memory = np.zeros((2, 3, 4), np.uint16)
+    assert fill(pair, memory.transpose(axes)[:, None]) == memory.tobytes()
+
+
+def test_permuted_tensors_and_storages_are_filled_in_place(pair):
+    torch = pytest.importorskip("torch", reason="needs torch")
+    for view in (lambda it: it.permute(2, 0, 1)), torch.Tensor.untyped_storage:
+        memory = torch.zeros(2, 3, 4, dtype=torch.int16)
+        assert fill(pair, view(memory)) == memory.numpy().tobytes()
+
+
+def test_a_copy_is_never_made_in_another_order(pair):
+    with pytest.raises(ValueError, match="C order"):
+        pair.local.copy_in(0, np.zeros((2, 3)).T)
 
 
 @pytest.mark.parametrize(
     ("buffer", "words"),
     [
         (np.zeros(8)[::2], "contiguous"),
-        (np.zeros((2, 3)).T, "contiguous"),
+        (np.zeros((2, 3)).T[:2], "contiguous"),
+        (np.zeros(8)[::-1], "contiguous"),
+        (np.broadcast_to(np.zeros(4), (2, 4)), "contiguous"),
         (memoryview(bytearray(8))[::2], "contiguous"),
         (np.array([None]), "objects"),
         ((ctypes.py_object * 1)(), "objects"),

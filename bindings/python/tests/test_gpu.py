@@ -25,13 +25,17 @@ PROLOGUE = """
         cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size))
         return address.value
 
+    class Storage:
+        resizable, nbytes = lambda self: False, lambda self: 1 << 20
+
     class Tensor:
         device, layout, nbytes = types.SimpleNamespace(type="cuda"), "strided", 1 << 20
+        is_cuda, is_cpu, is_nested = True, False, False
         is_conj = is_neg = lambda self: False
         is_contiguous = lambda self: True
-        untyped_storage = lambda self: self
-        resizable = storage_offset = lambda self: 0
-        element_size, __len__ = lambda self: 1, lambda self: self.nbytes
+        untyped_storage = lambda self: self.__dict__.setdefault("storage", Storage())
+        storage_offset, element_size = lambda self: 0, lambda self: 1
+        numel = lambda self: self.nbytes
         data_ptr = lambda self, address=allocate(1 << 20): address
 
     def spy(name):
@@ -167,14 +171,14 @@ def test_nixl_moves_gpu_memory(spawn, driver, transport, tmp_path):
 
 def test_a_gpu_tensor_cannot_be_shared_while_it_is_registered(spawn, driver):
     source = """
-    Tensor._share_cuda_ = lambda self: print("shared")
+    Storage._share_cuda_ = lambda self: print("shared")
     tensor = Tensor()
     with towline.Engine() as engine, engine.register(tensor):
         try:
-            tensor._share_cuda_()
+            tensor.untyped_storage()._share_cuda_()
         except RuntimeError as error:
             print("registered" in str(error))
-    tensor._share_cuda_()
+    tensor.untyped_storage()._share_cuda_()
     """
     assert spawn(PROLOGUE + source, **driver).succeeds().split() == ["True", "shared"]
 
@@ -229,7 +233,7 @@ def test_mooncake_takes_device_addresses(spawn, driver):
 
 def test_an_array_that_is_not_one_range_is_refused(pair):
     with pytest.raises(ValueError, match="contiguous"):
-        pair.near.register(device_array(4096, (4, 8), strides=(2, 8)))
+        pair.near.register(device_array(4096, (4, 8), strides=(2, 16)))
     with pytest.raises(ValueError, match="host memory"):
         pair.local.copy_in(0, device_array(4096, (4, 8)))
 

@@ -38,6 +38,27 @@ def test_bad_input_gets_a_code_and_a_cause(host):
         assert cause in log
 
 
+def test_blocks_cross_adjacent_registrations_and_may_be_empty():
+    memory, engines = (
+        [noise(1, 300), noise(2, 300)],
+        [towline.mooncake.TransferEngine() for _ in "ab"],
+    )
+    here, there = (array.ctypes.data for array in memory)
+    for engine, base, seam in zip(engines, (here, there), (100, 150), strict=True):
+        assert engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") == 0
+        starts, lengths = [base, base + seam, 0, base + 290], [seam, 280 - seam, 0, 10]
+        assert engine.batch_register_memory(starts, lengths) == 0
+    near, name = engines[0], f"127.0.0.1:{engines[1].get_rpc_port()}"
+    assert near.batch_transfer_sync_write(name, [here + 50, 0], [there + 60, 0], [200, 0]) == 0
+    assert (memory[1][60:260] == memory[0][50:250]).all()
+    assert near.transfer_sync_read(name, here, there, 280) == 0
+    assert (memory[0][:280] == memory[1][:280]).all()
+    assert near.transfer_sync_write(name, here, there + 200, 100) == -1
+    assert near.transfer_sync_write(name, here + 200, there, 100) == -1
+    assert (memory[1][280:] == noise(2, 300)[280:]).all()
+    assert near.batch_unregister_memory([here, 0]) == 0
+
+
 def test_a_failed_transfer_delivers_no_notification(host):
     a, b = host().start(), host().start()
     write = (

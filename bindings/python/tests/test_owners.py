@@ -98,7 +98,7 @@ def test_a_tensor_that_is_shared_already_can_be_sent(pair, torch):
 def test_a_refused_or_copied_tensor_is_left_as_it_was(pair, torch):
     tensor = torch.zeros(2, 3)
     with pytest.raises(ValueError, match="contiguous"):
-        pair.near.register(tensor.T)
+        pair.near.register(tensor.T[::2])
     pair.local.copy_in(0, tensor)
     assert tensor.resize_(1000).share_memory_().is_shared()
 

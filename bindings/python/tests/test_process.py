@@ -1,9 +1,14 @@
 """Signals, exits and forks, each in an interpreter of its own."""
 
 import signal
+import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 from support import SERVER
+
+import towline
 
 CONNECTED = """
     import asyncio, mmap, os, sys, threading, towline
@@ -93,6 +98,37 @@ def test_a_forked_child_is_told_and_spoils_nothing(spawn):
         spawn(SERVER).hear(),
     )
     assert client.succeeds().split() == ["True", "True", str(1 << 20), "False"]
+
+
+def test_a_worker_that_outlives_its_parent_keeps_neither_port_nor_peers(spawn):
+    source = """
+    import os, sys, towline
+    engine = towline.Engine()
+    listener = engine.listen("127.0.0.1")
+    print(listener.address, flush=True)
+    listener.accept()
+    if os.fork() == 0:
+        print("working", flush=True)
+    sys.stdin.read()
+    """
+    server = spawn(source)
+    with towline.Engine(peer_timeout=1000) as engine:
+        address = server.hear()
+        engine.connect(address)
+        assert server.hear() == "working"
+        server.kill()
+        server.wait()
+        assert not engine.notifications().get().goodbye
+        engine.listen(address)
+    server.communicate()
+
+
+def test_the_package_has_the_command():
+    command = [Path(sysconfig.get_path("scripts")) / "towline", "bench", "--workload", "ping"]
+    said = subprocess.run([*command, "--seconds", "0"], capture_output=True, text=True, check=True)
+    assert "Every byte verified" in said.stdout
+    refused = subprocess.run([*command, "--nonesuch"], capture_output=True, text=True)
+    assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
 
 
 def test_a_forked_child_does_not_keep_the_port(spawn):

@@ -2,10 +2,11 @@
 
 import ctypes
 import itertools
+import math
 import operator
 import re
 import sys
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
 from ._errors import InvalidInputError, error_of
@@ -19,7 +20,10 @@ _MOST_BLOCKS = 1 << 24
 # NumPy's array joins these when it is first seen, since we never import it.
 _native_types: set[type] = {list, int}
 _HOST_ONLY = "this takes only host memory"
-_STRIDED = "cannot use {} that is not contiguous in C order, since its bytes are not one range"
+_STRIDED = (
+    "cannot use {} that is not contiguous: its items must fill one range, in any order of axes"
+)
+_PERMUTED = "cannot copy from a buffer that is not contiguous in C order"
 
 
 def count(name: str, value: SupportsIndex) -> int:
@@ -101,10 +105,19 @@ def check_storage(tensor: Any) -> None:
         )
 
 
+def _check_dense(what: str, shape: Sequence[int], strides: Sequence[int], item: int) -> None:
+    """Checks that the items fill one range from the first on, with no gap and no overlap."""
+    axes = sorted((stride, n) for stride, n in zip(strides, shape, strict=True) if n > 1)
+    for stride, length in [] if 0 in shape else axes:
+        if stride != item:
+            raise InvalidInputError(_STRIDED.format(what))
+        item *= length
+
+
 def check_tensor(tensor: Any) -> None:
     check_storage(tensor)
     if not tensor.is_contiguous():
-        raise InvalidInputError(_STRIDED.format("a tensor"))
+        _check_dense("a tensor", tensor.shape, tensor.stride(), 1)
 
 
 def device_range(buffer: Any) -> tuple[int, int, bool] | None:
@@ -114,48 +127,55 @@ def device_range(buffer: Any) -> tuple[int, int, bool] | None:
     item = re.fullmatch(r"[<>|][biufcmMSV](\d+)(\[.*\])?", interface["typestr"])
     if item is None or interface.get("mask") is not None:
         raise InvalidInputError("cannot use a device array that is masked, or not of plain items")
-    length, shape = int(item[1]), interface["shape"]
-    strides = interface.get("strides") or [None] * len(shape)
-    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if extent > 1 and stride not in (None, length) and 0 not in shape:
-            raise InvalidInputError(_STRIDED.format("a device array"))
-        length *= extent
+    shape = interface["shape"]
+    if strides := interface.get("strides"):
+        _check_dense("a device array", shape, strides, int(item[1]))
+    length = int(item[1]) * math.prod(shape)
     address, is_read_only = interface["data"]
     return count("its address", address), count("its length", length), bool(is_read_only)
 
 
 def _tensor_bytes(tensor: Any) -> bytes:
     """A copy, since a NumPy view would keep the tensor from ever being resized."""
-    check_tensor(tensor)
+    check_storage(tensor)
     if tensor.device.type != "cpu":
         raise InvalidInputError(_HOST_ONLY)
+    if not tensor.is_contiguous():
+        raise InvalidInputError(_PERMUTED)
     return bytes((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
 def _array_bytes(array: Any) -> Any:
     if array.dtype.hasobject:
         raise InvalidInputError("cannot use an array of Python objects")
-    if not array.flags.c_contiguous:
-        raise InvalidInputError(_STRIDED.format("an array"))
+    _check_dense("an array", array.shape, array.strides, array.itemsize)
     # As bytes, since some types, such as dates, have no buffer format.
-    return sys.modules["numpy"].asarray(array).reshape(-1).view("u1")
+    return sys.modules["numpy"].asarray(array).ravel("K").view("u1")
 
 
 def is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def memory_of(buffer: Any) -> memoryview:
+    """A view of the very bytes of an array or any other host buffer, in their order in memory."""
+    view = memoryview(_array_bytes(buffer) if is_a(buffer, "numpy", "ndarray") else buffer)
+    if "O" in re.sub(":[^:]*:", "", view.format):
+        raise InvalidInputError("cannot use a buffer of Python objects")
+    if not view.contiguous:
+        raise InvalidInputError(_STRIDED.format("a buffer"))
+    return view if view.nbytes else memoryview(bytearray())
+
+
 def byte_view(buffer: Any) -> memoryview:
-    """The very bytes of an array or any other buffer, or a copy of a tensor's."""
+    """The bytes of an array or any other buffer, or a copy of a tensor's, in C order."""
     if is_a(buffer, "torch", "Tensor"):
         buffer = _tensor_bytes(buffer)
     elif device_range(buffer) is not None:
         raise InvalidInputError(_HOST_ONLY)
-    elif is_a(buffer, "numpy", "ndarray"):
-        buffer = _array_bytes(buffer)
-    view = memoryview(buffer)
-    if "O" in re.sub(":[^:]*:", "", view.format):
-        raise InvalidInputError("cannot use a buffer of Python objects")
-    if not view.c_contiguous:
-        raise InvalidInputError(_STRIDED.format("a buffer"))
-    return view.cast("B") if view.nbytes else memoryview(bytearray())
+    view = memory_of(buffer)
+    if not view.c_contiguous or (
+        is_a(buffer, "numpy", "ndarray") and not buffer.flags.c_contiguous
+    ):
+        raise InvalidInputError(_PERMUTED)
+    return view.cast("B")

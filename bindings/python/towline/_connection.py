@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
 from . import _native, _streams
@@ -100,6 +100,10 @@ class Stats:
     """In seconds, as are the next two."""
     latency_p99: float
     latency_max: float
+    encrypted: bool = False
+    """Whether the transport in use encrypts the payloads."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Why each better transport is not in use."""
 
 
 class Connection:
@@ -125,12 +129,23 @@ class Connection:
         return self._native.peer_address
 
     @property
+    def tag(self) -> str:
+        """The tag that the dialler gave, exactly, so escape it before printing it."""
+        return self._native.tag
+
+    @property
+    def private_data(self) -> bytes:
+        """What the other end attached when the connection was last made."""
+        return self._native.private_data
+
+    @property
     def is_local(self) -> bool:
         """Whether it is connected, and a trial has shown that the peer is on this host."""
         return self._native.is_local
 
     def stats(self) -> Stats:
-        return Stats(*self._native.stats())
+        fields = self._native.stats()
+        return Stats(*fields[:-1], dict(fields[-1]))
 
     def _events(self, gpus: Collection[int]) -> list[_native.GpuEvent]:
         return _streams.record(self._engine._native, gpus)
@@ -279,69 +294,75 @@ class Connection:
         sent = payload(message)
         return self._engine._arrived(sent, *wait(self._native.arrival(sent), timeout))
 
-    async def arrival_async(self, message: Payload) -> Arrived:
+    async def arrival_async(self, message: Payload, timeout: float | None = None) -> Arrived:
         sent = payload(message)
-        return self._engine._arrived(sent, *await wait_async(self._native.arrival(sent)))
+        return self._engine._arrived(sent, *await wait_async(self._native.arrival(sent), timeout))
 
-    def flush(self) -> None:
+    def flush(self, timeout: float | None = None) -> None:
         """Waits for all that has been started, and raises a failure that nobody has waited for."""
         held = self._native.held()
-        wait(self._native.flush())
+        wait(self._native.flush(), timeout)
         for transfer in held:
             transfer.report()
 
-    async def flush_async(self) -> None:
+    async def flush_async(self, timeout: float | None = None) -> None:
         held = self._native.held()
-        await wait_async(self._native.flush())
+        await wait_async(self._native.flush(), timeout)
         for transfer in held:
             transfer.report()
 
-    def lookup(self, name: str) -> Descriptor:
+    def lookup(self, name: str, timeout: float | None = None) -> Descriptor:
         """The grant that the peer publishes as `name` right now."""
-        return wait(self._native.lookup(name))
+        return wait(self._native.lookup(name), timeout)
 
-    async def lookup_async(self, name: str) -> Descriptor:
-        return await wait_async(self._native.lookup(name))
+    async def lookup_async(self, name: str, timeout: float | None = None) -> Descriptor:
+        return await wait_async(self._native.lookup(name), timeout)
 
     def _find(self, address: int, length: int, access: Access) -> _native.Operation[Descriptor]:
         return self._native.lookup_address(
             count("address", address), count("length", length), access
         )
 
-    def lookup_address(self, address: int, length: int, access: Access) -> Descriptor:
+    def lookup_address(
+        self, address: int, length: int, access: Access, timeout: float | None = None
+    ) -> Descriptor:
         """A published grant that holds the range. Offsets count from the descriptor's `address`."""
-        return wait(self._find(address, length, access))
+        return wait(self._find(address, length, access), timeout)
 
-    async def lookup_address_async(self, address: int, length: int, access: Access) -> Descriptor:
-        return await wait_async(self._find(address, length, access))
+    async def lookup_address_async(
+        self, address: int, length: int, access: Access, timeout: float | None = None
+    ) -> Descriptor:
+        return await wait_async(self._find(address, length, access), timeout)
 
-    def published(self) -> list[tuple[str | None, Descriptor]]:
+    def published(self, timeout: float | None = None) -> list[tuple[str | None, Descriptor]]:
         """All that the peer publishes, oldest first. The names are the peer's text, unescaped."""
-        return wait(self._native.published())
+        return wait(self._native.published(), timeout)
 
-    async def published_async(self) -> list[tuple[str | None, Descriptor]]:
-        return await wait_async(self._native.published())
+    async def published_async(
+        self, timeout: float | None = None
+    ) -> list[tuple[str | None, Descriptor]]:
+        return await wait_async(self._native.published(), timeout)
 
-    def probe(self) -> float:
+    def probe(self, timeout: float | None = None) -> float:
         """Checks that the peer's process answers, and gives the seconds that took."""
-        return wait(self._native.probe())
+        return wait(self._native.probe(), timeout)
 
-    async def probe_async(self) -> float:
-        return await wait_async(self._native.probe())
+    async def probe_async(self, timeout: float | None = None) -> float:
+        return await wait_async(self._native.probe(), timeout)
 
-    def disconnect(self) -> None:
+    def disconnect(self, timeout: float | None = None) -> None:
         """Ends the connection for good, once all that either end has started has ended."""
-        wait(self._native.disconnect())
+        wait(self._native.disconnect(), timeout)
 
-    async def disconnect_async(self) -> None:
-        await wait_async(self._native.disconnect())
+    async def disconnect_async(self, timeout: float | None = None) -> None:
+        await wait_async(self._native.disconnect(), timeout)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Ends the connection at once and for good. Unfinished transfers are cancelled."""
-        wait(self._native.close())
+        wait(self._native.close(), timeout)
 
-    async def close_async(self) -> None:
-        await wait_async(self._native.close())
+    async def close_async(self, timeout: float | None = None) -> None:
+        await wait_async(self._native.close(), timeout)
 
     def __repr__(self) -> str:
         return f"<towline.Connection to {self.peer_address}>"

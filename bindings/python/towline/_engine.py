@@ -4,19 +4,20 @@ import os
 import weakref
 from typing import Any, Self
 
-from . import _native, _owners
-from ._buffers import Address, Payload, host_and_port, payload, size
+from . import _native, _owners, _streams
+from ._buffers import Access, Address, Numbers, Payload, host_and_port, numbers, payload, size
 from ._connection import Connection
 from ._errors import InvalidInputError, error_of
-from ._lifetime import open_engines
+from ._lifetime import listening_engines, open_engines
+from ._listener import Listener
 from ._memory import Grant, Region
 from ._notifications import Arrived, Notifications
+from ._peer_events import PeerEvents
 from ._pools import Pools
+from ._stats import EngineStats, stats_of
+from ._table import BlockTable
 from ._waiting import wait, wait_async
 from ._weights_state import WeightsState
-
-# Peers use these without any help from the program, which need not keep them.
-_listening: set[Engine] = set()
 
 
 def _members(regions: weakref.WeakValueDictionary[int, Region]) -> list[Region]:
@@ -77,8 +78,9 @@ class Engine:
         return region
 
     def register(self, buffer: Any) -> Region:
-        """Registers a contiguous NumPy array, torch tensor or other buffer, without copying it.
+        """Registers a NumPy array, a torch tensor or storage, or another buffer, without a copy.
 
+        Its bytes must be one range. Its axes may be in any order, and offsets count in memory.
         A read-only one can be the source of transfers, but not their destination.
 
         It also takes a CUDA tensor, and whatever has `__cuda_array_interface__`.
@@ -94,33 +96,96 @@ class Engine:
         """Allocates zeroed memory, such as `alloc("8GiB")`. `Region.view` gives its bytes."""
         return self._adopt(self._native.alloc(size(nbytes)), (), is_allocated=True)
 
-    def listen(self, address: Address) -> Listener:
+    def grant_blocks(
+        self,
+        access: Access,
+        table: BlockTable,
+        indices: Numbers | None = None,
+        *,
+        name: str | None = None,
+    ) -> Grant:
+        """Gives peers the right to use a table's blocks, by default all, under one descriptor.
+
+        The peer sees them laid end to end. Deregistering one of their regions revokes the grant.
+        """
+        if not isinstance(table, BlockTable):
+            raise TypeError(f"expected a BlockTable, not {type(table).__name__}")
+        chosen = None if indices is None else numbers(indices)
+        events = _streams.record(self._native, table._gpus) if table._gpus else None
+        return Grant(self, self._native.grant_blocks(table._native, chosen, (access, name), events))
+
+    def listen(
+        self, address: Address, timeout: float | None = None, *, screened: bool = False
+    ) -> Listener:
         """Lets peers connect at `address`, such as "[::]:7400". Without a port it picks one.
 
         A peer gets in with this engine's secret or key file, or with the listener's ticket.
         It can then use every published grant.
+        If it is `screened`, each peer waits until it is accepted through `Listener.next_request`.
         """
-        return Listener(wait(self._native.listen(host_and_port(address))), self)
+        listening = self._native.listen(host_and_port(address), bool(screened))
+        return Listener(wait(listening, timeout), self)
 
-    async def listen_async(self, address: Address) -> Listener:
-        return Listener(await wait_async(self._native.listen(host_and_port(address))), self)
+    async def listen_async(
+        self, address: Address, timeout: float | None = None, *, screened: bool = False
+    ) -> Listener:
+        listening = self._native.listen(host_and_port(address), bool(screened))
+        return Listener(await wait_async(listening, timeout), self)
 
-    def connect(self, address: Address) -> Connection:
-        """The connection to "host:port" or a ticket, from the engine's cache or freshly dialled."""
-        return self._connection(wait(self._native.session(host_and_port(address))))
+    def _dial(
+        self, address: Address, tag: str | None, private_data: Payload | None
+    ) -> _native.Operation[_native.Connection]:
+        if tag is None and private_data is None:
+            return self._native.session(host_and_port(address))
+        data = b"" if private_data is None else payload(private_data)
+        return self._native.connect(host_and_port(address), tag, data)
 
-    async def connect_async(self, address: Address) -> Connection:
-        return self._connection(await wait_async(self._native.session(host_and_port(address))))
+    def connect(
+        self,
+        address: Address,
+        timeout: float | None = None,
+        *,
+        tag: str | None = None,
+        private_data: Payload | None = None,
+    ) -> Connection:
+        """The connection to "host:port" or a ticket, from the engine's cache or freshly dialled.
+
+        With a `tag` of up to 256 bytes, or `private_data` of up to 64 KiB for the listening
+        program, it is a new connection of its own. Close that when it is no longer needed.
+        """
+        return self._connection(wait(self._dial(address, tag, private_data), timeout))
+
+    async def connect_async(
+        self,
+        address: Address,
+        timeout: float | None = None,
+        *,
+        tag: str | None = None,
+        private_data: Payload | None = None,
+    ) -> Connection:
+        return self._connection(await wait_async(self._dial(address, tag, private_data), timeout))
+
+    def connections(self) -> list[Connection]:
+        """Those that have not ended, dialled and accepted, oldest first."""
+        return [self._connection(native) for native in self._native.connections()]
+
+    def peer_events(self) -> PeerEvents:
+        """Who connects, is lost and restarts, from now on. Each stream gets every event."""
+        return PeerEvents(self._native.peer_events())
+
+    def stats(self) -> EngineStats:
+        """What it has done so far, over all its connections, and what it holds now."""
+        return stats_of(self._native.stats())
 
     def _pools(self, native: _native.Pools) -> Pools:
         return Pools(native, self._connection(native.connection()))
 
-    def pools(self, address: Address) -> Pools:
+    def pools(self, address: Address, timeout: float | None = None) -> Pools:
         """Connects to the durable pools that are served at "host:port", or at a ticket."""
-        return self._pools(wait(self._native.pools(host_and_port(address))))
+        return self._pools(wait(self._native.pools(host_and_port(address)), timeout))
 
-    async def pools_async(self, address: Address) -> Pools:
-        return self._pools(await wait_async(self._native.pools(host_and_port(address))))
+    async def pools_async(self, address: Address, timeout: float | None = None) -> Pools:
+        return self._pools(await wait_async(self._native.pools(host_and_port(address)), timeout))
 
     def notifications(self) -> Notifications:
         """What peers send, and news of their failed transfers and of their loss."""
@@ -137,14 +202,30 @@ class Engine:
         sent = payload(message)
         return self._arrived(sent, *wait(self._native.arrival(sent), timeout))
 
-    async def arrival_async(self, message: Payload) -> Arrived:
+    async def arrival_async(self, message: Payload, timeout: float | None = None) -> Arrived:
         sent = payload(message)
-        return self._arrived(sent, *await wait_async(self._native.arrival(sent)))
+        return self._arrived(sent, *await wait_async(self._native.arrival(sent), timeout))
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Closes it once all that it or its peers have started has ended. Nothing new can start.
+
+        It is closed afterwards even if this raises, because a peer was lost or the time ran out.
+        """
+        try:
+            wait(self._native.shutdown(), timeout)
+        finally:
+            self.close()
+
+    async def shutdown_async(self, timeout: float | None = None) -> None:
+        try:
+            await wait_async(self._native.shutdown(), timeout)
+        finally:
+            self.close()
 
     def close(self) -> None:
         """Fails unfinished transfers, and lets go of every buffer. It waits for no peer."""
         self._is_closed = True
-        _listening.discard(self)
+        listening_engines.discard(self)
         if self._native.close():
             for region in _members(self._regions):
                 region.deregister()
@@ -168,54 +249,3 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"<towline.Engine {self.id}>"
-
-
-class Listener:
-    """A listening socket. The engine goes on listening when this is dropped."""
-
-    def __init__(self, native: _native.Listener, engine: Engine) -> None:
-        self._native = native
-        self._engine = engine
-        if not engine._is_closed:
-            _listening.add(engine)
-
-    @property
-    def port(self) -> int:
-        return self._native.port
-
-    @property
-    def address(self) -> str:
-        """A "host:port" to give to peers. If it listens everywhere, it is on the best interface."""
-        return self._native.address
-
-    @property
-    def ticket(self) -> str:
-        """A word that works in place of `address`, and lets its holder in with no shared secret.
-
-        It lasts until this listener stops. Keep it as private as a password.
-        """
-        return self._native.ticket
-
-    def accept(self, timeout: float | None = None) -> Connection:
-        """The next connection that a peer made. Peers are served whether or not this is called."""
-        return self._engine._connection(wait(self._native.accept(), timeout))
-
-    async def accept_async(self) -> Connection:
-        return self._engine._connection(await wait_async(self._native.accept()))
-
-    def serve_pools(self, folder: str | os.PathLike[str]) -> None:
-        """Offers the folder's files as pools, until the engine is closed. Whoever is let in here
-        can read, write and replace them. It takes all that `accept` would give.
-        """
-        engine = self._engine
-        engine._pool_server = engine._native.serve_pools(self._native, os.fsencode(folder))
-
-    def stop(self) -> None:
-        """Stops listening. Live connections go on."""
-        wait(self._native.stop())
-
-    async def stop_async(self) -> None:
-        await wait_async(self._native.stop())
-
-    def __repr__(self) -> str:
-        return f"<towline.Listener on port {self.port}>"

@@ -9,6 +9,8 @@ from . import _native
 
 open_engines: weakref.WeakSet[_native.Engine | _native.Mooncake] = weakref.WeakSet()
 
+listening_engines: set[object] = set()
+"""Peers use these without any help from the program, which need not keep them."""
 
 viewed_regions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The views of allocated regions that the program holds, each with its `owner`."""

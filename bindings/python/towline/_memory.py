@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from . import _native, _streams
-from ._buffers import Access, byte_view, count
+from ._buffers import Access, Numbers, byte_view, count, numbers
 from ._errors import InvalidInputError
 from ._lifetime import viewed_regions
 from ._waiting import wait, wait_async
@@ -60,18 +60,20 @@ class Region:
         events = _streams.record(self._engine._native, self._gpus) if self._gpus else []
         return events[0] if events else None
 
-    def _await_kernels(self) -> None:
+    def _await_kernels(self, timeout: float | None) -> None:
         if (event := self._event()) is not None:
-            wait(event.reached())
+            wait(event.reached(), timeout)
 
-    def copy_in(self, offset: int, data: Any) -> None:
-        """Copies a buffer's bytes to `offset`."""
-        self._await_kernels()
+    def copy_in(self, offset: int, data: Any, timeout: float | None = None) -> None:
+        """Copies a buffer's bytes to `offset`. On a GPU it first waits for the current stream."""
+        self._await_kernels(timeout)
         self._native.copy_in(count("offset", offset), byte_view(data))
 
-    def copy_out(self, offset: int = 0, length: int | None = None) -> bytes:
+    def copy_out(
+        self, offset: int = 0, length: int | None = None, timeout: float | None = None
+    ) -> bytes:
         """A copy of `length` bytes at `offset`; by default, of all from there on."""
-        self._await_kernels()
+        self._await_kernels(timeout)
         return self._native.copy_out(*self._range(offset, length))
 
     def _range(self, offset: int, length: int | None) -> tuple[int, int]:
@@ -96,10 +98,17 @@ class Region:
         """
         start, length = self._range(offset, length)
         native = self._native.grant(start, length, access, name, by_address, self._event())
-        grant = Grant(self, native)
-        self._grants.add(grant)
-        self._engine._grants.add(grant)
-        return grant
+        return Grant(self._engine, native, self)
+
+    def grant_blocks(
+        self, access: Access, offsets: Numbers, lengths: Numbers, *, name: str | None = None
+    ) -> Grant:
+        """Like `grant`, for scattered blocks. The peer sees them laid end to end."""
+        table, event = _native.BlockTable(), self._event()
+        table.add_local(self._native, numbers(offsets), numbers(lengths))
+        events = None if event is None else [event]
+        native = self._engine._native.grant_blocks(table, None, (access, name), events)
+        return Grant(self._engine, native, self)
 
     def _forget_grants(self) -> list[Grant]:
         """The caller keeps them until its fence has ended: dropping one earlier would block."""
@@ -108,14 +117,17 @@ class Region:
             grant._forget()
         return grants
 
-    def deregister(self) -> None:
-        """Revokes its grants and fails its transfers. Afterwards the engine never touches it."""
-        fence, _grants = self._native.deregister(), self._forget_grants()
-        wait(fence)
+    def deregister(self, timeout: float | None = None) -> None:
+        """Revokes its grants and fails its transfers. Afterwards the engine never touches it.
 
-    async def deregister_async(self) -> None:
+        After a timeout the engine may still touch it. Call this again to wait again.
+        """
         fence, _grants = self._native.deregister(), self._forget_grants()
-        await wait_async(fence)
+        wait(fence, timeout)
+
+    async def deregister_async(self, timeout: float | None = None) -> None:
+        fence, _grants = self._native.deregister(), self._forget_grants()
+        await wait_async(fence, timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -138,15 +150,18 @@ class Region:
 
 
 class Grant:
-    """The right to read or write a range of a region. It comes from `Region.grant`.
+    """The right to read or write a range of a region, or scattered blocks.
 
     It lasts until it is revoked, whether or not it is kept. Leaving a `with` block revokes it.
     """
 
-    def __init__(self, region: Region, native: _native.Grant) -> None:
+    def __init__(self, engine: Engine, native: _native.Grant, region: Region | None = None) -> None:
         # In this order they are dropped, so that the region's end can release the buffer.
         self._native = native
-        self._region = region
+        self._owner = engine if region is None else region
+        self._keepers = [engine._grants] if region is None else [engine._grants, region._grants]
+        for grants in self._keepers:
+            grants.add(self)
 
     @property
     def descriptor(self) -> _native.Descriptor:
@@ -154,17 +169,20 @@ class Grant:
         return self._native.descriptor
 
     def _forget(self) -> None:
-        self._region._grants.discard(self)
-        self._region._engine._grants.discard(self)
+        for grants in self._keepers:
+            grants.discard(self)
 
-    def revoke(self) -> None:
-        """A fence: afterwards no write under it can land, and no later contents can leave."""
-        self._forget()
-        wait(self._native.revoke())
+    def revoke(self, timeout: float | None = None) -> None:
+        """A fence: afterwards no write under it can land, and no later contents can leave.
 
-    async def revoke_async(self) -> None:
+        After a timeout the fence has not ended. Call this again to wait again.
+        """
         self._forget()
-        await wait_async(self._native.revoke())
+        wait(self._native.revoke(), timeout)
+
+    async def revoke_async(self, timeout: float | None = None) -> None:
+        self._forget()
+        await wait_async(self._native.revoke(), timeout)
 
     def __enter__(self) -> Self:
         return self

@@ -2,11 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from . import _native
-from ._errors import ClosedError, Error
-from ._waiting import wait, wait_async
+from ._errors import Error
+from ._waiting import Stream, wait, wait_async
 
 if TYPE_CHECKING:
     from ._connection import Connection
@@ -37,12 +37,14 @@ class PeerLost:
 
     error: Error
     peer_id: str
+    goodbye: bool = False
+    """Whether the peer ended it on purpose. If not, the peer or the network has failed."""
 
 
 Notification: TypeAlias = Arrived | Failed | PeerLost
 
 
-class Notifications:
+class Notifications(Stream[Notification]):
     """An engine's queue of notifications, for `for` or `async for`, which end when it is closed.
 
     They queue from the engine's start, and each goes to one reader.
@@ -55,11 +57,16 @@ class Notifications:
         self._wrap = wrap
 
     def _open(
-        self, peer_id: str, native: _native.Connection | None, payload: bytes, error: Error | None
+        self,
+        peer_id: str,
+        native: _native.Connection | None,
+        payload: bytes,
+        error: Error | None,
+        goodbye: bool,
     ) -> Notification:
         if native is None:
             assert error is not None
-            return PeerLost(error, peer_id)
+            return PeerLost(error, peer_id, goodbye)
         connection = self._wrap(native)
         if error is None:
             return Arrived(payload, peer_id, connection)
@@ -69,23 +76,5 @@ class Notifications:
         """The next one, or `TimedOutError` after `timeout` seconds."""
         return self._open(*wait(self._native.next_notification(), timeout))
 
-    async def get_async(self) -> Notification:
-        return self._open(*await wait_async(self._native.next_notification()))
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Notification:
-        try:
-            return self.get()
-        except ClosedError:
-            raise StopIteration from None
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Notification:
-        try:
-            return await self.get_async()
-        except ClosedError:
-            raise StopAsyncIteration from None
+    async def get_async(self, timeout: float | None = None) -> Notification:
+        return self._open(*await wait_async(self._native.next_notification(), timeout))

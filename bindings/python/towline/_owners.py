@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from . import _native
 from ._borrowed import HIDDEN_BY_DLPACK
-from ._buffers import byte_view, check_tensor, device_range, is_a
+from ._buffers import check_tensor, device_range, is_a, memory_of
 from ._errors import InvalidInputError
 from ._storages import StorageHold
 from ._streams import CURRENT_GPU
@@ -71,10 +71,18 @@ def _on_gpu(region: _native.Region) -> Lent:
     return Lent(region, () if region.gpu is None else (region.gpu,))
 
 
+def _as_tensor(storage: Any) -> Any:
+    """A tensor of all of the storage's bytes."""
+    torch = sys.modules["torch"]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
 def lend(engine: _native.Engine, buffer: Any) -> Lent:
+    if is_a(buffer, "torch", "UntypedStorage") or is_a(buffer, "torch", "TypedStorage"):
+        buffer = _as_tensor(buffer.untyped())
     if is_a(buffer, "torch", "Tensor"):
         return _lend_tensor(engine, buffer)
     if (found := device_range(buffer)) is not None:
         return _on_gpu(engine.lend_device(*found, buffer))
-    view, holds = byte_view(buffer), holds_behind(buffer)
+    view, holds = memory_of(buffer), holds_behind(buffer)
     return Lent(engine.lend(view, holds), streams_of(holds))

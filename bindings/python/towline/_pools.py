@@ -46,33 +46,39 @@ class Pools(_Closing):
     def _give_up(self) -> _native.Operation[None]:
         return self._native.connection().close()
 
-    def list(self) -> dict[str, int]:
+    def list(self, timeout: float | None = None) -> dict[str, int]:
         """The size of each pool, by name."""
-        return dict(wait(self._native.list()))
+        return dict(wait(self._native.list(), timeout))
 
-    async def list_async(self) -> dict[str, int]:
-        return dict(await wait_async(self._native.list()))
+    async def list_async(self, timeout: float | None = None) -> dict[str, int]:
+        return dict(await wait_async(self._native.list(), timeout))
 
-    def open(self, name: str, access: Access = "read") -> Pool:
+    def open(self, name: str, access: Access = "read", timeout: float | None = None) -> Pool:
         """Opens the pool of this name. Any number of clients may, for writing too."""
-        return Pool(wait(self._native.open(name, access)), access)
+        return Pool(wait(self._native.open(name, access), timeout), access)
 
-    async def open_async(self, name: str, access: Access = "read") -> Pool:
-        return Pool(await wait_async(self._native.open(name, access)), access)
+    async def open_async(
+        self, name: str, access: Access = "read", timeout: float | None = None
+    ) -> Pool:
+        return Pool(await wait_async(self._native.open(name, access), timeout), access)
 
-    def create(self, name: str, nbytes: int | str) -> Pool:
+    def create(self, name: str, nbytes: int | str, timeout: float | None = None) -> Pool:
         """Opens a new pool of zeros, which is lost unless `Pool.publish` gives it its name."""
-        return Pool(wait(self._native.create(name, size(nbytes))), "read_write")
+        return Pool(wait(self._native.create(name, size(nbytes)), timeout), "read_write")
 
-    async def create_async(self, name: str, nbytes: int | str) -> Pool:
-        return Pool(await wait_async(self._native.create(name, size(nbytes))), "read_write")
+    async def create_async(
+        self, name: str, nbytes: int | str, timeout: float | None = None
+    ) -> Pool:
+        return Pool(
+            await wait_async(self._native.create(name, size(nbytes)), timeout), "read_write"
+        )
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Ends the connection, which frees its pools and maps. It commits nothing."""
-        wait(self._give_up())
+        wait(self._give_up(), timeout)
 
-    async def close_async(self) -> None:
-        await wait_async(self._give_up())
+    async def close_async(self, timeout: float | None = None) -> None:
+        await wait_async(self._give_up(), timeout)
 
     def __repr__(self) -> str:
         return f"<towline.Pools at {self.connection.peer_address}>"
@@ -100,43 +106,51 @@ class Pool(_Closing):
         return self._native.map(start, length, access or self._access)
 
     def map(
-        self, offset: int = 0, length: int | None = None, access: Access | None = None
+        self,
+        offset: int = 0,
+        length: int | None = None,
+        access: Access | None = None,
+        timeout: float | None = None,
     ) -> PoolMap:
         """Has the server copy a range to its memory, and grant that.
 
         By default it is all from `offset` on, with the rights that the pool was opened with.
         A writable map must overlap no other writable one.
         """
-        return PoolMap(wait(self._map(offset, length, access)))
+        return PoolMap(wait(self._map(offset, length, access), timeout))
 
     async def map_async(
-        self, offset: int = 0, length: int | None = None, access: Access | None = None
+        self,
+        offset: int = 0,
+        length: int | None = None,
+        access: Access | None = None,
+        timeout: float | None = None,
     ) -> PoolMap:
-        return PoolMap(await wait_async(self._map(offset, length, access)))
+        return PoolMap(await wait_async(self._map(offset, length, access), timeout))
 
-    def contents(self) -> _native.Descriptor:
+    def contents(self, timeout: float | None = None) -> _native.Descriptor:
         """A grant for reading the whole pool from its file, until it changes or is closed."""
-        return wait(self._native.contents())
+        return wait(self._native.contents(), timeout)
 
-    async def contents_async(self) -> _native.Descriptor:
-        return await wait_async(self._native.contents())
+    async def contents_async(self, timeout: float | None = None) -> _native.Descriptor:
+        return await wait_async(self._native.contents(), timeout)
 
-    def publish(self) -> None:
+    def publish(self, timeout: float | None = None) -> None:
         """Gives a new pool its name, in place of any older pool, in one durable step.
 
         It commits nothing, so commit the maps first.
         """
-        wait(self._native.publish())
+        wait(self._native.publish(), timeout)
 
-    async def publish_async(self) -> None:
-        await wait_async(self._native.publish())
+    async def publish_async(self, timeout: float | None = None) -> None:
+        await wait_async(self._native.publish(), timeout)
 
-    def close(self) -> None:
+    def close(self, timeout: float | None = None) -> None:
         """Unmaps its maps, and closes it. It commits nothing."""
-        wait(self._give_up())
+        wait(self._give_up(), timeout)
 
-    async def close_async(self) -> None:
-        await wait_async(self._give_up())
+    async def close_async(self, timeout: float | None = None) -> None:
+        await wait_async(self._give_up(), timeout)
 
     def __repr__(self) -> str:
         return f"<towline.Pool of {self.nbytes} bytes>"
@@ -159,29 +173,33 @@ class PoolMap(_Closing):
     def _commit(self, offsets: Numbers, lengths: Numbers | None) -> _native.Operation[None]:
         return self._native.commit(numbers(offsets), None if lengths is None else numbers(lengths))
 
-    def commit(self, offsets: Numbers = 0, lengths: Numbers | None = None) -> None:
+    def commit(
+        self, offsets: Numbers = 0, lengths: Numbers | None = None, timeout: float | None = None
+    ) -> None:
         """Makes ranges of the map durable; by default, all of it.
 
         When it returns, the writes to them that had finished before it are on stable storage.
         """
-        wait(self._commit(offsets, lengths))
+        wait(self._commit(offsets, lengths), timeout)
 
-    async def commit_async(self, offsets: Numbers = 0, lengths: Numbers | None = None) -> None:
-        await wait_async(self._commit(offsets, lengths))
+    async def commit_async(
+        self, offsets: Numbers = 0, lengths: Numbers | None = None, timeout: float | None = None
+    ) -> None:
+        await wait_async(self._commit(offsets, lengths), timeout)
 
-    def write_out(self) -> None:
+    def write_out(self, timeout: float | None = None) -> None:
         """Writes the map to its file. It is durable once a later commit or `publish` succeeds."""
-        wait(self._native.write_out())
+        wait(self._native.write_out(), timeout)
 
-    async def write_out_async(self) -> None:
-        await wait_async(self._native.write_out())
+    async def write_out_async(self, timeout: float | None = None) -> None:
+        await wait_async(self._native.write_out(), timeout)
 
-    def unmap(self) -> None:
+    def unmap(self, timeout: float | None = None) -> None:
         """Frees the map. What was not committed is lost."""
-        wait(self._give_up())
+        wait(self._give_up(), timeout)
 
-    async def unmap_async(self) -> None:
-        await wait_async(self._give_up())
+    async def unmap_async(self, timeout: float | None = None) -> None:
+        await wait_async(self._give_up(), timeout)
 
     def __repr__(self) -> str:
         return f"<towline.PoolMap of {self.descriptor.nbytes} bytes>"

@@ -40,6 +40,10 @@ class Transfer(Coroutine[Any, None, int]):
         finally:
             _native.take_released()
 
+    async def wait_async(self, timeout: float | None = None) -> int:
+        """Like awaiting the transfer itself, but with a timeout."""
+        return await wait_async(self._native.outcome(), timeout)
+
     def __await__(self) -> Generator[Any, None, int]:
         return (yield from wait_async(self._native.outcome()).__await__())
 

@@ -4,14 +4,15 @@ An interrupted wait stops its operation and sees it end, so that after any excep
 the caller's memory.
 """
 
+import abc
 import asyncio
 import contextlib
 import itertools
 import math
 import weakref
-from typing import SupportsFloat, TypeVar
+from typing import Generic, Self, SupportsFloat, TypeVar
 
-from ._errors import InvalidInputError
+from ._errors import ClosedError, InvalidInputError
 from ._native import Doorbell, Operation, take_released
 
 T = TypeVar("T")
@@ -71,9 +72,16 @@ def _porter() -> _Porter:
     return porter
 
 
-async def wait_async(operation: Operation[T]) -> T:
-    porter = _porter()
+async def wait_async(operation: Operation[T], timeout: float | None = None) -> T:
+    porter, expired = _porter(), None
     try:
+        if (limit := seconds(timeout)) is not None:
+            try:
+                async with asyncio.timeout(limit):
+                    await porter.until_ended(operation)
+            except TimeoutError:
+                expired = limit
+                operation.expire()
         await porter.until_ended(operation)
     except asyncio.CancelledError:
         operation.stop()
@@ -87,4 +95,32 @@ async def wait_async(operation: Operation[T]) -> T:
         # After Ctrl-C, or when the coroutine is closed, there is no loop left to wait in.
         operation.abandon()
     take_released()
-    return operation.result()
+    return operation.result(expired)
+
+
+class Stream(abc.ABC, Generic[T]):
+    """Gives its items to `for` and `async for`, which end when the engine is closed."""
+
+    @abc.abstractmethod
+    def get(self, timeout: float | None = None) -> T: ...
+
+    @abc.abstractmethod
+    async def get_async(self, timeout: float | None = None) -> T: ...
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            return self.get()
+        except ClosedError:
+            raise StopIteration from None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            return await self.get_async()
+        except ClosedError:
+            raise StopAsyncIteration from None

@@ -144,6 +144,8 @@ class TransferEngine:
     ) -> int:
         """The memory must stay until it is unregistered. Every peer may read and write it, if it
         is `remote_accessible`."""
+        if capacity == 0:
+            raise InvalidInputError("cannot register 0 bytes alone, as Mooncake cannot")
         self._engine.register([buffer_addr], [capacity], bool(remote_accessible))
         return 0
 

@@ -103,7 +103,7 @@ impl Engine {
         let lend = |(start, len): (*mut u8, usize)| {
             let (range, owner) = ((start, len as u64), Box::new(owner.clone()));
             // SAFETY: the caller's promise is the same.
-            self.register(unsafe {
+            self.adopt(unsafe {
                 Memory::lent(allocator, None, &mut mappings, range, writable, owner)
             }?)
         };
@@ -129,7 +129,7 @@ impl Engine {
                 owner,
             )
         };
-        self.register(memory?)
+        self.adopt(memory?)
     }
 
     /// Marks the present end of `stream`, which is a `CUstream` or `cudaStream_t` of that GPU.

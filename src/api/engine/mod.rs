@@ -1,12 +1,15 @@
 //! `Engine`, which starts the threads and transports, and makes regions, listeners and connections.
 
 mod lend;
+mod registered;
 
 use std::fmt;
 use std::fs::File;
 use std::sync::Arc;
 
+pub use self::registered::{RegisterError, Registered};
 use super::arrival::Arrival;
+use super::batch::Blocks;
 use super::connect::ConnectOptions;
 use super::connection::Connection;
 use super::grant::{Grant, check_name};
@@ -22,6 +25,7 @@ use crate::error::{Error, Result};
 use crate::id::{self, EngineId};
 use crate::memory::{GrantTarget, GrantedFile, Grants, Memory};
 use crate::net::{Address, Destination};
+use crate::protocol::EngineStats;
 use crate::runtime::wakers;
 use crate::transport::Transports;
 use crate::wire::Access;
@@ -88,14 +92,15 @@ impl Engine {
     /// A peer on this host can copy from it faster than from lent memory. For that it may be a shared
     /// mapping, so a forked child that uses it calls [`Region::unshare_after_fork`] first.
     ///
-    /// To register memory of your own, see [`lend`](Self::lend).
+    /// For memory of your own, see [`register`](Self::register) and [`lend`](Self::lend).
     pub fn alloc(&self, len: u64) -> Result<Region> {
         let shared = self.transports.allocate(len);
-        self.register(shared.map_or_else(|| Memory::allocate(&self.grants.allocator, len), Ok)?)
+        self.adopt(shared.map_or_else(|| Memory::allocate(&self.grants.allocator, len), Ok)?)
     }
 
-    pub(super) fn register(&self, mut memory: Memory) -> Result<Region> {
+    pub(super) fn adopt(&self, mut memory: Memory) -> Result<Region> {
         self.transports.register(&mut memory)?;
+        memory.count_as_region();
         Ok(Region { memory: Arc::new(memory), grants: Arc::clone(&self.grants) })
     }
 
@@ -112,7 +117,7 @@ impl Engine {
             Error::new(error.kind(), message)
         })?;
         held.range.end = held.range.start + len;
-        self.register(Memory::held(&self.grants.allocator, held, Some(device)))
+        self.adopt(Memory::held(&self.grants.allocator, held, Some(device)))
     }
 
     /// Grants the right to read a regular file or a block device, which may be larger than memory.
@@ -122,7 +127,24 @@ impl Engine {
     /// neither. A reader that needs one version whole therefore compares what it has read with
     /// [`Connection::checksum`], as `towline pull` does.
     pub fn grant_file(&self, file: File) -> Result<Grant> {
-        Grant::new(&self.grants, GrantTarget::File(GrantedFile::new(file)?), Access::Read, None)
+        Grant::new(
+            &self.grants,
+            GrantTarget::File(GrantedFile::new(file)?),
+            Access::Read,
+            Vec::new(),
+        )
+    }
+
+    /// Gives peers the right to use scattered blocks, under one grant and one descriptor.
+    ///
+    /// The peer sees the blocks laid end to end, so its offset 0 is the start of the first. They may be in any of
+    /// this engine's regions, and deregistering one of those revokes the whole grant. If the blocks come
+    /// [`after`](Blocks::after) a GPU event, peers' transfers wait for it.
+    pub fn grant_blocks(&self, blocks: Blocks, access: Access) -> Result<Grant> {
+        let plan = Arc::new(blocks.plan);
+        plan.check_local(self.id(), access.allows(Access::Write))?;
+        let events = plan.events().to_vec();
+        Grant::new(&self.grants, GrantTarget::Blocks { plan, served: None }, access, events)
     }
 
     /// Lets peers connect at `address`, such as `"[::]:7400"` for every IPv4 and IPv6 interface.
@@ -238,6 +260,24 @@ impl Engine {
         Ok(connection.clone())
     }
 
+    /// Its connections that have not ended, dialled and accepted, oldest first. Those of [services](Service) are
+    /// left out.
+    pub fn connections(&self) -> Vec<Connection> {
+        self.actors.list.list().into_iter().map(Connection::new).collect()
+    }
+
+    /// What it has done so far, over all its connections, and what it holds now.
+    pub fn stats(&self) -> EngineStats {
+        self.actors.meter.snapshot()
+    }
+
+    /// Its [statistics](Self::stats), for a registry of the `prometheus-client` crate. This does not keep the
+    /// engine alive.
+    #[cfg(feature = "metrics")]
+    pub fn metrics_collector(&self) -> crate::metrics::MetricsCollector {
+        crate::metrics::MetricsCollector(Arc::clone(&self.actors.meter))
+    }
+
     /// Who connects, is lost and restarts, from now on. Each stream gets every event.
     pub fn peer_events(&self) -> PeerEvents {
         PeerEvents::new(self.actors.peer_events.resubscribe())
@@ -256,6 +296,28 @@ impl Engine {
     /// No peer's loss ends it, so give it a timeout, or use [`Connection::arrival`].
     pub fn arrival(&self, payload: impl AsRef<[u8]>) -> Arrival {
         Arrival::new(&self.actors.inbox, payload.as_ref(), None)
+    }
+
+    /// Stops the engine once all that it or its peers have started has ended.
+    ///
+    /// It begins at the call: new connections are refused, and the others [disconnect](Connection::disconnect).
+    /// The error is that of the first one that could not drain, and the engine has stopped then too. To stop
+    /// waiting, drop the future and call [`close`](Self::close).
+    ///
+    /// Cancel-safe: call it again to wait again.
+    pub fn shutdown(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let disconnect_all = |actors: &Actors| {
+            let open: Vec<_> = actors.list.shut_down().into_iter().map(Connection::new).collect();
+            Connection::disconnect_all(&open)
+        };
+        let (actors, first) = (Arc::clone(&self.actors), disconnect_all(&self.actors));
+        async move {
+            let mut outcomes = first.await;
+            // A handshake that was under way may have added one more.
+            outcomes.extend(disconnect_all(&actors).await);
+            actors.stop();
+            outcomes.into_iter().collect()
+        }
     }
 
     /// Stops the engine now, for all clones, as dropping the last one would. If another thread is

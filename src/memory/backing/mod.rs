@@ -17,7 +17,7 @@ use std::sync::{Arc, OnceLock};
 use rustix_futex_sync::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::allocator::Allocator;
+use super::allocator::{Allocator, UsageShare};
 use super::copy::racy_copy;
 use super::faults::CheckedCopy;
 use super::pages::{Pages, Promotion, sealed_file};
@@ -54,6 +54,7 @@ pub(crate) struct Memory {
     file: Option<SharedFile>,
     device: Option<Arc<OpenDevice>>,
     export: OnceLock<Box<Result<IpcHandle>>>,
+    usage: Mutex<Option<UsageShare>>,
 }
 
 // SAFETY: `base` belongs to no thread, and is used only for racy copies under a lease.
@@ -63,7 +64,7 @@ unsafe impl Sync for Memory {}
 
 impl Memory {
     fn new(allocator: &Arc<Allocator>, base: *mut u8, len: u64, writable: bool) -> Self {
-        let (registrations, pins, mapping, owner, file, device, export) = Default::default();
+        let (registrations, pins, mapping, owner, file, device, export, usage) = Default::default();
         Self {
             allocator: Arc::clone(allocator),
             base,
@@ -78,6 +79,7 @@ impl Memory {
             file,
             device,
             export,
+            usage,
         }
     }
 
@@ -139,8 +141,9 @@ impl Memory {
         writable: bool,
         owner: Box<dyn Any + Send>,
     ) -> Result<Self> {
-        let start = base.expose_provenance() as u64;
-        if start == 0 || !fits(start, len, u64::MAX) || len > isize::MAX as u64 {
+        // An empty buffer may have any address, or none.
+        let (start, devices) = (base.expose_provenance() as u64, devices.filter(|_| len > 0));
+        if (start == 0 && len > 0) || !fits(start, len, u64::MAX) || len > isize::MAX as u64 {
             return Err(Error::invalid(format!("cannot lend {len} bytes at address {base:p}")));
         }
         let found = devices.map(|devices| devices.holding(start..start + len));
@@ -267,6 +270,18 @@ impl Memory {
 
     pub(crate) fn gate(&self) -> &Arc<Gate> {
         &self.gate
+    }
+
+    /// Counts it as one of the program's regions, until it is closed or dropped.
+    pub(crate) fn count_as_region(&mut self) {
+        let share = UsageShare::new(&self.allocator, self.len, self.device.is_some());
+        *self.usage.get_mut() = Some(share);
+    }
+
+    /// Closes its gate.
+    pub(super) fn close(&self) {
+        self.gate.close();
+        *self.usage.lock() = None;
     }
 
     /// Records what a transport has registered. `pins` are ended before the bytes are freed.

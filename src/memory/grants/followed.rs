@@ -73,7 +73,7 @@ impl FollowedFile {
             _ => Error::new(ErrorKind::Io, format!("cannot open the file: {error}")),
         })?;
         let target = GrantTarget::File(GrantedFile::new(file)?);
-        self.grants.issue(target, Access::Read, Arc::clone(&self.gate), None)
+        self.grants.issue(target, Access::Read, Arc::clone(&self.gate), Vec::new())
     }
 
     /// Frees the name. A refresh that is under way publishes nothing afterwards.

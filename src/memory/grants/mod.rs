@@ -36,10 +36,11 @@ pub(crate) enum GrantTarget {
         start: u64,
         len: u64,
     },
-    /// The blocks of a message that is being sent, laid end to end.
-    Message {
+    /// Blocks, laid end to end.
+    Blocks {
         plan: Arc<Plan>,
-        served: Arc<AtomicU64>,
+        /// If they are a message that is being sent, this counts the bytes that are read.
+        served: Option<Arc<AtomicU64>>,
     },
     File(GrantedFile),
 }
@@ -48,16 +49,16 @@ pub(crate) struct GrantEntry {
     pub(crate) descriptor: Descriptor,
     pub(crate) gate: Arc<Gate>,
     pub(crate) target: GrantTarget,
-    /// The GPU event that must end before the grant is used.
-    event: Option<Arc<EventStatus>>,
+    /// The GPU events that must end before the grant is used.
+    events: Vec<Arc<EventStatus>>,
 }
 
 impl GrantEntry {
-    /// Fails unless the grant's GPU event has been reached. A peer that follows the protocol waits for
+    /// Fails unless the grant's GPU events have been reached. A peer that follows the protocol waits for
     /// `Ready` first, and so it is refused only if the stream has failed.
     pub(crate) fn check_ready(&self) -> Result<(), ErrorKind> {
         let is_reached = |event: &Arc<EventStatus>| matches!(event.is_reached(), Ok(true));
-        self.event.as_ref().is_none_or(is_reached).then_some(()).ok_or(ErrorKind::Io)
+        self.events.iter().all(is_reached).then_some(()).ok_or(ErrorKind::Io)
     }
 
     /// The memory and the starting offset, if this grants a range of a region.
@@ -66,8 +67,33 @@ impl GrantEntry {
         Some((memory, *start))
     }
 
-    fn region_key(&self) -> Option<(usize, GrantId)> {
-        self.range().map(|(memory, _)| (Arc::as_ptr(memory).addr(), self.descriptor.grant))
+    /// The regions that it reaches into.
+    pub(crate) fn regions(&self) -> &[Arc<Memory>] {
+        match &self.target {
+            GrantTarget::Range { memory, .. } => std::slice::from_ref(memory),
+            GrantTarget::Blocks { plan, .. } => plan.regions(),
+            GrantTarget::File(_) => &[],
+        }
+    }
+
+    /// The gates under which its bytes are touched.
+    pub(crate) fn gates(&self) -> impl Iterator<Item = &Arc<Gate>> {
+        self.regions().iter().map(|memory| memory.gate()).chain([&self.gate])
+    }
+
+    pub(crate) fn is_message(&self) -> bool {
+        matches!(self.target, GrantTarget::Blocks { served: Some(_), .. })
+    }
+
+    /// A message is not listed by region, since its transfer fails by itself when a region is deregistered.
+    fn listed_regions(&self) -> &[Arc<Memory>] {
+        if self.is_message() { &[] } else { self.regions() }
+    }
+
+    fn region_keys(&self) -> impl Iterator<Item = (usize, GrantId)> {
+        self.listed_regions()
+            .iter()
+            .map(|memory| (Arc::as_ptr(memory).addr(), self.descriptor.grant))
     }
 }
 
@@ -105,17 +131,17 @@ impl Grants {
         self.allocator.engine
     }
 
-    /// Makes a grant that can be used from the end of `event` until `gate` closes.
+    /// Makes a grant that can be used from the end of `events` until `gate` closes.
     pub(crate) fn issue(
         self: &Arc<Self>,
         target: GrantTarget,
         access: Access,
         gate: Arc<Gate>,
-        event: Option<Arc<EventStatus>>,
+        events: Vec<Arc<EventStatus>>,
     ) -> Result<IssuedGrant> {
         let (address, len) = match &target {
             GrantTarget::Range { memory, start, len } => (memory.base() as u64 + start, *len),
-            GrantTarget::Message { plan, .. } => (0, plan.bytes()),
+            GrantTarget::Blocks { plan, .. } => (0, plan.bytes()),
             GrantTarget::File(file) => (0, file.len()),
         };
         let grant = GrantId(id::random()?);
@@ -125,9 +151,10 @@ impl Grants {
             access,
             address,
             len,
-            follows_event: event.is_some(),
+            follows_event: !events.is_empty(),
+            is_scattered: matches!(target, GrantTarget::Blocks { .. }),
         };
-        let entry = Arc::new(GrantEntry { descriptor, gate, target, event });
+        let entry = Arc::new(GrantEntry { descriptor, gate, target, events });
 
         let mut table = self.table.write();
         if table.entries.len() >= limits::GRANTS {
@@ -136,10 +163,10 @@ impl Grants {
         }
         // `deregister` closes the gate before it takes this lock. So either we see the closed gate, or it
         // sees this grant.
-        if entry.range().is_some_and(|(memory, _)| memory.gate().is_closed()) {
+        if entry.listed_regions().iter().any(|memory| memory.gate().is_closed()) {
             return Err(Memory::deregistered());
         }
-        table.by_region.extend(entry.region_key());
+        table.by_region.extend(entry.region_keys());
         table.entries.insert(grant, (Arc::clone(&entry), None));
         Ok(IssuedGrant { grants: Arc::clone(self), entry })
     }
@@ -157,16 +184,19 @@ impl Grants {
         grants.all(|grant| table.entries.contains_key(&grant))
     }
 
-    /// Ends once the grant's GPU event has ended, or the grant is revoked or unknown.
+    pub(crate) fn count(&self) -> usize {
+        self.table.read().entries.len()
+    }
+
+    /// Ends once the grant's GPU events have ended, or the grant is revoked or unknown.
     pub(crate) fn await_event(&self, grant: GrantId) -> impl Future<Output = ()> + use<> {
-        let waits = self.table.read().entries.get(&grant).and_then(|(entry, _)| {
-            let gates =
-                entry.range().map(|(memory, _)| memory.gate()).into_iter().chain([&entry.gate]);
-            Some((entry.event.clone()?, Gate::first_closed(gates)))
-        });
+        let table = self.table.read();
+        let entry = table.entries.get(&grant).map(|(entry, _)| entry);
+        let waits = entry.map(|entry| (entry.events.clone(), Gate::first_closed(entry.gates())));
         async move {
-            let Some((event, revoked)) = waits else { return };
-            futures::future::select(std::pin::pin!(event.ended()), revoked).await;
+            let Some((events, revoked)) = waits else { return };
+            let ended = futures::future::join_all(events.iter().map(|event| event.ended()));
+            futures::future::select(ended, revoked).await;
         }
     }
 
@@ -183,7 +213,7 @@ impl Grants {
 
     /// Closes `memory` to everyone, and forgets its grants.
     pub(crate) fn deregister(&self, memory: &Arc<Memory>) {
-        memory.gate().close();
+        memory.close();
         let region = Arc::as_ptr(memory).addr();
         let mut table = self.table.write();
         let range = (region, GrantId(0))..=(region, GrantId(u128::MAX));
@@ -203,7 +233,7 @@ impl GrantTable {
         let found = match *query {
             Query::Name { ref name } => self.by_name.get(name).map(|row| &self.rows[row]),
             Query::Address { address, len, access } => self.find_address(address, len, access),
-            Query::Probe {} | Query::Checksum { .. } => None,
+            Query::Probe {} | Query::Scratch {} | Query::Checksum { .. } => None,
             Query::List { from } => return Page { revision, ..self.page(from) },
         };
         Page { rows: found.into_iter().cloned().collect(), revision, ..Page::default() }
@@ -216,8 +246,9 @@ impl GrantTable {
 
     fn remove(&mut self, grant: GrantId) {
         self.unpublish(grant);
-        let region_key = self.entries.remove(&grant).and_then(|(entry, _)| entry.region_key());
-        region_key.inspect(|key| _ = self.by_region.remove(key));
+        if let Some((entry, _)) = self.entries.remove(&grant) {
+            entry.region_keys().for_each(|key| _ = self.by_region.remove(&key));
+        }
     }
 
     fn unpublish(&mut self, grant: GrantId) {

@@ -16,7 +16,7 @@ impl Grants {
                 table.followed.contains_key(name) || table.empty_file(name).is_some()
             }
             Query::List { from } => *from == 0 && !table.followed.is_empty(),
-            Query::Checksum { .. } => true,
+            Query::Checksum { .. } | Query::Scratch {} => true,
             Query::Address { .. } | Query::Probe {} => false,
         };
         (!blocks).then(|| table.search(query, self.engine()))

@@ -8,12 +8,12 @@ use super::{GrantEntry, GrantTarget, Grants};
 use crate::error::{Error, ErrorKind};
 use crate::id::GrantId;
 use crate::limits;
+use crate::memory::backing::Memory;
 use crate::memory::fits;
-use crate::memory::plan::Plan;
 use crate::memory::scatter::Scatter;
 use crate::runtime::wakers;
 use crate::wire::frame::{self, Extent, ExtentTable, FrameKind, HEADER, Header};
-use crate::wire::{Access, Cut, fault, field};
+use crate::wire::{Access, fault, field};
 
 /// A request whose grants all exist and allow the access, and whose extents all lie within their grants.
 pub(crate) struct CheckedRequest<'a> {
@@ -67,13 +67,31 @@ impl<'a> CheckedRequest<'a> {
         }
     }
 
-    /// The requested extents of a two-sided message, if that is what the request reads.
-    pub(crate) fn message(
-        &self,
-    ) -> Option<(&Arc<GrantEntry>, &Arc<Plan>, impl Iterator<Item = Cut>)> {
-        let [entry] = self.entries.as_slice() else { return None };
-        let GrantTarget::Message { plan, .. } = &entry.target else { return None };
-        Some((entry, plan, self.table.extents().map(|at| plan.stretch(at.offset, at.len.into()))))
+    pub(crate) fn entries(&self) -> &[Arc<GrantEntry>] {
+        &self.entries
+    }
+
+    /// Calls `take` with the region, offset and length of each piece of the payload, for as long as it says so.
+    /// True if it has taken all. A file has no such pieces.
+    pub(crate) fn take_pieces(&self, mut take: impl FnMut(&Arc<Memory>, u64, u64) -> bool) -> bool {
+        let is_whole =
+            self.extents().all(|(entry, Extent { offset, len, .. })| match &entry.target {
+                GrantTarget::Range { memory, start, .. } => {
+                    take(memory, start + offset, len.into())
+                }
+                GrantTarget::Blocks { plan, .. } => {
+                    plan.stretch(offset, len.into()).groups(plan.list()).all(|group| {
+                        group
+                            .local()
+                            .all(|(offset, len)| take(plan.region(group.region), offset, len))
+                    })
+                }
+                GrantTarget::File(_) => false,
+            });
+        if is_whole {
+            self.extents().for_each(|(entry, extent)| count_served(entry, extent));
+        }
+        is_whole
     }
 
     /// Appends the requested bytes to `out`, waiting for the disk where it must. Each extent has
@@ -129,14 +147,20 @@ pub(super) fn checksum(
     Ok(xxhash_rust::xxh3::xxh3_128(&bytes))
 }
 
+fn count_served(entry: &GrantEntry, extent: Extent) {
+    if let GrantTarget::Blocks { served: Some(served), .. } = &entry.target {
+        served.fetch_add(extent.len.into(), Ordering::Relaxed);
+    }
+}
+
 fn place(entry: &GrantEntry, extent: Extent, scatter: &mut Scatter) {
     let len = u64::from(extent.len);
     match &entry.target {
         GrantTarget::Range { memory, start, .. } => {
             scatter.extend(memory, once((start + extent.offset, len)))
         }
-        GrantTarget::Message { plan, served } => {
-            served.fetch_add(len, Ordering::Relaxed);
+        GrantTarget::Blocks { plan, .. } => {
+            count_served(entry, extent);
             plan.place(plan.stretch(extent.offset, len), scatter);
         }
         GrantTarget::File(_) => unreachable!("files have no place in memory"),

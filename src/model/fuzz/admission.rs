@@ -66,7 +66,7 @@ pub(super) fn record_seeds() -> Vec<Vec<u8>> {
 
 fn capabilities() -> Capabilities {
     let transports = vec![TransportOffer { name: "tcp".into(), body: vec![1] }];
-    Capabilities { engine: PEER, peer_timeout_ms: 1000, transports }
+    Capabilities { engine: PEER, peer_timeout_ms: 1000, transports, lacks: Vec::new() }
 }
 
 fn authenticate() -> Greeting {

@@ -38,6 +38,7 @@ const PEER: EngineId = EngineId(2);
 fn descriptor() -> Descriptor {
     Descriptor {
         follows_event: false,
+        is_scattered: false,
         engine: PEER,
         grant: GrantId(3),
         access: Access::ReadWrite,

@@ -34,6 +34,8 @@ use crate::wire::printable;
 
 /// The alert `access_denied` as a whole record. It turns a dialler away without a handshake.
 pub(crate) const ACCESS_DENIED: [u8; 7] = [21, 3, 3, 0, 2, 2, 49];
+/// The alert `internal_error`, which does the same for a listener that has no free descriptor.
+pub(crate) const NO_DESCRIPTOR: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
 
 /// An engine's TLS settings, and its key.
 pub(crate) struct Tls {
@@ -49,6 +51,10 @@ fn failed(error: rustls::Error) -> Error {
                 "this host's address is not on the peer's allow-list (TOWLINE_ALLOW)",
             )
         }
+        rustls::Error::AlertReceived(rustls::AlertDescription::InternalError) => Error::new(
+            ErrorKind::Refused,
+            "the peer refused the connection: it is at its limit of open files (ulimit -n)",
+        ),
         _ => {
             let why = printable(&error.to_string());
             let message = format!("it does not speak Towline's protocol: TLS failed: {why}");

@@ -85,6 +85,7 @@ impl CmChannel {
         let handle = RawObject::new(unsafe { (cm.rdma_create_event_channel)() })?;
         let channel = Self { handle, cm: Arc::clone(cm), verbs: Arc::clone(verbs) };
         rustix::io::ioctl_fionbio(channel.fd(), true)?;
+        crate::net::fork::keep_from_children(channel.fd());
         Ok(Arc::new(channel))
     }
 

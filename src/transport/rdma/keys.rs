@@ -1,8 +1,8 @@
 //! Maps offsets in a range of bytes to what a NIC needs: an address and a key. The range is made of
 //! *segments*, each of which is contiguous and has one key on each NIC.
 //!
-//! A region is one segment unless a device limits the size of registrations. A message has one for
-//! each block.
+//! A region is one segment unless a device limits the size of registrations. Scattered blocks have
+//! one each.
 
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,7 @@ pub(crate) struct KeyMap {
     has_long_keys: bool,
     /// A bit for each NIC that is far from the memory.
     pub(crate) far: u16,
-    /// The GPU that the memory is on. It matters only for writes, which are to one region.
+    /// The GPU that the memory is on. It matters only for writes, whose memory is all in one place.
     pub(crate) gpu: Option<u32>,
 }
 

@@ -40,7 +40,8 @@ pub(crate) enum KeyReply {
         access: Access,
         map: KeyMap,
     },
-    /// The grant is not one range of memory, so each slice must ask for its keys with `ResolveSlice`.
+    /// The grant is a file or a message, or has too many pieces for one map. So each slice must ask for its
+    /// keys with `ResolveSlice`.
     PerSlice {},
     /// The memory is not registered, so RDMA cannot reach it.
     Unregistered {
@@ -68,7 +69,7 @@ pub(crate) enum ToTarget {
     Close { pair: u64 },
     /// Asks for the keys to a grant. Answered by `Keys` or `Denied`, as `ResolveSlice` is.
     Resolve { hold: u64, grant: GrantId },
-    /// Asks for the keys to the payload of one `Read` frame, as a range of its own.
+    /// Asks for the keys to the payload of one `Read` or `Write` frame, as a range of its own.
     ResolveSlice {
         hold: u64,
         #[serde(with = "serde_bytes")]

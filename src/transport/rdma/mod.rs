@@ -40,7 +40,7 @@ use crate::config::{Config, Transport};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::{BufferPool, Grants, Memory};
-use crate::runtime::DetachedRuntime;
+use crate::runtime::BlockingPool;
 use crate::wire::codec;
 
 struct Rdma {
@@ -51,9 +51,9 @@ struct Rdma {
     /// Registered buffers, for what a peer's NIC cannot read in place: files, and very small blocks.
     staging: Arc<BufferPool>,
     /// Its threads open endpoints, which can wait seconds for a neighbour.
-    opening: DetachedRuntime,
+    opening: BlockingPool,
     /// Its threads only close endpoints, so that a fence waits behind nothing else.
-    closing: DetachedRuntime,
+    closing: BlockingPool,
 }
 
 /// The backend of the transport that `provider` implements.
@@ -64,9 +64,7 @@ fn backend(
     grants: &Arc<Grants>,
 ) -> Result<Arc<dyn Backend>> {
     let name = format!("towline-{transport}");
-    let pool = |threads| {
-        DetachedRuntime::start(|pool| pool.thread_name(&name).max_blocking_threads(threads))
-    };
+    let pool = |threads| BlockingPool::start(&name, threads);
     let (config, grants, staging) =
         (config.clone(), Arc::clone(grants), BufferPool::new(limits::SPARE_STAGING_BYTES));
     Ok(Arc::new(Rdma {

@@ -39,8 +39,11 @@ impl RdmaPath {
         nics: Vec<NicInfo>,
         opens_now: bool,
     ) -> Self {
-        let responder =
-            RdmaResponder::new(Arc::clone(&rdma), Arc::clone(&context.shared), env.runtime.clone());
+        let responder = RdmaResponder::new(
+            Arc::clone(&rdma),
+            Arc::clone(&context.shared),
+            env.blocking.clone(),
+        );
         let mut initiator = RdmaInitiator::new(rdma, context.shared, nics, context.has_fallback);
         if opens_now {
             initiator.begin(Instant::now());
@@ -73,6 +76,10 @@ impl DataPath for RdmaPath {
 
     fn is_in_use(&self) -> bool {
         self.initiator.has_rail() || self.responder.is_in_use()
+    }
+
+    fn why_unused(&self) -> String {
+        self.initiator.no_rail().to_string()
     }
 
     fn receive(&mut self, message: &[u8], now: Instant) -> Result<()> {

@@ -121,7 +121,11 @@ impl Reporter {
             return (self.tell)(EndpointEvent::Stopped(Box::new(pending)));
         };
         if outcome.is_ok() {
-            let total = if writes { &connection.bytes_sent } else { &connection.bytes_received };
+            let total = if writes {
+                &connection.meter.bytes_sent
+            } else {
+                &connection.meter.bytes_received
+            };
             for count in [total, &self.link.unreported[usize::from(!writes)], &self.rail_bytes] {
                 count.fetch_add(bytes, Ordering::Relaxed);
             }

@@ -65,6 +65,10 @@ pub(super) trait ByteStream: Send + Sync {
         false
     }
 
+    fn encrypts(&self) -> bool {
+        false
+    }
+
     /// Ends every wait on the stream, at both ends.
     fn shutdown(&self);
 

@@ -58,8 +58,7 @@ impl Copier {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T> {
-        let working = self.env.runtime.spawn_blocking(|| wakers::holding(work));
-        working.await.map_err(|_| Error::engine_stopped())
+        self.env.blocking.run(|| wakers::holding(work)).await
     }
 
     /// Gives the scatter's memory its huge pages. The kernel may have to compact memory for them.

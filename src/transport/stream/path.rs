@@ -21,6 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::byte_stream::ByteStream;
 use super::lane;
 use super::lane::LaneHandle;
+use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{Joining, handshake};
 use crate::protocol::{Activity, Slice, SliceLimits};
@@ -38,6 +39,11 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 #[async_trait]
 pub(super) trait LaneDialler: Send + Sync {
+    /// Whether its streams pause ever longer while packets are lost, so that a new one recovers sooner.
+    fn retransmits(&self) -> bool {
+        false
+    }
+
     /// When it ends, the peer has stopped that lane's earlier generations.
     async fn dial(&self, lane: u16, generation: u32) -> Result<Arc<dyn ByteStream>>;
 }
@@ -78,6 +84,7 @@ pub(super) struct Lanes {
     context: PathContext,
     limits: SliceLimits,
     source: LaneSource,
+    encrypts: bool,
     slots: Vec<LaneSlot>,
     /// Each event has its lane's number. The futures are of lanes that are starting or stopping.
     tasks: TaskSet<(usize, LaneEvent)>,
@@ -109,6 +116,29 @@ fn lost(why: impl fmt::Display) -> Error {
     Error::connection_lost(format!("a lane was lost, and {why}"))
 }
 
+/// Dials the generation after `lost`. It goes on through an outage, for as long as the peer may be silent.
+async fn redial(
+    config: &Config,
+    dialler: &dyn LaneDialler,
+    lane: u16,
+    lost: u32,
+) -> Result<Arc<dyn ByteStream>> {
+    use ErrorKind::{Io, TimedOut, Unreachable};
+    let give_up = Instant::now() + config.peer_timeout;
+    loop {
+        match handshake::in_time(config, dialler.dial(lane, lost.saturating_add(1))).await {
+            Err(error)
+                if matches!(error.kind(), Unreachable | TimedOut | Io)
+                    && Instant::now() < give_up =>
+            {
+                tracing::debug!(lane, %error, "dialling a lane again");
+                tokio::time::sleep(LONGEST_PAUSE).await;
+            }
+            dialled => return dialled,
+        }
+    }
+}
+
 impl Lanes {
     pub(super) fn opener(
         env: Arc<Environment>,
@@ -123,8 +153,16 @@ impl Lanes {
                 window: env.config.tcp_window,
                 within_process: streams.iter().any(|stream| stream.is_within_process()),
             };
-            let mut lanes =
-                Self { env, context, limits, source, slots: Vec::new(), tasks: TaskSet::new() };
+            let encrypts = streams.iter().all(|stream| stream.encrypts());
+            let mut lanes = Self {
+                env,
+                context,
+                limits,
+                source,
+                encrypts,
+                slots: Vec::new(),
+                tasks: TaskSet::new(),
+            };
             for (lane, stream) in streams.into_iter().enumerate() {
                 lanes.slots.push(LaneSlot::default());
                 lanes.start(lane, 0, stream, Instant::now());
@@ -176,8 +214,7 @@ impl Lanes {
                     (Arc::clone(dialler), Arc::clone(&self.env), self.tasks.sender());
                 let dial = async move {
                     tokio::time::sleep(pause).await;
-                    let dial = dialler.dial(lane as u16, generation.saturating_add(1));
-                    let dialled = handshake::in_time(&env.config, dial).await;
+                    let dialled = redial(&env.config, &*dialler, lane as u16, generation).await;
                     events.send((lane, LaneEvent::Dialled(dialled)));
                 };
                 let name = format!("dial lane {lane} {}", self.context.shared.peer);
@@ -200,6 +237,10 @@ impl Lanes {
 impl DataPath for Lanes {
     fn limits(&self, _behind: Option<SliceLimits>) -> SliceLimits {
         self.limits
+    }
+
+    fn encrypts(&self) -> bool {
+        self.encrypts
     }
 
     fn receive(&mut self, message: &[u8], now: Instant) -> Result<()> {
@@ -227,6 +268,9 @@ impl DataPath for Lanes {
 
     fn advance(&mut self, hints: &Hints<'_>, out: &mut PathOutput, now: Instant) -> Result<()> {
         hints.stuck_shards.iter().for_each(|&lane| self.stop(lane, None, now));
+        if matches!(&self.source, LaneSource::Dialled(dialler) if dialler.retransmits()) {
+            hints.silent_shards.iter().for_each(|&lane| self.stop(lane, None, now));
+        }
         for (lane, event) in self.tasks.take() {
             match event {
                 // Only a peer that breaks the protocol loses its link with its lane.

@@ -49,9 +49,10 @@ async fn serve_reader(channel: MessageChannel, catalog: Arc<Catalog>) -> Result<
             Some(names) => channel.reply(Ok(served.version.manifest_of(names))).await?,
             None => channel.reply(Ok(&served.version.manifest)).await?,
         }
+        let room = Arc::new(Semaphore::new(1));
         answer_all(
             &channel,
-            ReaderSession { served, swarm: None, member: None, room: Arc::new(Semaphore::new(1)) },
+            ReaderSession { name: wanted.name, served, swarm: None, member: None, room },
         )
         .await
     };
@@ -59,6 +60,7 @@ async fn serve_reader(channel: MessageChannel, catalog: Arc<Catalog>) -> Result<
 }
 
 struct ReaderSession {
+    name: String,
     served: Arc<ServedVersion>,
     swarm: Option<Arc<Swarm>>,
     member: Option<Member>,
@@ -94,7 +96,11 @@ impl Answerer for ReaderSession {
     ) -> Result<Vec<Moving>> {
         let (served, scope) = (Arc::clone(&self.served), &self.served.scope);
         match (request, self.swarm.clone()) {
-            (ReaderRequest::Select(picks), _) => {
+            (ReaderRequest::Select(picks), earlier) => {
+                if earlier.is_none() {
+                    let (reader, name) = (channel.connection.peer_address(), &self.name);
+                    tracing::info!(target: "towline::access", "{reader} is pulling {name:?}");
+                }
                 (self.swarm, self.member) =
                     (Some(scope.blocking(move || served.swarm_of(picks)).await?), None);
                 start_reply(channel, address_of(channel)?.ip())

@@ -67,7 +67,7 @@ impl Peer {
         prlimit(
             Some(Pid::from_child(&self.child)),
             resource,
-            Rlimit { current: Some(limit), maximum: Some(limit) },
+            Rlimit { current: Some(limit), ..rustix::process::getrlimit(resource) },
         )
         .unwrap();
     }
@@ -145,7 +145,7 @@ pub fn main() {
     let path = super::path::PATHS.into_iter().find(|known| known.name == path).unwrap();
     let engine = super::path::CURRENT.get_or_init(|| path).engine_with(|config| {
         config.secret.take_if(|_| std::env::var_os("PEER_HAS_NO_SECRET").is_some());
-        for name in ["TOWLINE_MAX_HANDSHAKES", "TOWLINE_TRANSPORTS"] {
+        for name in ["TOWLINE_MAX_HANDSHAKES", "TOWLINE_METRICS", "TOWLINE_TRANSPORTS"] {
             config.set(name, &std::env::var(name).unwrap_or_default()).unwrap();
         }
     });

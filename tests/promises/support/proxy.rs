@@ -42,6 +42,7 @@ struct State {
     allowances: HashMap<Flow, u64>,
     held: HashMap<Flow, u64>,
     sockets: usize,
+    holds_new_sockets: bool,
     cut: HashSet<usize>,
     /// A socket is cut once one of its flows has carried this much.
     lifetime: Option<u64>,
@@ -133,7 +134,13 @@ impl Proxy {
             .send_modify(|state| state.allowances.extend([(Flow::Up(0), 0), (Flow::Down(0), 0)]));
     }
 
+    /// Holds those that would replace silent lanes.
+    pub fn hold_new_sockets(&self) {
+        self.state.send_modify(|state| state.holds_new_sockets = true);
+    }
+
     pub fn let_new_links_pass(&self) {
+        self.state.send_modify(|state| state.holds_new_sockets = false);
         self.wire.iter().for_each(Wire::let_new_packets_pass);
     }
 
@@ -173,7 +180,12 @@ impl Proxy {
 
 fn count_socket(state: &watch::Sender<State>) -> usize {
     let mut socket = 0;
-    state.send_modify(|state| (socket, state.sockets) = (state.sockets, state.sockets + 1));
+    state.send_modify(|state| {
+        (socket, state.sockets) = (state.sockets, state.sockets + 1);
+        if state.holds_new_sockets {
+            state.allowances.extend([(Flow::Up(socket), 0), (Flow::Down(socket), 0)]);
+        }
+    });
     socket
 }
 

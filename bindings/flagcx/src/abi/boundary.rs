@@ -43,12 +43,15 @@ impl<T> AssertSend<T> {
 
 /// Runs `body` on a new thread if this thread's thread-locals are gone, as they are in exit handlers and
 /// static destructors. Both waiting and waking need thread-locals.
-fn with_thread_locals<T>(body: impl FnOnce() -> T) -> T {
+fn with_thread_locals<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     if LAST_ERROR.try_with(|_| ()).is_ok() {
         return body();
     }
     let body = AssertSend(body);
-    let outcome = std::thread::scope(|scope| scope.spawn(|| AssertSend(body.take()())).join());
+    let outcome = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, || AssertSend(body.take()()));
+        thread.map(|thread| thread.join()).map_err(towline::Error::no_thread)
+    })?;
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).take()
 }
 
@@ -63,7 +66,11 @@ pub(super) fn guard<T>(function: &str, failed: T, body: impl FnOnce() -> Result<
     outcome.unwrap_or_else(panicked).unwrap_or_else(|error| {
         let text = format!("{function}: {error}");
         set_last_error(&text);
-        let _ = catch_unwind(|| with_thread_locals(|| tracing::warn!("{text}")));
+        let log = || {
+            tracing::warn!("{text}");
+            Ok(())
+        };
+        let _ = catch_unwind(|| with_thread_locals(log));
         failed
     })
 }

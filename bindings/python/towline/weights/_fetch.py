@@ -246,12 +246,12 @@ class Prefetched:
             copy_values(self.tensors[name], tensor)
         return self.version
 
-    def switch(self) -> Version:
+    def switch(self, timeout: float | None = None) -> Version:
         """Copies the new values over the old. It needs no peer."""
-        return run(self._switch())
+        return run(self._switch(), timeout)
 
-    async def switch_async(self) -> Version:
-        return await run_async(self._switch())
+    async def switch_async(self, timeout: float | None = None) -> Version:
+        return await run_async(self._switch(), timeout)
 
 
 def _prefetch(

@@ -41,12 +41,12 @@ class Publication:
         yield self._native.withdraw()
         yield from self._lent.release()
 
-    def withdraw(self) -> None:
+    def withdraw(self, timeout: float | None = None) -> None:
         """A fence: fetches that are under way fail, and no later contents can leave."""
-        run(self._withdraw())
+        run(self._withdraw(), timeout)
 
-    async def withdraw_async(self) -> None:
-        await run_async(self._withdraw())
+    async def withdraw_async(self, timeout: float | None = None) -> None:
+        await run_async(self._withdraw(), timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -88,16 +88,26 @@ def _publish(
 
 
 def publish(
-    engine: Engine, name: str, tensors: TensorDict, **options: Unpack[PublishOptions]
+    engine: Engine,
+    name: str,
+    tensors: TensorDict,
+    *,
+    timeout: float | None = None,
+    **options: Unpack[PublishOptions],
 ) -> Publication:
     """Offers the tensors as a version of `name`, at every listener of the engine, without a copy.
 
     It reads them for their checksums before it returns. If they change afterwards, fetches fail.
     """
-    return run(_publish(engine, name, tensors, **options))
+    return run(_publish(engine, name, tensors, **options), timeout)
 
 
 async def publish_async(
-    engine: Engine, name: str, tensors: TensorDict, **options: Unpack[PublishOptions]
+    engine: Engine,
+    name: str,
+    tensors: TensorDict,
+    *,
+    timeout: float | None = None,
+    **options: Unpack[PublishOptions],
 ) -> Publication:
-    return await run_async(_publish(engine, name, tensors, **options))
+    return await run_async(_publish(engine, name, tensors, **options), timeout)

@@ -131,12 +131,12 @@ class Registered(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._items)
 
-    def deregister(self) -> None:
+    def deregister(self, timeout: float | None = None) -> None:
         """Afterwards the engine never touches them. What still uses them fails."""
-        wait(self._native.release())
+        wait(self._native.release(), timeout)
 
-    async def deregister_async(self) -> None:
-        await wait_async(self._native.release())
+    async def deregister_async(self, timeout: float | None = None) -> None:
+        await wait_async(self._native.release(), timeout)
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,7 @@
 //! The initiator's keys to the peer's memory. Only the connection actor touches them.
 //!
-//! A grant's keys are requested on first use, and kept until the peer recalls them. A message or a file
-//! is not one range of memory, so there each slice requests keys of its own. Either kind of request has a
+//! A grant's keys are requested on first use, and kept until the peer recalls them. For a message, a file
+//! or thousands of scattered blocks, each slice requests keys of its own. Either kind of request has a
 //! number, the *hold*, by which the keys are later recalled and released.
 
 use std::collections::VecDeque;
@@ -21,7 +21,7 @@ use crate::sync::Gate;
 use crate::transport::rdma::attempt::{Attempt, KeysByGrant, PendingSlice, RemoteKeys, SliceKeys};
 use crate::transport::rdma::keys::RegionKeys;
 use crate::transport::rdma::messages::{KeyReply, ToTarget};
-use crate::wire::{Access, fault};
+use crate::wire::fault;
 
 #[derive(Default)]
 pub(super) struct KeyCache {
@@ -79,10 +79,8 @@ impl KeyCache {
                 Some(CachedKeys::Direct(remote)) if remote.access.allows(job.remote_access()) => {
                     _ = keys.insert(index, Arc::clone(remote))
                 }
-                Some(CachedKeys::PerSlice) if job.remote_access() == Access::Read => {
-                    needs_slice_keys = true
-                }
-                Some(CachedKeys::Direct(_) | CachedKeys::PerSlice) => {
+                Some(CachedKeys::PerSlice) => needs_slice_keys = true,
+                Some(CachedKeys::Direct(_)) => {
                     pending.finish(Err(fault::refused(ErrorKind::AccessDenied)));
                     return None;
                 }

@@ -234,9 +234,12 @@ impl RdmaInitiator {
         Ok(())
     }
 
-    fn no_rail(&self) -> Error {
+    pub(super) fn no_rail(&self) -> Error {
         let fault = self.endpoints.last_fault.as_ref();
-        let reason = fault.map_or("no queue pair was opened in time", Error::message);
+        let reason = match self.start {
+            StartState::NotYet => "no transfer has needed one yet",
+            _ => fault.map_or("no queue pair was opened in time", Error::message),
+        };
         Error::new(ErrorKind::Unreachable, format!("no RDMA path works: {reason}"))
     }
 
@@ -294,6 +297,7 @@ impl RdmaInitiator {
         } else if (pending.refusal.is_some() && self.has_fallback)
             || (!has_rail && self.falls_back())
         {
+            self.common.connection.meter.declined_slices.fetch_add(1, Ordering::Relaxed);
             self.work.declined.push(pending.slice);
         } else if let Some(reason) = pending.refusal.take() {
             pending.finish(Err(reason));

@@ -59,7 +59,7 @@ impl TargetEndpoints {
             ));
         }
         self.stages.insert(id, TargetStage::Opening { wanted: true });
-        tasks.spawn_blocking(self.rdma.opening.handle(), move || {
+        tasks.spawn_blocking(&self.rdma.opening, move || {
             TargetEvent::Opened(id, provider.serve(nic, &peer))
         });
         Ok(())
@@ -92,7 +92,7 @@ impl TargetEndpoints {
             TargetStage::Opening { .. } => TargetStage::Opening { wanted: false },
             TargetStage::Open(endpoint) => {
                 let (report, closed) = oneshot::channel();
-                tasks.spawn_blocking(self.rdma.closing.handle(), move || {
+                tasks.spawn_blocking(&self.rdma.closing, move || {
                     let is_closed = endpoint.close();
                     let _ = report.send(is_closed);
                     TargetEvent::Closed(id, is_closed)

@@ -6,6 +6,7 @@
 //! recall, so it never uses a recalled key on those.
 
 mod endpoints;
+mod maps;
 
 use std::collections::{HashMap, HashSet};
 use std::iter::once;
@@ -17,22 +18,20 @@ use slab::Slab;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::endpoints::TargetEndpoints;
-use super::keys::{KeyMap, RegionKeys};
+use self::maps::{map_grant, map_slice, stage};
+use super::keys::KeyMap;
 use super::messages::{KeyReply, ToInitiator, ToTarget};
 use super::provider::TargetEndpoint;
 use super::{Rdma, not_closed};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::GrantId;
-use crate::interner::Interner;
 use crate::limits;
-use crate::memory::{CheckedRequest, GrantEntry, GrantTarget, Memory, PooledBuffer};
+use crate::memory::{CheckedRequest, GrantEntry, PooledBuffer};
 use crate::protocol::ConnectionShared;
-use crate::runtime::TaskSet;
+use crate::runtime::{BlockingPool, TaskSet};
 use crate::sync::Gate;
 use crate::transport::RemoteLease;
 use crate::wire::{Access, ExtentTable, Fault, FrameKind, HEADER, Header, fault};
-
-const SMALLEST_STAGING_BUFFER: u64 = 64 << 10;
 
 pub(super) enum TargetEvent {
     Opened(u64, Result<(Box<dyn TargetEndpoint>, Vec<u8>)>),
@@ -60,7 +59,7 @@ pub(super) struct RdmaResponder {
     /// The peer has shown that it is taking our bytes.
     pub(super) has_served: bool,
     /// Where granted files are read.
-    blocking: tokio::runtime::Handle,
+    blocking: BlockingPool,
     connection: Arc<ConnectionShared>,
     rdma: Arc<Rdma>,
 }
@@ -82,7 +81,7 @@ impl RdmaResponder {
     pub(super) fn new(
         rdma: Arc<Rdma>,
         connection: Arc<ConnectionShared>,
-        blocking: tokio::runtime::Handle,
+        blocking: BlockingPool,
     ) -> Self {
         let (holds, slice_holds, recalled, cut_off, messages, has_served) = Default::default();
         let (endpoints, tasks) = (TargetEndpoints::new(Arc::clone(&rdma)), TaskSet::new());
@@ -130,8 +129,8 @@ impl RdmaResponder {
                 self.has_served |= self.slice_holds.remove(&hold).is_some();
             }
             ToTarget::Moved { written, read } => {
-                self.connection.bytes_received.fetch_add(written, Ordering::Relaxed);
-                self.connection.bytes_sent.fetch_add(read, Ordering::Relaxed);
+                self.connection.meter.bytes_received.fetch_add(written, Ordering::Relaxed);
+                self.connection.meter.bytes_sent.fetch_add(read, Ordering::Relaxed);
                 self.has_served = true;
             }
         }
@@ -159,36 +158,25 @@ impl RdmaResponder {
         let entry = self.rdma.grants.get(once(grant)).and_then(|mut entries| entries.pop());
         let entry = entry.ok_or_else(|| fault::refused(ErrorKind::Revoked))?;
         entry.check_ready().map_err(fault::refused)?;
-        let mut gates = vec![Arc::clone(&entry.gate)];
-        gates.extend(entry.range().map(|(memory, _)| Arc::clone(memory.gate())));
-        let transport = self.rdma.transport;
-        let keys = entry.range().map(|(memory, start)| (RegionKeys::of(memory, transport), start));
-        let reply = match keys {
-            None => KeyReply::PerSlice {},
-            Some((Err(reason), _)) => KeyReply::Unregistered { fault: Fault::new(&reason) },
-            Some((Ok(keys), start)) => {
-                let mut map = KeyMap::new(self.rdma.provider.nics().len());
-                match map.extend(&keys.remote, start, entry.descriptor.len) {
-                    true => KeyReply::Direct { access: entry.descriptor.access, map },
-                    false => KeyReply::Unregistered {
-                        fault: Fault::new(&Error::over_limit("it has too many keys")),
-                    },
-                }
-            }
+        let (gates, access) = (entry.gates().cloned().collect(), entry.descriptor.access);
+        let reply = match map_grant(&self.rdma, &entry) {
+            Ok(Some(map)) => KeyReply::Direct { access, map },
+            Ok(None) => KeyReply::PerSlice {},
+            Err(reason) => KeyReply::Unregistered { fault: Fault::new(&reason) },
         };
-        self.hold_in_place(hold, entry, gates, reply)
+        self.hold_in_place(hold, vec![entry], gates, reply)
     }
 
-    /// `entry` keeps the memory registered, so that its keys are not given to other memory meanwhile.
+    /// `entries` keep the memory registered, so that its keys are not given to other memory meanwhile.
     fn hold_in_place(
         &mut self,
         hold: u64,
-        entry: Arc<GrantEntry>,
+        entries: Vec<Arc<GrantEntry>>,
         gates: Vec<Arc<Gate>>,
         reply: KeyReply,
     ) -> Result<KeyReply> {
         let lease =
-            RemoteLease::take(gates, entry).ok_or_else(|| fault::refused(ErrorKind::Revoked))?;
+            RemoteLease::take(gates, entries).ok_or_else(|| fault::refused(ErrorKind::Revoked))?;
         let recalled = lease.recalled();
         // Without keys there is nothing to wait for, and the recall only clears the peer's cache.
         let lease = matches!(reply, KeyReply::Direct { .. }).then_some(lease);
@@ -216,8 +204,12 @@ impl RdmaResponder {
         let header = Header::decode(frame.first_chunk().ok_or_else(malformed)?)?;
         let table = frame.split_off(HEADER);
         self.slice_holds.insert(hold, header.bytes.into());
-        if header.kind != FrameKind::Read
-            || table.len() != header.table_len()
+        let access = match header.kind {
+            FrameKind::Read => Access::Read,
+            FrameKind::Write => Access::Write,
+            _ => return Err(malformed()),
+        };
+        if table.len() != header.table_len()
             || self.slice_holds.len() > limits::SLICE_KEYS
             || self.slice_holds.values().sum::<u64>() > limits::SLICE_KEY_BYTES
         {
@@ -225,13 +217,21 @@ impl RdmaResponder {
         }
         self.has_served = true;
         let extents = ExtentTable::decode(&header, &table)?;
-        let checked = CheckedRequest::check(&self.rdma.grants, extents, Access::Read);
-        match checked.map(|request| map_message(&self.rdma, &request)) {
+        let checked = CheckedRequest::check(&self.rdma.grants, extents, access);
+        let mapped = |request: CheckedRequest<'_>| {
+            map_slice(&self.rdma, &request, access).map(|found| (found, request.entries().to_vec()))
+        };
+        match checked.map(mapped) {
             Err(refusal) => self.answer(hold, Err(fault::refused(refusal))),
-            Ok(Some((map, entry, gates))) => {
-                let keys = KeyReply::Direct { access: Access::Read, map };
-                let reply = self.hold_in_place(hold, entry, gates, keys);
+            Ok(Some(((map, gates), entries))) => {
+                let reply =
+                    self.hold_in_place(hold, entries, gates, KeyReply::Direct { access, map });
                 self.answer(hold, reply);
+            }
+            // This kind of error makes the initiator decline the slice.
+            Ok(None) if access == Access::Write => {
+                let why = "RDMA cannot write these blocks: they are too small, on several devices or not registered";
+                self.answer(hold, Err(Error::unsupported(why)));
             }
             Ok(None) => {
                 self.holds.insert(hold, Hold::Staging);
@@ -308,46 +308,4 @@ impl RdmaResponder {
             std::mem::forget(Arc::clone(&self.rdma));
         }
     }
-}
-
-/// Where the peer's NIC finds the requested bytes of a message, with its grant and the gates that guard
-/// them. Nothing if they are not all registered, or are in more pieces than a map holds.
-fn map_message(
-    rdma: &Rdma,
-    request: &CheckedRequest<'_>,
-) -> Option<(KeyMap, Arc<GrantEntry>, Vec<Arc<Gate>>)> {
-    let (entry, plan, cuts) = request.message()?;
-    let mut map = KeyMap::new(rdma.provider.nics().len());
-    let mut gates = Interner::default();
-    gates.index(None, || Arc::clone(&entry.gate));
-    for group in cuts.flat_map(|cut| cut.groups(plan.list())) {
-        let memory = plan.region(group.region);
-        gates.index(Some(group.region), || Arc::clone(memory.gate()));
-        let keys = &RegionKeys::of(memory, rdma.transport).ok()?.remote;
-        group.local().all(|(offset, len)| map.extend(keys, offset, len)).then_some(())?;
-    }
-    if let GrantTarget::Message { served, .. } = &entry.target {
-        served.fetch_add(map.len(), Ordering::Relaxed);
-    }
-    Some((map, Arc::clone(entry), gates.values().to_vec()))
-}
-
-/// Copies a request's payload to a registered buffer. It blocks.
-fn stage(rdma: &Rdma, header: &Header, table: &[u8]) -> Result<(KeyMap, Arc<PooledBuffer>)> {
-    let (mut bytes, len) = (Vec::new(), u64::from(header.bytes));
-    CheckedRequest::check(&rdma.grants, ExtentTable::decode(header, table)?, Access::Read)
-        .and_then(|request| request.read_blocking(&mut bytes))
-        .map_err(fault::refused)?;
-    let size = len.next_power_of_two().max(SMALLEST_STAGING_BUFFER);
-    let make = || {
-        let mut memory = Memory::allocate(&rdma.grants.allocator, size)?;
-        rdma.pin(&mut memory).map(|()| memory)
-    };
-    // This kind of error makes the initiator decline the slice.
-    let buffer =
-        rdma.staging.take(size, make).map_err(|error| Error::unsupported(error.message()))?;
-    buffer.memory.copy_in(0, &bytes)?;
-    let mut map = KeyMap::new(rdma.provider.nics().len());
-    map.extend(&RegionKeys::of(&buffer.memory, rdma.transport)?.remote, 0, len);
-    Ok((map, buffer))
 }

@@ -44,7 +44,7 @@ impl InlinePath for LaneShared {
         let payload = scatter.remaining();
         scatter.copy_out(&mut buffer.bytes, payload);
         scatter.clear();
-        self.connection.bytes_sent.fetch_add(payload as u64, Ordering::Relaxed);
+        self.connection.meter.bytes_sent.fetch_add(payload as u64, Ordering::Relaxed);
         // If the stream has broken, the writer will find that out again.
         if self.stream.try_send(buffer, scatter).is_err() || self.has_unsent(buffer) {
             self.wake_writer.notify_one();
@@ -104,7 +104,7 @@ impl LaneShared {
         if slice.is_some() {
             scatter.copy_in(&buffer.filled()[HEADER..][..payload]);
             buffer.consume(HEADER + payload);
-            self.connection.bytes_received.fetch_add(payload as u64, Ordering::Relaxed);
+            self.connection.meter.bytes_received.fetch_add(payload as u64, Ordering::Relaxed);
         }
         scatter.clear();
         slice.map(|slice| slice.finish_quietly(Ok(()), Instant::now())).is_some()

@@ -139,7 +139,7 @@ impl<'a> Writer<'a> {
         }
         // Declined bytes were counted when they were offered.
         if !was_declined {
-            lane.shared.connection.bytes_sent.fetch_add(len as u64, Ordering::Relaxed);
+            lane.shared.connection.meter.bytes_sent.fetch_add(len as u64, Ordering::Relaxed);
         }
         Ok(offer)
     }
@@ -192,7 +192,7 @@ impl<'a> Writer<'a> {
         self.flush(false).await?;
         let Lane { shared, copier: Copier { env, .. }, .. } = self.lane;
         let (grants, mut frame) = (Arc::clone(&env.grants), take(&mut self.half.buffer));
-        let reading = env.runtime.spawn_blocking(move || {
+        let reading = env.blocking.run(move || {
             let table = ExtentTable::decode(&header, &table).map_err(|error| error.kind())?;
             frame.bytes.extend_from_slice(&Header::data(header.tag, header.bytes).encode());
             CheckedRequest::check(&grants, table, Access::Read)?
@@ -204,7 +204,7 @@ impl<'a> Writer<'a> {
         };
         Ok(read.map(|frame| {
             self.half.buffer = frame;
-            shared.connection.bytes_sent.fetch_add(header.bytes.into(), Ordering::Relaxed);
+            shared.connection.meter.bytes_sent.fetch_add(header.bytes.into(), Ordering::Relaxed);
         }))
     }
 

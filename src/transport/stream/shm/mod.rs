@@ -38,7 +38,7 @@ use super::establish::LaneOffer;
 use super::path::LaneDialler;
 use crate::config::Config;
 use crate::device::Devices;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::memory::{Grants, HUGE_PAGE, Memory};
 use crate::net::handshake::cut_short;
@@ -139,14 +139,15 @@ impl Backend for Shm {
         listener: &ListenerInfo,
     ) -> Result<(Vec<u8>, PendingPath)> {
         let count = codec::decode_body::<LaneOffer>(offer)?.agree(&link.env.config)?;
-        let (name, listening) =
+        let socket::LocalListener { name, task: listening, failures } =
             socket::listen(link).map_err(|error| Error::io("cannot make a Unix socket", &error))?;
         let (lanes, socket) = (LaneOffer::new(&link.env.config), name.to_be_bytes().into());
         let reply = ShmReply { lanes, socket, namespace: socket::namespace() };
         let adopt = move |mut joining: Joining| {
             // The socket listens for as long as the link can take lanes.
             let _ = &listening;
-            let missing = || io::Error::other("no descriptor came, or none was free");
+            // The kernel drops a descriptor for which we have no room, and a dialler always sends one.
+            let missing = || io::Error::from_raw_os_error(libc::EMFILE);
             let file = joining.socket.file.as_ref().ok_or_else(missing);
             let ring = file.and_then(Ring::accept).map_err(no_ring);
             // The ring is met first, since the dialler looks at it as soon as it is answered.
@@ -155,13 +156,24 @@ impl Backend for Shm {
                 Err(error) => joining.socket.refuse(error),
             }
         };
-        Ok((codec::encode_body(&reply), establish::accept(link, listener, count, adopt)))
+        let joined = establish::accept(link, listener, count, adopt);
+        let joined_or_failed = async move {
+            tokio::select! {
+                biased;
+                joined = joined => joined,
+                Ok(error) = failures.recv_async() => Err(error),
+            }
+        };
+        Ok((codec::encode_body(&reply), Box::pin(joined_or_failed)))
     }
 
     async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath> {
         let ShmReply { lanes, socket, namespace } = codec::decode_body(reply)?;
         let name = u128::from_be_bytes(*socket);
         socket::check_is_peers(name, namespace).await.map_err(|error| {
+            if error.kind() == ErrorKind::Io {
+                return error;
+            }
             tracing::debug!(%error, "not on this host");
             Error::unsupported("the two are on different hosts, or in different network namespaces")
         })?;

@@ -20,10 +20,10 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::limits;
 use crate::net::handshake::cut_short;
-use crate::net::{self, Binding, JoinSocket, handshake};
+use crate::net::{self, Binding, JoinSocket, fork, handshake};
 use crate::runtime::task;
 use crate::transport::{Environment, LinkInfo};
 use crate::wire::Greeting;
@@ -35,28 +35,42 @@ fn spelt(name: u128) -> String {
 pub(crate) fn bind() -> io::Result<(u128, UnixListener)> {
     let name = crate::id::random().map_err(io::Error::other)?;
     let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(spelt(name))?)?;
+    fork::keep_from_children(&listener);
     listener.set_nonblocking(true).map(|()| (name, listener))
 }
 
-/// Gives the socket's name. It listens until the handle is dropped.
-pub(super) fn listen(link: &LinkInfo) -> io::Result<(u128, AbortOnDropHandle<()>)> {
+pub(super) struct LocalListener {
+    pub(super) name: u128,
+    /// It listens until this is dropped.
+    pub(super) task: AbortOnDropHandle<()>,
+    /// Why a socket could not be accepted.
+    pub(super) failures: flume::Receiver<Error>,
+}
+
+pub(super) fn listen(link: &LinkInfo) -> io::Result<LocalListener> {
     let ((name, listener), env) = (bind()?, Arc::clone(&link.env));
-    let listener = tokio::net::UnixListener::from_std(listener)?;
+    let (listener, (report, failures)) =
+        (tokio::net::UnixListener::from_std(listener)?, flume::bounded(1));
     let accept_all = async move {
         let answer_one = |accepted: io::Result<(UnixStream, _)>| async {
             match accepted {
                 // The dialler's trial ends as an error too.
                 Ok((socket, _)) => {
+                    fork::keep_from_children(&socket);
                     drop(handshake::in_time(&env.config, answer(&env, socket)).await)
                 }
-                Err(_) => tokio::time::sleep(limits::ACCEPT_PAUSE).await,
+                Err(error) => {
+                    let error = Error::io("cannot accept a lane", &error);
+                    let _ = report.try_send(error.with_kind(ErrorKind::Refused));
+                    tokio::time::sleep(limits::ACCEPT_PAUSE).await
+                }
             }
         };
         let sockets = futures::stream::poll_fn(|cx| listener.poll_accept(cx).map(Some));
         sockets.for_each_concurrent(2 * limits::LANES, answer_one).await
     };
     let task = task::spawn(&link.env.runtime, &format!("local socket {}", link.remote), accept_all);
-    Ok((name, AbortOnDropHandle::new(task)))
+    Ok(LocalListener { name, task: AbortOnDropHandle::new(task), failures })
 }
 
 /// Nobody can sit between the two ends while the link lasts, as `check_is_peers` has shown. And no proof
@@ -75,6 +89,7 @@ async fn answer(env: &Environment, mut socket: UnixStream) -> Result<()> {
 
 pub(super) async fn connect(name: u128) -> Result<UnixStream> {
     let connected = UnixStream::connect(format!("\0{}", spelt(name))).await;
+    let connected = connected.inspect(|socket| fork::keep_from_children(socket));
     connected.map_err(|error| Error::io("cannot connect", &error))
 }
 

@@ -167,6 +167,10 @@ impl ByteStream for EncryptedStream {
         0
     }
 
+    fn encrypts(&self) -> bool {
+        true
+    }
+
     fn shutdown(&self) {
         self.socket.shutdown();
     }

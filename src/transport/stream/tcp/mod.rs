@@ -34,6 +34,11 @@ use crate::wire::codec;
 
 /// Another route is on our own subnet, so it answers at once or is filtered.
 const ROUTE_TIMEOUT: Duration = Duration::from_millis(300);
+/// A replacement whose first packets are lost starts again after this long, where TCP would pause ever longer.
+const REDIAL: Duration = Duration::from_secs(1);
+/// After this many other engines have answered in a row, each further try waits for `SEARCH_PAUSE`.
+const QUICK_TRIES: usize = 256;
+const SEARCH_PAUSE: Duration = Duration::from_millis(5);
 
 struct Tcp;
 
@@ -89,8 +94,8 @@ pub(crate) fn open(config: &Config, _: &Arc<Grants>, _: &Arc<Devices>) -> Result
 }
 
 /// Without the list a link still works, on the control stream's addresses.
-async fn interfaces() -> Vec<Interface> {
-    tokio::task::spawn_blocking(Interface::list).await.ok().and_then(Result::ok).unwrap_or_default()
+async fn interfaces(link: &LinkInfo) -> Vec<Interface> {
+    link.env.blocking.run(Interface::list).await.flatten().unwrap_or_default()
 }
 
 #[async_trait]
@@ -110,7 +115,8 @@ impl Backend for Tcp {
         let mut addresses = Vec::new();
         if listener.bound.is_unspecified() && !reached.is_loopback() && reached != link.remote.ip()
         {
-            addresses = routes::alt_addresses(interfaces().await, config, listener.bound, reached);
+            addresses =
+                routes::alt_addresses(interfaces(link).await, config, listener.bound, reached);
         }
         let (reply, own) = (TcpReply { offer: TcpOffer::new(config), addresses }, link.clone());
         let adopt = move |joining: Joining| {
@@ -123,7 +129,7 @@ impl Backend for Tcp {
     async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath> {
         let TcpReply { offer, addresses } = codec::decode_body(reply)?;
         let config = &link.env.config;
-        let ours = if addresses.is_empty() { Vec::new() } else { interfaces().await };
+        let ours = if addresses.is_empty() { Vec::new() } else { interfaces(link).await };
         let routes = routes::routes(ours, config, (link.local.ip(), link.remote), &addresses);
         let (count, encrypts) = offer.agree(config)?;
         Ok(establish::dial(
@@ -141,13 +147,19 @@ struct TcpDialler {
 }
 
 impl TcpDialler {
-    /// Gives a socket to the link's peer.
-    async fn connect(&self, TcpRoute { to, from }: &TcpRoute) -> Result<TlsSocket> {
+    /// Gives a socket to the link's peer, or `None` if another engine answers.
+    async fn connect(&self, route: &TcpRoute, generation: u32) -> Result<Option<TlsSocket>> {
         let env = &self.link.env;
-        match env.tls.connect(socket::connect(&env.config, *to, from.as_ref()).await?).await? {
-            (socket, key) if key == self.link.listener_key => Ok(socket),
-            _ => Err(Error::connection_lost(format!("another engine answers at {to}"))),
+        let patience = if generation == 0 { env.config.connect_timeout } else { REDIAL };
+        let connecting = socket::connect(&env.config, route.to, route.from.as_ref());
+        let connected = tokio::time::timeout(patience, connecting).await;
+        let socket = connected.map_err(|_| Error::timed_out("cannot connect: no answer"))??;
+        let (socket, key) = env.tls.connect(socket).await?;
+        if key != self.link.listener_key {
+            tracing::debug!("another engine answers at {}", route.to);
+            return Ok(None);
         }
+        Ok(Some(socket))
     }
 
     /// Takes the lane's own route if that works. Otherwise it dials the address that the control stream used.
@@ -155,18 +167,34 @@ impl TcpDialler {
         let route = &self.routes[usize::from(lane.saturating_sub(1)) % self.routes.len()];
         // A route may pass a handshake and still lose long packets, so every other try avoids it.
         if route.from.is_some() && generation.is_multiple_of(2) {
-            match tokio::time::timeout(ROUTE_TIMEOUT, self.connect(route)).await {
-                Ok(Ok(reached)) => return Ok(reached),
+            match tokio::time::timeout(ROUTE_TIMEOUT, self.connect(route, 0)).await {
+                Ok(Ok(Some(reached))) => return Ok(reached),
+                Ok(Ok(None)) => {}
                 Ok(Err(error)) => tracing::debug!(to = %route.to, %error, "a route does not work"),
                 Err(_) => tracing::debug!(to = %route.to, "a route does not answer"),
             }
         }
-        self.connect(&TcpRoute { to: self.link.remote, from: None }).await
+        // A load balancer gives each socket to any of its engines, so dial until it picks ours. The caller's
+        // timeout ends the search, as does the end of the control stream.
+        let (route, mut tries) = (TcpRoute { to: self.link.remote, from: None }, 0);
+        loop {
+            if let Some(reached) = self.connect(&route, generation).await? {
+                return Ok(reached);
+            }
+            tries += 1;
+            if tries >= QUICK_TRIES {
+                tokio::time::sleep(SEARCH_PAUSE).await;
+            }
+        }
     }
 }
 
 #[async_trait]
 impl LaneDialler for TcpDialler {
+    fn retransmits(&self) -> bool {
+        true
+    }
+
     async fn dial(&self, lane: u16, generation: u32) -> Result<Arc<dyn ByteStream>> {
         let (mut socket, link) = (self.reach(lane, generation).await?, &self.link);
         let binding = socket.binding;

@@ -57,7 +57,7 @@ impl Endpoints {
             backlog: AtomicU64::new(0),
             rail_bytes: Arc::clone(&self.rail_counters[slot.rail].1),
         });
-        work.tasks.spawn_blocking(self.rdma.opening.handle(), move || {
+        work.tasks.spawn_blocking(&self.rdma.opening, move || {
             let connected = made.connect(remote_nic, &peer, Arc::clone(&reporter));
             InitiatorEvent::Connected(
                 id,
@@ -147,7 +147,7 @@ impl Endpoints {
             EndpointStage::Asking(made) => self.discard(id, made, work),
             EndpointStage::Live(LiveEndpoint { endpoint, .. }) => {
                 let provider = Arc::clone(&self.rdma.provider);
-                work.tasks.spawn_blocking(self.rdma.closing.handle(), move || {
+                work.tasks.spawn_blocking(&self.rdma.closing, move || {
                     match endpoint.close() {
                         Ok(mut attempts) => {
                             attempts.iter_mut().for_each(Attempt::leave_local_memory);
@@ -217,7 +217,7 @@ impl Endpoints {
 
     /// Destroys an endpoint that never had a slice.
     fn discard(&self, id: u64, endpoint: impl Send + 'static, work: &InitiatorWork) {
-        work.tasks.spawn_blocking(self.rdma.closing.handle(), move || {
+        work.tasks.spawn_blocking(&self.rdma.closing, move || {
             drop(endpoint);
             InitiatorEvent::Closed(id, Vec::new())
         });

@@ -281,7 +281,7 @@ impl Endpoints {
                 (self.next_id, Arc::clone(&self.rdma.provider), &self.rails[rail]);
             let (nic, peer) = (rail_ends.local, self.theirs[rail_ends.remote].gid);
             let open = move || InitiatorEvent::Created(id, provider.open(nic, peer));
-            work.tasks.spawn_blocking(self.rdma.opening.handle(), open);
+            work.tasks.spawn_blocking(&self.rdma.opening, open);
             self.endpoints.insert(id, EndpointSlot { rail, stage: EndpointStage::Creating });
         }
         self.publish();
@@ -295,6 +295,6 @@ impl Endpoints {
                 tried.push((RailStats { queue_pairs, ..stats.clone() }, Arc::clone(bytes)));
             }
         }
-        self.common.connection.counters.lock().rails = tried;
+        self.common.connection.meter.counters.lock().rails = tried;
     }
 }

@@ -183,6 +183,7 @@ impl<'a> Reader<'a> {
         if std::mem::replace(&mut slice.declined, true) {
             return Err(Error::protocol("a slice was declined twice"));
         }
+        self.lane.shared.connection.meter.declined_pulls.fetch_add(1, Ordering::Relaxed);
         // The slice still has its credit, so the queue has room for it.
         let _ = self.lane.again.try_send(slice);
         Ok(())
@@ -202,9 +203,9 @@ impl<'a> Reader<'a> {
         self.half.scatter.clear();
         if let Ok(PayloadOutcome::InPlace) = outcome {
             let connection = &self.lane.shared.connection;
-            connection.bytes_received.fetch_add(len as u64, Ordering::Relaxed);
+            connection.meter.bytes_received.fetch_add(len as u64, Ordering::Relaxed);
             if header.flags & PULLED != 0 {
-                connection.bytes_pulled.fetch_add(len as u64, Ordering::Relaxed);
+                connection.meter.bytes_pulled.fetch_add(len as u64, Ordering::Relaxed);
             }
         }
         outcome
