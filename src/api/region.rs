@@ -137,10 +137,12 @@ impl Region {
     ///
     /// Cancel-safe: call it again to wait again.
     pub fn deregister(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        self.grants.deregister(&self.memory);
-        let (quiet, memory) = (fence::begin(self.memory.gate()), Arc::clone(&self.memory));
+        let (wider, memory) = (self.grants.deregister(&self.memory), Arc::clone(&self.memory));
+        let fences: Vec<_> = wider.iter().chain([memory.gate()]).map(fence::begin).collect();
         async move {
-            quiet.await?;
+            for quiet in fences {
+                quiet.await?;
+            }
             memory.release().await
         }
     }

@@ -8,6 +8,7 @@ crate::scenarios![
     scattered_blocks_are_laid_end_to_end,
     rights_and_bounds_hold,
     revoking_or_deregistering_is_a_fence,
+    deregistering_one_region_fences_the_blocks_in_the_others if lacks_proxy,
     a_thousand_pages_travel_in_one_notification on Host,
 ];
 
@@ -116,6 +117,27 @@ async fn revoking_or_deregistering_is_a_fence(path: Path) {
         assert_eq!(tokio::join!(writing, fencing).0.kind(), ErrorKind::Revoked);
         assert_holds(&regions[0], &noise(7, half));
     }
+}
+
+async fn deregistering_one_region_fences_the_blocks_in_the_others(path: Path) {
+    let pair = path.proxied_pair(MIB).await;
+    let (other, mut blocks) =
+        (filled(&pair.target, b"other"), Blocks::single(&pair.remote, 0, MIB));
+    blocks.push(&other, 0, 5);
+    let grant = pair.target.grant_blocks(blocks, Access::Write).unwrap();
+    let first_byte = Batch::single(&pair.local, 0, &grant.descriptor(), 0, 1);
+    pair.connection.write(first_byte).await.unwrap();
+    let before = contents(&pair.remote);
+    pair.proxy().allow(Flow::lanes(Flow::Up), 256 * KIB);
+    let write = pair.connection.write(whole(&pair.local, &grant.descriptor()));
+    pair.proxy().holding(KIB).await;
+    // GPU memory gets a slice only once it has all of it.
+    until(|| path.memory != Memory::Host || contents(&pair.remote) != before).await;
+    other.deregister().await.unwrap();
+    pair.remote.copy_in(0, &noise(3, MIB)).unwrap();
+    pair.proxy().release();
+    fails(write.await, ErrorKind::Revoked);
+    assert_holds(&pair.remote, &noise(3, MIB));
 }
 
 async fn a_thousand_pages_travel_in_one_notification(path: Path) {

@@ -9,6 +9,7 @@ use towline::*;
 use crate::support::*;
 
 crate::scenarios![
+    a_pause_is_survived_after_the_peer_has_stopped_listening on Tcp,
     concurrent_callers_share_one_dial,
     connections_outlast_their_listener,
     a_closed_session_leaves_the_cache,
@@ -174,6 +175,17 @@ async fn a_cut_link_comes_back_by_itself(path: Path) {
     pair.proxy().let_new_links_pass();
     pair.connection.write(pair.all()).await.unwrap();
     assert_holds(&pair.remote, &noise(1, len));
+}
+
+async fn a_pause_is_survived_after_the_peer_has_stopped_listening(path: Path) {
+    let engine = path.engine_with(|config| config.timeout = 2 * patience());
+    let pair = path.proxied(engine, path.engine(), MIB).await;
+    pair.listener.stop().await;
+    pair.proxy().hold(Flow::first_link());
+    let (write, sockets) = (pair.connection.write(pair.all()), pair.proxy().sockets());
+    until(|| pair.proxy().sockets() > sockets).await;
+    pair.proxy().release();
+    write.await.unwrap();
 }
 
 async fn silent_listeners_delay_no_live_peer(path: Path) {

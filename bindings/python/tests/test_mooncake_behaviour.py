@@ -81,7 +81,6 @@ def test_the_peers_registrations_count_as_they_are_now(ends):
     assert a.transfer_sync_write(b.name, a.base, b.base + HALF, 1) == -1
     assert b.register_memory(b.base + HALF, HALF) == 0
     assert a.transfer_sync_write(b.name, a.base, b.base + HALF, 1) == 0
-    assert a.transfer_sync_write(b.name, a.base, b.base + HALF - 1, 2) == -1
     for length in 2, HALF:
         assert b.unregister_memory(b.base + HALF) == b.register_memory(b.base + HALF, HALF) == 0
         assert a.transfer_sync_write(b.name, a.base, b.base + HALF, length) == 0

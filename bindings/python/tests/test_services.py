@@ -109,10 +109,15 @@ def test_a_shutdown_lets_transfers_finish(pair):
         pair.peer.probe()
 
 
-CLASSES = [it for name in towline.__all__ if inspect.isclass(it := getattr(towline, name))]
+CLASSES = [
+    it
+    for module in (towline, towline.weights)
+    for name in module.__all__
+    if inspect.isclass(it := getattr(module, name))
+]
 
 
-@pytest.mark.parametrize("owner", [*CLASSES, towline.weights], ids=lambda owner: owner.__name__)
+@pytest.mark.parametrize("owner", CLASSES, ids=lambda owner: owner.__name__)
 def test_every_call_that_waits_takes_a_timeout(owner):
     for name in [name for name in dir(owner) if name.endswith("_async") and name[0] != "_"]:
         for twin in name, name.removesuffix("_async"):

@@ -93,7 +93,10 @@ class ConnectRequest:
         self.tag, self.private_data = tag, private_data
 
     def accept(self, private_data: Payload = b"", timeout: float | None = None) -> Connection:
-        """Lets the peer in, and gives it up to 64 KiB of `private_data`."""
+        """Lets the peer in, and gives it up to 64 KiB of `private_data`.
+
+        A timeout does not undo that. The connection is then among `Engine.connections`.
+        """
         return self._engine._connection(wait(self._native.accept(payload(private_data)), timeout))
 
     async def accept_async(

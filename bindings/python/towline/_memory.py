@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from . import _native, _streams
 from ._buffers import Access, Numbers, byte_view, count, numbers
-from ._errors import InvalidInputError
+from ._errors import InvalidInputError, TimedOutError
 from ._lifetime import viewed_regions
 from ._waiting import wait, wait_async
 
 if TYPE_CHECKING:
     from ._engine import Engine
+
+
+@contextlib.contextmanager
+def _forgetting(grants: Iterable[Grant]) -> Iterator[None]:
+    """Surrounds a fence. Grants are kept until one has ended, since dropping them would block."""
+    try:
+        yield
+    except TimedOutError:
+        grants = []
+        raise
+    finally:
+        for grant in list(grants):
+            grant._forget()
 
 
 class Region:
@@ -110,24 +124,17 @@ class Region:
         native = self._engine._native.grant_blocks(table, None, (access, name), events)
         return Grant(self._engine, native, self)
 
-    def _forget_grants(self) -> list[Grant]:
-        """The caller keeps them until its fence has ended: dropping one earlier would block."""
-        grants = list(self._grants)
-        for grant in grants:
-            grant._forget()
-        return grants
-
     def deregister(self, timeout: float | None = None) -> None:
         """Revokes its grants and fails its transfers. Afterwards the engine never touches it.
 
         After a timeout the engine may still touch it. Call this again to wait again.
         """
-        fence, _grants = self._native.deregister(), self._forget_grants()
-        wait(fence, timeout)
+        with _forgetting(self._grants):
+            wait(self._native.deregister(), timeout)
 
     async def deregister_async(self, timeout: float | None = None) -> None:
-        fence, _grants = self._native.deregister(), self._forget_grants()
-        await wait_async(fence, timeout)
+        with _forgetting(self._grants):
+            await wait_async(self._native.deregister(), timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -177,12 +184,12 @@ class Grant:
 
         After a timeout the fence has not ended. Call this again to wait again.
         """
-        self._forget()
-        wait(self._native.revoke(), timeout)
+        with _forgetting([self]):
+            wait(self._native.revoke(), timeout)
 
     async def revoke_async(self, timeout: float | None = None) -> None:
-        self._forget()
-        await wait_async(self._native.revoke(), timeout)
+        with _forgetting([self]):
+            await wait_async(self._native.revoke(), timeout)
 
     def __enter__(self) -> Self:
         return self

@@ -46,6 +46,8 @@ pub(crate) struct Memory {
     writable: bool,
     pages: rights::Checked,
     gate: Arc<Gate>,
+    /// The gates of the grants that deregistering has revoked, and that reach into other regions too.
+    pub(super) wider_gates: Mutex<Vec<Arc<Gate>>>,
     /// Each transport's data about this memory, such as its keys. Only that transport knows the type.
     registrations: Vec<(Transport, Box<dyn Any + Send + Sync>)>,
     pins: Mutex<Vec<Box<dyn Pins>>>,
@@ -72,6 +74,7 @@ impl Memory {
             writable,
             pages: rights::Checked::default(),
             gate: Gate::new(),
+            wider_gates: Mutex::default(),
             registrations,
             pins,
             mapping,

@@ -211,14 +211,20 @@ impl Grants {
         self.table.write().followed.remove(name);
     }
 
-    /// Closes `memory` to everyone, and forgets its grants.
-    pub(crate) fn deregister(&self, memory: &Arc<Memory>) {
+    /// Closes `memory` to everyone, and forgets its grants. Gives the gates of those that reach into other
+    /// regions too, which the caller must fence.
+    pub(crate) fn deregister(&self, memory: &Arc<Memory>) -> Vec<Arc<Gate>> {
         memory.close();
         let region = Arc::as_ptr(memory).addr();
-        let mut table = self.table.write();
+        let (mut table, mut wider) = (self.table.write(), memory.wider_gates.lock());
         let range = (region, GrantId(0))..=(region, GrantId(u128::MAX));
         let grants: Vec<GrantId> = table.by_region.range(range).map(|&(_, grant)| grant).collect();
-        grants.into_iter().for_each(|grant| table.remove(grant));
+        for grant in grants {
+            let (entry, _) = &table.entries[&grant];
+            wider.extend((entry.regions().len() > 1).then(|| Arc::clone(&entry.gate)));
+            table.remove(grant);
+        }
+        wider.clone()
     }
 }
 

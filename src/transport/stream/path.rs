@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt};
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -39,9 +39,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 #[async_trait]
 pub(super) trait LaneDialler: Send + Sync {
-    /// Whether its streams pause ever longer while packets are lost, so that a new one recovers sooner.
-    fn retransmits(&self) -> bool {
-        false
+    /// Succeeds if a new stream reaches the peer. A transport that loses no packets has no need to try.
+    async fn try_route(&self) -> Result<()> {
+        Err(Error::unsupported("a new lane would do no better"))
     }
 
     /// When it ends, the peer has stopped that lane's earlier generations.
@@ -75,7 +75,13 @@ enum LaneEvent {
     },
     /// With the slices that it had not finished.
     Stopped(Vec<Slice>),
-    Dialled(Result<Arc<dyn ByteStream>>),
+    /// With its generation.
+    Dialled(Result<(u32, Arc<dyn ByteStream>)>),
+    /// A new stream has reached the peer, after this lane had fallen silent.
+    Overtaken {
+        generation: u32,
+        heard_at: Option<Instant>,
+    },
     Joined(Box<Joining>),
 }
 
@@ -116,22 +122,20 @@ fn lost(why: impl fmt::Display) -> Error {
     Error::connection_lost(format!("a lane was lost, and {why}"))
 }
 
-/// Dials the generation after `lost`. It goes on through an outage, for as long as the peer may be silent.
-async fn redial(
+/// Calls `dial` again through an outage, for as long as the peer may be silent.
+async fn through_outage<T, F: Future<Output = Result<T>>>(
     config: &Config,
-    dialler: &dyn LaneDialler,
-    lane: u16,
-    lost: u32,
-) -> Result<Arc<dyn ByteStream>> {
+    mut dial: impl FnMut() -> F,
+) -> Result<T> {
     use ErrorKind::{Io, TimedOut, Unreachable};
     let give_up = Instant::now() + config.peer_timeout;
     loop {
-        match handshake::in_time(config, dialler.dial(lane, lost.saturating_add(1))).await {
+        match handshake::in_time(config, dial()).await {
             Err(error)
                 if matches!(error.kind(), Unreachable | TimedOut | Io)
                     && Instant::now() < give_up =>
             {
-                tracing::debug!(lane, %error, "dialling a lane again");
+                tracing::debug!(%error, "dialling a lane again");
                 tokio::time::sleep(LONGEST_PAUSE).await;
             }
             dialled => return dialled,
@@ -203,6 +207,26 @@ impl Lanes {
         }
     }
 
+    /// After an outage TCP may pause for seconds more, where a new socket works at once. The lane stays until
+    /// one does, because the peer may only be frozen, and may have stopped listening.
+    fn race(&mut self, lane: usize) {
+        let (LaneSource::Dialled(dialler), Some(slot)) = (&self.source, self.slots.get_mut(lane))
+        else {
+            return;
+        };
+        let LaneState::Up(handle) = &slot.state else { return };
+        let won = LaneEvent::Overtaken { generation: slot.generation, heard_at: handle.heard_at() };
+        let (dialler, env, events) =
+            (Arc::clone(dialler), Arc::clone(&self.env), self.tasks.sender());
+        let trial = async move {
+            if through_outage(&env.config, || dialler.try_route()).await.is_ok() {
+                events.send((lane, won));
+            }
+        };
+        let name = format!("dial lane {lane} {}", self.context.shared.peer);
+        slot.dialling = Some(AbortOnDropHandle::new(task::spawn(&self.env.runtime, &name, trial)));
+    }
+
     /// Takes the next step towards a replacement, if the lane is down.
     fn replace(&mut self, lane: usize, out: &mut PathOutput, now: Instant) {
         let slot @ LaneSlot { state: LaneState::Down, .. } = &mut self.slots[lane] else { return };
@@ -214,7 +238,14 @@ impl Lanes {
                     (Arc::clone(dialler), Arc::clone(&self.env), self.tasks.sender());
                 let dial = async move {
                     tokio::time::sleep(pause).await;
-                    let dialled = redial(&env.config, &*dialler, lane as u16, generation).await;
+                    // Each try has a number of its own, since the listener may have taken the one before.
+                    let mut next = generation;
+                    let dial = || {
+                        next = next.saturating_add(1);
+                        let generation = next;
+                        dialler.dial(lane as u16, generation).map_ok(move |it| (generation, it))
+                    };
+                    let dialled = through_outage(&env.config, dial).await;
                     events.send((lane, LaneEvent::Dialled(dialled)));
                 };
                 let name = format!("dial lane {lane} {}", self.context.shared.peer);
@@ -268,9 +299,7 @@ impl DataPath for Lanes {
 
     fn advance(&mut self, hints: &Hints<'_>, out: &mut PathOutput, now: Instant) -> Result<()> {
         hints.stuck_shards.iter().for_each(|&lane| self.stop(lane, None, now));
-        if matches!(&self.source, LaneSource::Dialled(dialler) if dialler.retransmits()) {
-            hints.silent_shards.iter().for_each(|&lane| self.stop(lane, None, now));
-        }
+        hints.silent_shards.iter().for_each(|&lane| self.race(lane));
         for (lane, event) in self.tasks.take() {
             match event {
                 // Only a peer that breaks the protocol loses its link with its lane.
@@ -290,8 +319,14 @@ impl DataPath for Lanes {
                     self.slots[lane].state = LaneState::Down;
                     self.replace(lane, out, now);
                 }
-                LaneEvent::Dialled(Ok(stream)) => {
-                    self.start(lane, self.slots[lane].generation.saturating_add(1), stream, now);
+                LaneEvent::Overtaken { generation, heard_at } => {
+                    if matches!(&self.slots[lane].state, LaneState::Up(it) if it.heard_at() == heard_at)
+                    {
+                        self.stop(lane, Some(generation), now);
+                    }
+                }
+                LaneEvent::Dialled(Ok((generation, stream))) => {
+                    self.start(lane, generation, stream, now)
                 }
                 // The peer's lanes can close before its last control messages arrive, and those decide.
                 LaneEvent::Dialled(Err(error)) if hints.has_drained => {

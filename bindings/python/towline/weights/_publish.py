@@ -37,12 +37,15 @@ class Publication:
         # A forked child may leave its parent's `with` block, and has nothing to withdraw.
         if os.getpid() != self._process:
             return
-        self._engine._weights.publications.pop(self._native, None)
         yield self._native.withdraw()
+        self._engine._weights.publications.pop(self._native, None)
         yield from self._lent.release()
 
     def withdraw(self, timeout: float | None = None) -> None:
-        """A fence: fetches that are under way fail, and no later contents can leave."""
+        """A fence: fetches that are under way fail, and no later contents can leave.
+
+        After a timeout the fence has not ended. Call this again to wait again.
+        """
         run(self._withdraw(), timeout)
 
     async def withdraw_async(self, timeout: float | None = None) -> None:

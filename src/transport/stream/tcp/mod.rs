@@ -191,8 +191,8 @@ impl TcpDialler {
 
 #[async_trait]
 impl LaneDialler for TcpDialler {
-    fn retransmits(&self) -> bool {
-        true
+    async fn try_route(&self) -> Result<()> {
+        self.reach(0, 1).await.map(drop)
     }
 
     async fn dial(&self, lane: u16, generation: u32) -> Result<Arc<dyn ByteStream>> {
