@@ -111,8 +111,14 @@ impl Flow {
 
 impl Scheduler {
     pub(super) fn new(limits: SliceLimits, now: Instant) -> Self {
-        let idle =
-            |_| Load { window: Window::new(), bytes: 0, slices: 0, active_at: now, moved_at: now };
+        let width = limits.width / (limits.shards - 1).max(1);
+        let idle = |_| Load {
+            window: Window::new(width),
+            bytes: 0,
+            slices: 0,
+            active_at: now,
+            moved_at: now,
+        };
         Self {
             limits,
             shards: (0..limits.shards).map(idle).collect(),

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 const QUEUE_TIME: Duration = Duration::from_millis(50);
 const LEAST: u64 = 128 << 10;
+/// For each socket or queue pair, before anything has been measured.
 const FIRST: u64 = 512 << 10;
 
 /// When a slice was dealt, and how many bytes its shard then had in flight, with its own.
@@ -23,8 +24,9 @@ pub(super) struct Window {
 }
 
 impl Window {
-    pub(super) fn new() -> Self {
-        Self { bytes: FIRST, round_trip: Duration::MAX }
+    /// The shard's slices spread over `width` sockets or queue pairs.
+    pub(super) fn new(width: usize) -> Self {
+        Self { bytes: FIRST * width.max(1) as u64, round_trip: Duration::MAX }
     }
 
     /// Learns from a slice of `len` bytes that has succeeded. The window grows no further than `most`.
@@ -83,7 +85,7 @@ mod tests {
         for (before, (speed, round_trip)) in
             links.iter().flat_map(|it| links.map(|next| (it, next)))
         {
-            let mut window = Window::new();
+            let mut window = Window::new(1);
             run(&mut window, before.0, before.1);
             let (share, wait) = run(&mut window, speed, round_trip);
             let is_good = share > 0.9 && wait < Duration::from_millis(400);

@@ -189,8 +189,8 @@ static void asVllmCalls() {
       });
     for (auto &thread : threads) thread.get();
 
-    // The first block would spoil the target's bytes, and the second spans two regions.
-    uint64_t from[] = {memory.at(99), memory.at()}, to[] = {base, base + THREADS * BLOCK - 1};
+    // The first block would spoil the target's bytes, and the second runs past the last region.
+    uint64_t from[] = {memory.at(99), memory.at()}, to[] = {base, base + LAYERS * THREADS * BLOCK - 1};
     uint64_t sizes[] = {BLOCK, 2}, none[] = {0, 0};
     Desc desc;
     CHECK(flagcxP2pRpcBatchWriteSync(conn, 2, from, to, sizes) == -1 && said("block 1"));

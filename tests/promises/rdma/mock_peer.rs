@@ -88,6 +88,8 @@ async fn a_loan_exposes_only_its_message(path: Path) {
         expect(&mut mock, "Offer")["grant"].as_slice().unwrap().iter().rev().copied().collect();
     let read = |len| raw::request(raw::READ, &key, 0, len);
     assert_eq!(ask(&mut mock, borrow(1, read(8)))["Denied"]["fault"]["code"], 2.into());
+    let write = borrow(3, raw::request(raw::WRITE, &key, 0, 7));
+    assert_eq!(ask(&mut mock, write)["Denied"]["fault"]["code"], 3.into());
     assert_eq!(only_segment(&ask(&mut mock, borrow(2, read(7)))), [7, region.as_ptr() as u64 + 7]);
 }
 
@@ -108,7 +110,7 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
         to_target("Release", [("hold", 5.into())]),
         borrow(1, vec![2; 10]),
         borrow(1, raw::request(raw::READ, &key, 0, 8)[..100].to_vec()),
-        borrow(1, raw::request(raw::WRITE, &key, 0, 8)),
+        borrow(1, [&[raw::DONE][..], &[0; 63]].concat()),
         slice_holds(65, 1),
         slice_holds(9, 4 << 20),
         path_message("ToInitiator", "Keys", keys),
