@@ -77,5 +77,5 @@ fn bench_takes_a_block_size_and_count() {
     assert!(row["blocks"] == 100 && row["bytes"] == 7200 << 10, "{row}");
     assert!(json(&mut bench("3", "7"))["results"][0]["bytes"] == 21);
     fails(&mut bench("0", "1"), "1 blocks of 0 bytes");
-    fails(&mut bench("1T", "1T"), "512 MiB");
+    fails(&mut bench("1000G", "1000G"), "512 MiB");
 }
