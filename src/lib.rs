@@ -74,7 +74,7 @@ pub use api::*;
 pub use config::{
     AddressFamily, Allow, Config, Encryption, IoDriver, Secret, Transport, Trust, parse_size,
 };
-pub use device::{Gpu, IpcHandle};
+pub use device::{Gpu, GpuVendor, IpcHandle};
 pub use error::{Error, ErrorKind, Result};
 pub use id::EngineId;
 #[cfg(feature = "metrics")]

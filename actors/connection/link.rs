@@ -38,6 +38,12 @@ impl Link {
         link.entry.check_current()?;
         let mut control = ControlStream::new(link.control)?;
         control.write(link.admission.is_some().then_some(Answer::Ready {}))?;
+        // Doing without a transport that this end lacks is ordinary, and so is a peer on another host.
+        let better = context.transports.iter().take_while(|(it, _)| *it != link.paths[0].0);
+        for (transport, _) in better.filter(|(transport, _)| transport.is_rdma()) {
+            let reason = link.left_out.iter().find(|it| it.0 == transport).map(|it| &it.1);
+            tracing::info!(peer = %shared.peer, reason, "a connection does without {transport}");
+        }
         let (paths, answers) =
             (Paths::open(link.paths, shared, worker), Answers::new(context, &shared.peer));
         Ok(Self {

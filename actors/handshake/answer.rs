@@ -150,14 +150,14 @@ impl Incoming<'_> {
         let (id, listener_key) = (self.link, env.tls.key);
         let link = LinkInfo { env, id, token: token.value, listener_key, local, remote };
         let listener = ListenerInfo { bound: self.listener.address.ip(), joins };
-        let (mut replies, mut paths, mut complete) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut replies, mut paths) = (Vec::new(), Vec::new());
         for (transport, backend, offer) in in_common(context, peer) {
-            complete.extend((!backend.may_decline()).then_some(transport));
+            let coverage = backend.coverage();
             if let Some((body, path)) =
                 failed.unless_unusable(transport, backend.accept(offer, &link, &listener).await)?
             {
                 replies.push(TransportOffer { name: transport.name().into(), body });
-                paths.push((transport, path));
+                paths.push((transport, path, coverage));
             }
         }
         if !paths.is_empty() {
@@ -167,12 +167,14 @@ impl Incoming<'_> {
             let LinkRequest::Chosen { transports } = read(&mut self.stream, false).await? else {
                 return Err(Error::protocol("Welcome was not answered by Chosen"));
             };
-            paths.retain(|(transport, _)| transports.iter().any(|name| name == transport.name()));
+            paths.retain(|(transport, ..)| transports.iter().any(|name| name == transport.name()));
         }
-        // No slice would reach a path behind one that never declines.
-        if let Some(last) = paths.iter().position(|(transport, _)| complete.contains(transport)) {
-            paths.truncate(last + 1);
-        }
+        let mut earlier = Vec::new();
+        let reached = paths.into_iter().filter_map(|(transport, path, coverage)| {
+            coverage.is_reached_behind(&earlier).then(|| earlier.push(coverage))?;
+            Some((transport, path))
+        });
+        let paths: Vec<_> = reached.collect();
         if paths.is_empty() {
             Err(failed.none_in_common(context, peer))
         } else {

@@ -158,22 +158,22 @@ async fn attempt(
     Ok(DialAnswer::Link(Box::new(link)))
 }
 
-/// The transports that can reach the peer, best first, down to the first that never declines a slice.
+/// The transports that can reach the peer, best first, as far as slices would get to them.
 async fn choose_paths(
     context: &EngineContext,
     peer: &Capabilities,
     link: &LinkInfo,
     failed: &mut FailedSteps,
 ) -> Result<Vec<(Transport, PendingPath)>> {
-    let mut paths = Vec::new();
+    let (mut paths, mut earlier) = (Vec::new(), Vec::new());
     for (transport, backend, reply) in in_common(context, peer) {
-        let may_decline = backend.may_decline();
-        let Some(path) = failed.unless_unusable(transport, backend.dial(reply, link).await)? else {
-            continue;
-        };
-        paths.push((transport, path));
-        if !may_decline {
-            break;
+        let coverage = backend.coverage();
+        if coverage.is_reached_behind(&earlier)
+            && let Some(path) =
+                failed.unless_unusable(transport, backend.dial(reply, link).await)?
+        {
+            paths.push((transport, path));
+            earlier.push(coverage);
         }
     }
     if paths.is_empty() { Err(failed.none_in_common(context, peer)) } else { Ok(paths) }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::device::EventStatus;
 use crate::error::Result;
 
-/// A point in a CUDA stream, behind which transfers and grants can be ordered. Clones share it.
+/// A point in a GPU's stream, behind which transfers and grants can be ordered. Clones share it.
 ///
 /// Give it to [`Batch::after`](crate::Batch::after), [`Blocks::after`](crate::Blocks::after) or
 /// [`Region::grant_after`](crate::Region::grant_after). The work then waits for the kernels before it,

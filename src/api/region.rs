@@ -65,7 +65,7 @@ impl Region {
     }
 
     /// The handle of the GPU allocation that holds it. It fails for host memory, and for memory
-    /// that CUDA cannot export in this way.
+    /// that the driver cannot export in this way.
     pub fn ipc_handle(&self) -> Result<IpcHandle> {
         self.memory.export()
     }

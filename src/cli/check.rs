@@ -60,9 +60,7 @@ pub async fn run(options: Options) -> Result<()> {
     for (better, reason) in &stats.passed_over {
         line(&format!("not {better}"), reason)?;
     }
-    if declined > 0
-        && stats.passed_over.iter().all(|(better, _)| *better != towline::Transport::Verbs)
-    {
+    if declined > 0 && transport.is_rdma() {
         line("but", "some bytes went over TCP; `towline info` at each end has advice")?;
     }
     line("round trip", &duration(round_trip))?;

@@ -6,6 +6,7 @@ mod arguments;
 mod bench;
 mod catalog;
 mod check;
+mod child;
 mod info;
 mod logging;
 mod ls;
@@ -14,6 +15,7 @@ mod output_file;
 mod permissions;
 mod pull;
 mod push;
+mod selftest;
 mod serve;
 mod signals;
 mod stream;
@@ -55,6 +57,8 @@ enum Command {
     Info(info::Options),
     /// Show whether this machine and a peer can work together, on which transport, and how fast
     Check(check::Options),
+    /// Test the promises on every transport and GPU of this machine
+    Selftest(selftest::Options),
 }
 
 impl Command {
@@ -72,6 +76,7 @@ impl Command {
             Command::Push(options) => push::run(options).await,
             Command::Info(options) => info::run(options),
             Command::Check(options) => check::run(options).await,
+            Command::Selftest(options) => selftest::run(options, program).await,
         }
     }
 }
@@ -106,7 +111,10 @@ fn run(command: Command, program: &[OsString], words: &[OsString]) -> Result<()>
     // A second one would become the name of a file or a pool, where others can read it.
     ensure!(words.iter().filter(is_ticket).count() < 2, "only ADDR can be a ticket");
     let is_server = command.is_server();
-    logging::start(is_server, matches!(command, Command::Info(_) | Command::Check(_)))?;
+    logging::start(
+        is_server,
+        matches!(command, Command::Info(_) | Command::Check(_) | Command::Selftest(_)),
+    )?;
     if is_server {
         raise_descriptor_limit();
     }
@@ -118,9 +126,9 @@ fn run(command: Command, program: &[OsString], words: &[OsString]) -> Result<()>
         let caught = signals::catch().context("cannot start")?;
         // Dropping the command is what removes its temporary files and stops its child.
         tokio::select! {
-                   result = command.run(program) => result.map(|()| None),
-        signal = caught => Ok(Some(signal)),
-               }
+            result = command.run(program) => result.map(|()| None),
+            signal = caught => Ok(Some(signal)),
+        }
     });
     drop(runtime);
     if let (Some(signal), false) = (ended?, is_server) {

@@ -21,7 +21,7 @@ pub use self::allow::Allow;
 pub(crate) use self::rules::{DeviceRule, InterfaceRule};
 pub use self::secret::Secret;
 pub use self::settings::Config;
-pub(crate) use self::settings::DURATIONS;
+pub(crate) use self::settings::{DURATIONS, has_efa};
 use self::settings::{SETTINGS, Setting};
 use self::spelling::{misspelling_of, nearest_variable};
 use crate::error::{Error, Result};
@@ -37,6 +37,15 @@ pub enum Transport {
     Local,
     /// TCP.
     Tcp,
+    /// RDMA through libfabric, on the Elastic Fabric Adapter (EFA) of AWS.
+    Libfabric,
+}
+
+impl Transport {
+    /// Whether NICs move the bytes themselves.
+    pub fn is_rdma(self) -> bool {
+        matches!(self, Self::Verbs | Self::Libfabric)
+    }
 }
 
 /// How an engine waits for its sockets.
@@ -112,7 +121,13 @@ macro_rules! named {
     };
 }
 
-named!(Transport, Local = "local", Verbs = "verbs" | "rdma", Tcp = "tcp");
+named!(
+    Transport,
+    Local = "local",
+    Verbs = "verbs" | "rdma",
+    Libfabric = "libfabric" | "efa",
+    Tcp = "tcp"
+);
 named!(AddressFamily, Ipv4 = "ipv4" | "inet", Ipv6 = "ipv6" | "inet6");
 named!(IoDriver, Uring = "uring" | "io_uring" | "io-uring", Epoll = "epoll");
 
@@ -197,6 +212,15 @@ impl Config {
             (None, Some(_)) => Err(Error::invalid("an old secret needs a TOWLINE_SECRET too")),
             (new, old) => Ok(new.into_iter().chain(old).collect()),
         }
+    }
+
+    pub(crate) fn device_rules(&self) -> Vec<DeviceRule<'_>> {
+        self.rdma_devices.iter().filter_map(|item| DeviceRule::parse(item)).collect()
+    }
+
+    /// Whether it says which devices to use, and not only which to leave out.
+    pub(crate) fn names_rdma_devices(&self) -> bool {
+        self.device_rules().iter().any(|rule| !rule.excludes)
     }
 
     pub(crate) fn check_allows_rdma(&self) -> Result<()> {

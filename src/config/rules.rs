@@ -61,4 +61,32 @@ impl<'a> DeviceRule<'a> {
         let is_name = name.starts_with(char::is_alphabetic) && !name.contains(['^', '/', ',', ' ']);
         is_name.then_some(Self { excludes: rest != item, name, port })
     }
+
+    /// Whether the rules allow a port. Without `port`, whether they may allow any of the device's ports.
+    pub(crate) fn allows(rules: &[Self], device: &str, port: Option<u8>) -> bool {
+        let named = || rules.iter().filter(|rule| rule.name.eq_ignore_ascii_case(device));
+        let covers = |rule: &DeviceRule| rule.port.is_none() || rule.port == port;
+        let included = rules.iter().all(|rule| rule.excludes)
+            || named().any(|rule| !rule.excludes && (port.is_none() || covers(rule)));
+        included && !named().any(|rule| rule.excludes && covers(rule))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rules_name_devices_and_ports() {
+        let allowed = |list: &str| {
+            let rules: Vec<_> = list.split_whitespace().filter_map(DeviceRule::parse).collect();
+            [("a", None), ("a", Some(1)), ("a", Some(2)), ("b", None)]
+                .map(|(name, port)| u8::from(DeviceRule::allows(&rules, name, port)))
+        };
+        assert_eq!(allowed(""), [1, 1, 1, 1]);
+        assert_eq!(allowed("A"), [1, 1, 1, 0]);
+        assert_eq!(allowed("a:2 b"), [1, 0, 1, 1]);
+        assert_eq!(allowed("^a"), [0, 0, 0, 1]);
+        assert_eq!(allowed("^a:1"), [1, 0, 1, 1]);
+    }
 }

@@ -1,7 +1,7 @@
 //! Every setting, in one table: its default, and how it is read, checked and shown.
 
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::allow::Allow;
@@ -72,9 +72,9 @@ pub(crate) const DURATIONS: RangeInclusive<Duration> =
 const A_DURATION: &str = "a duration from 10ms to 24h, such as 500ms or 30s";
 
 settings! {
-    "TOWLINE_TRANSPORTS" transports: Vec<Transport> = Transport::ALL.to_vec(),
-        lowercase |text| parse::list(text, Transport::ALL), |list: &Vec<_>| !list.is_empty(),
-        "a list of local, verbs and tcp";
+    "TOWLINE_TRANSPORTS" transports: Vec<Transport> = default_transports(),
+        lowercase |text| parse::list(text, &default_transports()), |list: &Vec<_>| !list.is_empty(),
+        "a list of local, verbs, libfabric and tcp";
     "TOWLINE_IO" io: Option<IoDriver> = None, lowercase parse::or_auto, |_| true, "uring, epoll or auto";
     // The extra thread keeps a connection's short transfers apart from its long ones.
     "TOWLINE_WORKERS" workers: usize = cores().min(4) + 1,
@@ -168,14 +168,15 @@ settings! {
         lowercase parse::count, |_| true, "a number from 0 to 255";
     "TOWLINE_RDMA_RELAXED_ORDERING" rdma_relaxed_ordering: bool = true,
         lowercase parse::switch, |_| true, "on or off";
-    "TOWLINE_RDMA_ACK_TIMEOUT" rdma_ack_timeout: u8 = 14,
+    // Eight tries of half a second outlast a burst of pause frames, and end within the rail timeout.
+    "TOWLINE_RDMA_ACK_TIMEOUT" rdma_ack_timeout: u8 = 17,
         lowercase parse::count, within(0..=31), "an exponent from 0 to 31";
     "TOWLINE_RDMA_RETRY_COUNT" rdma_retry_count: u8 = 7,
         lowercase parse::count, within(0..=7), "a number from 0 to 7";
     "TOWLINE_RDMA_DEVICE_AFFINITY" rdma_device_affinity: bool = false,
         lowercase parse::switch, |_| true, "on or off";
     "TOWLINE_RDMA_QUEUE_PAIRS" rdma_queue_pairs: Option<usize> = None,
-        lowercase parse::count_or_auto, auto_or(1..=limits::QUEUE_PAIRS), "auto, or a number from 1 to 8";
+        lowercase parse::count_or_auto, auto_or(1..=limits::QUEUE_PAIRS), "auto, or a number from 1 to 32";
     "TOWLINE_RDMA_WORKERS" rdma_workers: usize = 1,
         lowercase parse::count, within(1..=8), "a number from 1 to 8";
     "TOWLINE_RDMA_SHARDS" rdma_shards: usize = 1,
@@ -198,13 +199,33 @@ settings! {
     "TOWLINE_RDMA_SPIN" rdma_spin: Duration = Duration::from_micros(100),
         lowercase parse::duration, within(Duration::ZERO..=Duration::from_secs(1)),
         "a duration up to 1s, such as 100us";
-    "TOWLINE_RDMA_RAIL_TIMEOUT" rdma_rail_timeout: Duration = Duration::from_secs(2),
+    "TOWLINE_RDMA_RAIL_TIMEOUT" rdma_rail_timeout: Duration = Duration::from_secs(5),
         lowercase parse::duration, within(DURATIONS), A_DURATION;
     "TOWLINE_RDMA_DRAIN_TIMEOUT" rdma_drain_timeout: Duration = Duration::from_millis(500),
         lowercase parse::duration, within(DURATIONS), A_DURATION;
     "TOWLINE_RDMA_LIBRARY" rdma_library: PathBuf = "libibverbs.so.1".into(),
-        verbatim |text: &str| Some(text.into()), |path: &PathBuf| path.to_string_lossy().contains(".so"),
+        verbatim |text: &str| Some(text.into()), |path: &PathBuf| is_library(path),
         "the name or path of a shared library, such as libibverbs.so.1";
+    "TOWLINE_LIBFABRIC_LIBRARY" libfabric_library: PathBuf = "libfabric.so.1".into(),
+        verbatim |text: &str| Some(text.into()), |path: &PathBuf| is_library(path),
+        "the name or path of a shared library, such as libfabric.so.1";
+}
+
+/// Whether the host has an Elastic Fabric Adapter, the RDMA device of AWS.
+pub(crate) fn has_efa() -> bool {
+    let devices = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().flatten();
+    let mut drivers =
+        devices.flat_map(|device| std::fs::read_link(device.path().join("device/driver")));
+    drivers.any(|driver| driver.ends_with("efa"))
+}
+
+/// Anywhere else, libfabric would only offer a slower TCP that is not encrypted.
+fn default_transports() -> Vec<Transport> {
+    Transport::ALL.iter().copied().filter(|&it| it != Transport::Libfabric || has_efa()).collect()
+}
+
+fn is_library(path: &Path) -> bool {
+    path.to_string_lossy().contains(".so")
 }
 
 /// The standard library counts the cgroup's CPU quota too, and not only the cores that we may run on.

@@ -4,7 +4,7 @@
 //! Nobody ever waits for a buffer: a stalled peer could hold them all.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use rustix_futex_sync::Mutex;
 use tokio::sync::Semaphore;
@@ -71,6 +71,7 @@ pub(crate) struct Staging {
     plain: Arc<BufferPool>,
     /// By the GPU's index.
     pinned: Mutex<HashMap<u32, PinnedPool>>,
+    not_pinned: Once,
 }
 
 /// A GPU's pinned buffers, and a permit for each further one that may be pinned.
@@ -79,7 +80,8 @@ type PinnedPool = (Arc<BufferPool>, Arc<Semaphore>);
 impl Staging {
     pub(crate) fn new(allocator: &Arc<Allocator>) -> Arc<Self> {
         let plain = BufferPool::new(limits::SPARE_STAGING_BYTES);
-        Arc::new(Self { allocator: Arc::clone(allocator), plain, pinned: Mutex::default() })
+        let (allocator, pinned) = (Arc::clone(allocator), Mutex::default());
+        Arc::new(Self { allocator, plain, pinned, not_pinned: Once::new() })
     }
 
     pub(crate) fn plain(&self) -> Result<Arc<PooledBuffer>> {
@@ -93,17 +95,18 @@ impl Staging {
     }
 
     /// Pins another buffer. Above the limit it gives a plain one. It may block.
-    pub(crate) fn new_pinned(&self, device: &OpenDevice) -> Result<Arc<PooledBuffer>> {
+    pub(crate) fn new_pinned(&self, device: &Arc<OpenDevice>) -> Result<Arc<PooledBuffer>> {
         let new = || (BufferPool::new(u64::MAX), Arc::new(Semaphore::new(limits::PINNED_BUFFERS)));
         let (pool, room) = self.pinned.lock().entry(device.gpu.index).or_insert_with(new).clone();
         let pin = || {
             // A failure uses up its permit too, so that a driver which refuses is not asked for ever.
             room.try_acquire().map_err(|_| Error::over_limit("no more may be pinned"))?.forget();
-            let allocation = Arc::clone(&device.driver).allocate_pinned(SLICE)?;
-            Ok(Memory::held(&self.allocator, allocation, None))
+            Ok(Memory::held(&self.allocator, device.allocate_pinned(SLICE)?, None))
         };
         pool.take(SLICE, pin).or_else(|error| {
-            tracing::debug!(%error, "staging in memory that is not pinned");
+            self.not_pinned.call_once(|| {
+                tracing::warn!(%error, "some GPU blocks are staged in memory that is not pinned, which is slower")
+            });
             self.plain()
         })
     }

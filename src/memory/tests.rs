@@ -3,10 +3,7 @@
 
 #![allow(unsafe_code)]
 
-use std::any::Any;
-use std::ffi::c_void;
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -15,9 +12,7 @@ use rustix_futex_sync::Mutex;
 use super::allocator::Allocator;
 use super::backing::Memory;
 use super::staging::Staging;
-use crate::device::{
-    CopyList, Device, DeviceAllocation, DeviceEvent, Devices, Gpu, IpcHandle, Vendor,
-};
+use crate::device::{CopyList, Devices, Gpu, GpuContext, GpuVendor, MemoryKind, RawHandle, Vendor};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::EngineId;
 use crate::limits;
@@ -39,7 +34,12 @@ fn unsupported<T>() -> Result<T> {
 
 impl Vendor for Opaque {
     fn list(&self) -> Result<Vec<Gpu>> {
-        Ok(vec![Gpu { index: 3, name: "opaque".into(), pci_address: String::new() }])
+        Ok(vec![Gpu {
+            index: 3,
+            vendor: GpuVendor::Cuda,
+            name: "opaque".into(),
+            pci_address: String::new(),
+        }])
     }
 
     fn current(&self) -> Option<u32> {
@@ -50,29 +50,55 @@ impl Vendor for Opaque {
         (FIRST_ADDRESS..FIRST_ADDRESS + SIZE).contains(&address).then_some(3)
     }
 
-    fn open(self: Arc<Self>, _: u32) -> Result<Arc<dyn Device>> {
-        Ok(self)
+    fn open(self: Arc<Self>, _: u32) -> Result<Box<dyn GpuContext>> {
+        Ok(Box::new(self))
     }
 }
 
-impl Device for Opaque {
+impl GpuContext for Arc<Opaque> {
+    fn within(&self, calls: &mut dyn FnMut()) -> Result<()> {
+        calls();
+        Ok(())
+    }
+
     /// Its memory is two allocations.
     fn allocation_around(&self, address: u64) -> Result<Range<u64>> {
         let start = address - address % (SIZE / 2);
         Ok(start..start + SIZE / 2)
     }
 
-    fn allocate(self: Arc<Self>, _: u64) -> Result<DeviceAllocation> {
+    fn allocate(&self, _: MemoryKind, len: usize) -> Result<u64> {
+        // SAFETY: it takes a number.
+        Ok(unsafe { libc::malloc(len) }.expose_provenance() as u64)
+    }
+
+    unsafe fn free(&self, _: MemoryKind, start: u64) -> Result<()> {
+        // SAFETY: it is what `malloc` gave.
+        unsafe { libc::free(std::ptr::with_exposed_provenance_mut(start as usize)) };
+        Ok(())
+    }
+
+    fn create_stream(&self) -> Result<RawHandle> {
+        Ok(RawHandle::default())
+    }
+
+    unsafe fn destroy_stream(&self, _: RawHandle) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn synchronise(&self, _: RawHandle) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn start_zeroing(&self, _: u64, _: usize, _: RawHandle) -> Result<()> {
         unsupported()
     }
 
-    fn allocate_pinned(self: Arc<Self>, len: u64) -> Result<DeviceAllocation> {
-        let mut bytes = vec![0u8; len as usize];
-        let start = bytes.as_mut_ptr().expose_provenance() as u64;
-        Ok(DeviceAllocation { range: start..start + len, owner: Box::new(bytes) })
-    }
-
-    unsafe fn copy(&self, CopyList { from, to, len }: &CopyList) -> Result<()> {
+    unsafe fn start_copies(
+        &self,
+        CopyList { from, to, len, .. }: &CopyList,
+        _: RawHandle,
+    ) -> Result<()> {
         if self.is_broken.load(Ordering::Relaxed) {
             return unsupported();
         }
@@ -82,7 +108,7 @@ impl Device for Opaque {
             Some(offset) => bytes.as_mut_ptr().wrapping_add(offset as usize),
             None => std::ptr::with_exposed_provenance_mut(address as usize),
         };
-        // Copy in reverse, since `Device::copy` promises no order.
+        // Copy in reverse, since no order is promised.
         for at in (0..len.len()).rev() {
             // SAFETY: the caller vouches for the ranges.
             unsafe { std::ptr::copy(real(from[at]), real(to[at]), len[at]) };
@@ -90,28 +116,31 @@ impl Device for Opaque {
         Ok(())
     }
 
-    unsafe fn record(self: Arc<Self>, _: *mut c_void) -> Result<Box<dyn DeviceEvent>> {
+    fn create_event(&self) -> Result<RawHandle> {
         unsupported()
     }
 
-    unsafe fn adopt(
-        self: Arc<Self>,
-        _: *mut c_void,
-        _: Box<dyn Any + Send>,
-    ) -> Result<Box<dyn DeviceEvent>> {
+    unsafe fn destroy_event(&self, _: RawHandle) -> Result<()> {
         unsupported()
     }
 
-    fn export(&self, address: u64) -> Result<IpcHandle> {
-        let base = self.allocation_around(address)?.start;
-        Ok(IpcHandle { bytes: [7; 64], base, len: SIZE / 2 })
-    }
-
-    fn import(self: Arc<Self>, _: &[u8; 64]) -> Result<DeviceAllocation> {
+    unsafe fn record(&self, _: RawHandle, _: RawHandle) -> Result<()> {
         unsupported()
     }
 
-    fn expose(&self, _: Range<u64>) -> Result<OwnedFd> {
+    unsafe fn is_reached(&self, _: RawHandle) -> Result<bool> {
+        unsupported()
+    }
+
+    fn export(&self, _: Range<u64>) -> Result<[u8; 64]> {
+        Ok([7; 64])
+    }
+
+    fn import(&self, _: &[u8; 64]) -> Result<u64> {
+        unsupported()
+    }
+
+    unsafe fn end_import(&self, _: &[u8; 64], _: u64) -> Result<()> {
         unsupported()
     }
 }
@@ -133,7 +162,7 @@ struct Bench {
 impl Bench {
     /// The fake vendor is listed after one whose driver is missing, which must be skipped.
     fn new() -> Self {
-        let devices = Devices::of(&[|_| unsupported(), |_| Ok(OPAQUE.with(Arc::clone))]);
+        let devices = Devices::of(vec![|_| unsupported(), |_| Ok(OPAQUE.with(Arc::clone))]);
         Self { device: OPAQUE.with(Arc::clone), devices, allocator: Allocator::new(EngineId(1)) }
     }
 
@@ -166,7 +195,7 @@ fn a_range_is_recognised_across_allocations_but_exported_only_within_one() {
 }
 
 #[test]
-fn blocks_on_the_host_and_the_device_move_in_one_batch() {
+fn blocks_on_the_host_and_the_device_move_in_one_batch_for_each_direction() {
     let (bench, mut random) = (Bench::new(), fastrand::Rng::with_seed(1));
     let host = Arc::new(Memory::allocate(&bench.allocator, SIZE).unwrap());
     let memories = [host, bench.lend(0, SIZE).unwrap()];
@@ -193,7 +222,7 @@ fn blocks_on_the_host_and_the_device_move_in_one_batch() {
         second.copy_out_blocking(&mut arrived).unwrap();
         assert!(arrived == sent);
         let calls = std::mem::take(&mut *bench.device.calls.lock());
-        assert!(calls.len() == 3 && calls.iter().all(|&copies| copies > 10), "{calls:?}");
+        assert!(calls.len() == 1 + 3 + 1 && calls.iter().all(|&copies| copies > 5), "{calls:?}");
     }
     bench.device.is_broken.store(true, Ordering::Relaxed);
     assert!(memories[1].copy_in(0, b"x").is_err());

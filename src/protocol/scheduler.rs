@@ -206,6 +206,7 @@ impl Scheduler {
             message,
             attempts: 0,
             declined: false,
+            was_left_to_nics: false,
             was_posted: false,
             phase,
         })

@@ -27,6 +27,8 @@ pub(crate) struct Slice {
     pub(crate) attempts: u8,
     /// The peer could not pull its bytes, so they must travel.
     pub(crate) declined: bool,
+    /// The same-host path has left it to the NICs, which it does only once.
+    pub(crate) was_left_to_nics: bool,
     /// An earlier data path has posted it, so some of its bytes may have moved.
     pub(crate) was_posted: bool,
     pub(crate) phase: Option<OverlapPhase>,

@@ -3,7 +3,7 @@
 //! ```text
 //! dialler                                  listener
 //!   offer()      ── Hello ───▶               accept(offer)    for each transport that both have
-//!   dial(reply)  ◀── Welcome ──                               best first, until one never declines
+//!   dial(reply)  ◀── Welcome ──                               best first, as far as slices would reach
 //!                ── Chosen ──▶
 //!   both ends await each chosen `PendingPath`, and their connection actors call its `OpenPath`
 //! ```
@@ -30,9 +30,8 @@ use crate::runtime::{BlockingPool, Workers};
 /// Any thread may call it.
 #[async_trait]
 pub(crate) trait Backend: Send + Sync {
-    /// Whether its data paths can decline slices, and so want another path behind them.
-    fn may_decline(&self) -> bool {
-        false
+    fn coverage(&self) -> Coverage {
+        Coverage::Everything
     }
 
     /// Memory that this transport moves faster than private memory, if it has any.
@@ -63,6 +62,27 @@ pub(crate) trait Backend: Send + Sync {
 
     /// The dialler's step, which may try whether the peer can be reached. Errors are as for `accept`.
     async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath>;
+}
+
+/// Which slices a transport's data paths move themselves.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Coverage {
+    Everything,
+    /// It can move everything, but a NIC moves some device memory faster.
+    AllButSlowly,
+    /// It declines what its NICs cannot reach.
+    Registered,
+}
+
+impl Coverage {
+    /// Whether any slice would get to a path of this kind, behind paths of those.
+    pub(crate) fn is_reached_behind(self, earlier: &[Self]) -> bool {
+        earlier.iter().all(|earlier| match earlier {
+            Self::Everything => false,
+            Self::AllButSlowly => self == Self::Registered,
+            Self::Registered => true,
+        })
+    }
 }
 
 /// Makes the transport's own sockets, if it has any. It is dropped unpolled if the path is not chosen.

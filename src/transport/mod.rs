@@ -19,15 +19,15 @@ pub(crate) mod stream;
 use std::sync::Arc;
 
 pub(crate) use self::backend::{
-    Backend, Environment, LinkInfo, ListenerInfo, OpenPath, PendingPath, Poller,
+    Backend, Coverage, Environment, LinkInfo, ListenerInfo, OpenPath, PendingPath, Poller,
 };
 pub(crate) use self::path::InlinePath;
 use self::path::{DataPath, Hints, PathContext, PathOutput};
 pub(crate) use self::paths::Paths;
-use self::rdma::verbs;
+use self::rdma::{libfabric, verbs};
 use self::remote_lease::RemoteLease;
 use self::stream::{shm, tcp};
-use crate::config::{Config, Transport};
+use crate::config::{Config, Transport, has_efa};
 use crate::device::Devices;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Grants, Memory};
@@ -40,6 +40,7 @@ type Open = fn(&Config, &Arc<Grants>, &Arc<Devices>) -> Result<Arc<dyn Backend>>
 const TRANSPORTS: &[(Transport, Probe, Open)] = &[
     (Transport::Local, shm::probe, shm::open),
     (Transport::Verbs, verbs::probe, verbs::open),
+    (Transport::Libfabric, libfabric::probe, libfabric::open),
     (Transport::Tcp, tcp::probe, tcp::open),
 ];
 
@@ -72,7 +73,11 @@ impl Transports {
         let (mut usable, mut lacking, mut reasons) = (Vec::new(), Vec::new(), Vec::new());
         for &(transport, _, open) in TRANSPORTS {
             if !config.transports.contains(&transport) {
-                lacking.push((transport, "TOWLINE_TRANSPORTS leaves it out".into()));
+                let why = match transport == Transport::Libfabric && !has_efa() {
+                    true => "there is no EFA device",
+                    false => "TOWLINE_TRANSPORTS leaves it out",
+                };
+                lacking.push((transport, why.into()));
                 continue;
             }
             match open(config, grants, devices) {

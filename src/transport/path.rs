@@ -40,6 +40,11 @@ pub(crate) trait DataPath {
         String::new()
     }
 
+    /// Whether it declines only slices that it could move too, and so takes back those that no other path can.
+    fn takes_slices_back(&self) -> bool {
+        false
+    }
+
     fn encrypts(&self) -> bool {
         false
     }
@@ -93,7 +98,8 @@ pub(crate) struct PathContext {
     pub(crate) shared: Arc<ConnectionShared>,
     /// The connection actor's I/O thread.
     pub(crate) worker: usize,
-    /// Whether another path is behind this one. If not, it must decline nothing.
+    pub(crate) is_first: bool,
+    /// Whether another path takes what this one declines. If not, it must decline nothing.
     pub(crate) has_fallback: bool,
 }
 

@@ -1,5 +1,6 @@
 //! A link's data paths, best first. Every slice goes to the first, and one that a path declines goes to
-//! the next. The connection actor owns this, and calls it as it would call one `DataPath`.
+//! the next. If the last declines it too, the first must move it after all. The connection actor owns this,
+//! and calls it as it would call one `DataPath`.
 
 use std::mem::take;
 use std::sync::Arc;
@@ -24,11 +25,15 @@ impl Paths {
         shared: &Arc<ConnectionShared>,
         worker: usize,
     ) -> Self {
-        let last = chosen.len() - 1;
-        let context =
-            |index| PathContext { shared: Arc::clone(shared), worker, has_fallback: index < last };
-        let chosen = chosen.into_iter().enumerate();
-        Self(chosen.map(|(index, (transport, open))| (transport, open(context(index)))).collect())
+        let (last, mut paths) = (chosen.len() - 1, Vec::<(_, Box<dyn DataPath>)>::new());
+        for (index, (transport, open)) in chosen.into_iter().enumerate() {
+            let goes_back = paths.first().is_some_and(|(_, first)| first.takes_slices_back());
+            let (is_first, has_fallback) = (index == 0, index < last || goes_back);
+            let context =
+                PathContext { shared: Arc::clone(shared), worker, is_first, has_fallback };
+            paths.push((transport, open(context)));
+        }
+        Self(paths)
     }
 
     pub(crate) fn limits(&self) -> SliceLimits {
@@ -96,6 +101,7 @@ impl Paths {
             let wrap = |body| Control::Path { transport: transport.name().into(), body };
             outbox.control.extend(out.messages.drain(..).map(wrap));
         }
+        out.declined.into_iter().for_each(|slice| self.0[0].1.post(slice));
         Ok(())
     }
 

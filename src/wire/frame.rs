@@ -20,10 +20,13 @@ const LONGEST_EXPORT: u32 = 1024;
 
 /// The flag of a `Write` or `Data` whose payload is a `PullOffer`.
 pub(crate) const PULLED: u8 = 1;
-/// The flag of a `Done` that declines a pull offer, and of a `Read` that is repeated after declining one.
+/// The flag of a `Done` that declines a pull offer or an `OR_BY_NIC`, and of a `Read` that is repeated after
+/// declining an offer.
 pub(crate) const DECLINED: u8 = 2;
 /// The flag of a `Done` whose request was refused as soon as its table had been read.
 pub(crate) const ON_ARRIVAL: u8 = 4;
+/// The flag of a `Read` that should be declined if its bytes are on a device and cannot be offered.
+pub(crate) const OR_BY_NIC: u8 = 8;
 
 /// Sets the flags of a frame that is encoded already.
 pub(crate) fn set_flags(frame: &mut [u8], flags: u8) {

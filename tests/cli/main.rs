@@ -1,6 +1,7 @@
 //! The `towline` command, as a user runs it.
 
 mod bench;
+mod devices;
 mod folders;
 mod operating;
 mod pull;

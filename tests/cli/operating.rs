@@ -63,7 +63,7 @@ fn serve_logs_who_pulled_what() {
 fn in_a_network_of_its_own_the_port_is_7400() {
     let script = "set -e; ip link set lo up; echo weights >a; mkfifo said
         $0 serve a --listen localhost >said & read -r banner <said; echo $banner
-        $0 ls 127.0.0.1; $0 pull localhost a -o b; cmp a b";
+        $0 ls 127.0.0.1; $0 pull localhost a b; cmp a b";
     let (folder, mut command) = (tempdir().unwrap(), Command::new("unshare"));
     command.args(["--net", "--pid", "--fork", "sh", "-c", script, env!("CARGO_BIN_EXE_towline")]);
     let said = succeeds(command.current_dir(&folder));

@@ -3,7 +3,7 @@
 
 use towline::*;
 
-use crate::support::library::Library;
+use crate::support::library::gpu_driver as driver;
 use crate::support::*;
 
 crate::scenarios![
@@ -15,16 +15,13 @@ crate::scenarios![
     an_old_driver_is_enough on SimulatedGpu,
     nothing_ends_before_the_devices_copy_and_others_go_on on SimulatedGpu,
     a_broken_device_fails_its_transfers_and_no_others on SimulatedGpu,
+    memory_of_many_mappings_moves on SimulatedGpu,
     an_allocation_is_opened_once_and_closed_with_its_region on Ipc,
     what_cannot_be_opened_is_staged on Ipc,
     a_copy_that_outlasts_revoke_does_not_count on Ipc,
 ];
 
-fn driver() -> Library {
-    Library::load("libcuda.so.1")
-}
-
-fn part_of(engine: &Engine, whole: &Region, offset: u64, len: u64) -> Result<Region> {
+pub fn part_of(engine: &Engine, whole: &Region, offset: u64, len: u64) -> Result<Region> {
     // SAFETY: the owner keeps `whole` allocated, and no test deregisters it.
     unsafe {
         engine.lend(whole.as_ptr().wrapping_add(offset as usize), len as usize, whole.clone())
@@ -48,13 +45,15 @@ async fn a_device_pointer_and_its_gpu_are_recognised(path: Path) {
         assert_eq!(gpu.pci_address, gpu.pci_address.to_lowercase());
     }
     let host = engine.alloc(KIB).unwrap();
-    assert_eq!((part_of(&engine, &host, 0, KIB).unwrap().gpu(), Gpu::current()), (None, None));
+    assert_eq!(part_of(&engine, &host, 0, KIB).unwrap().gpu(), None);
+    // The thread has no context of ours. Other drivers have no way to leave it without a device.
+    assert_eq!(Gpu::current(), (gpus[0].vendor != GpuVendor::Cuda).then_some(0));
     fails(host.ipc_handle(), ErrorKind::InvalidInput);
     fails(engine.alloc_on_gpu(gpus.len() as u32, 1), ErrorKind::InvalidInput);
+    let error = fails(engine.alloc_on_gpu(0, 1 << 50), ErrorKind::LimitExceeded);
     assert!(
-        fails(engine.alloc_on_gpu(0, 1 << 50), ErrorKind::LimitExceeded)
-            .to_string()
-            .contains("OUT_OF_MEMORY")
+        error.to_string().to_lowercase().replace(['_', ' '], "").contains("outofmemory"),
+        "{error}"
     );
     assert!(engine.alloc_on_gpu(0, 0).unwrap().is_empty());
 }
@@ -122,24 +121,26 @@ async fn no_driver_is_started_or_asked_without_need(path: Path) {
     let engine = path.engine();
     let host = engine.alloc(KIB).unwrap();
     part_of(&engine, &host, 0, KIB).unwrap();
-    assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda"));
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    assert!(!["libcuda", "libamdhip", "libascend"].iter().any(|name| maps.contains(name)));
     let driver = driver();
     // SAFETY: the owner keeps `host` allocated.
     unsafe { engine.lend_host(host.as_ptr(), 1, host.clone()) }.unwrap();
     assert_eq!(driver.get("probes"), 0);
     part_of(&engine, &host, 0, KIB).unwrap();
-    assert_eq!((Gpu::current(), driver.get("probes"), driver.get("started")), (None, 1, 0));
+    assert_eq!((driver.get("probes"), Gpu::current(), driver.get("started")), (1, None, 0));
 }
 
 /// With pulling turned off, so that bytes go through the ring.
-async fn staged_pair(path: Path, len: u64) -> Pair {
+pub async fn staged_pair(path: Path, len: u64) -> Pair {
     let engine = || path.engine_with(|config| config.local_pull = false);
     Pair::new(engine(), engine(), len, false).await
 }
 
 async fn small_blocks_move_in_batches_through_pinned_buffers(path: Path) {
     let (pair, driver) = (staged_pair(path, 8 * MIB).await, driver());
-    let counts = ["copies", "pageable_bytes", "batches"];
+    let calls = if path.vendor == GpuVendor::Cuda { "kernels" } else { "batches" };
+    let counts = ["copies", "pageable_bytes", calls];
     counts.iter().for_each(|name| _ = driver.set(name, 0));
     pair.connection.write(backwards(&pair.local, &pair.descriptor, 256)).await.unwrap();
     // One for each slice at each end. A slice has 4,096 of these blocks, or 256 at the least window.
@@ -148,16 +149,20 @@ async fn small_blocks_move_in_batches_through_pinned_buffers(path: Path) {
     assert_holds(&pair.remote, &noise(1, 8 * MIB));
     drop(pair);
     until(|| {
-        ["allocations", "pinned", "streams", "contexts"].map(|name| driver.get(name)) == [0; 4]
+        let live = ["allocations", "pinned", "streams", "contexts", "errors_left"];
+        live.map(|name| driver.get(name)) == [0; 5]
     })
     .await;
 }
 
 async fn an_old_driver_is_enough(path: Path) {
     let pair = path.pair(MIB).await;
-    pair.connection.write(backwards(&pair.local, &pair.descriptor, 256)).await.unwrap();
-    assert_holds(&pair.remote, &noise(1, MIB));
-    assert!(driver().get("batches") == 0 && driver().get("copies") > 4096);
+    for (seed, block) in [(3, 256), (4, 64 * KIB)] {
+        pair.local.copy_in(0, &noise(seed, MIB)).unwrap();
+        pair.connection.write(backwards(&pair.local, &pair.descriptor, block)).await.unwrap();
+        assert_holds(&pair.remote, &noise(seed, MIB));
+    }
+    assert!(driver().get("batches") == 0 && driver().get("copies") > 16);
 }
 
 async fn nothing_ends_before_the_devices_copy_and_others_go_on(path: Path) {
@@ -193,7 +198,8 @@ async fn a_broken_device_fails_its_transfers_and_no_others(path: Path) {
             start(&pair.connection, whole(&pair.local, &on_host.descriptor())).await,
             ErrorKind::Io,
         );
-        assert!(ours.to_string().contains("CUDA_ERROR_LAUNCH_FAILED"), "{ours}");
+        let names = ["CUDA_ERROR_LAUNCH_FAILED", "hipErrorLaunchFailure", "error 507015"];
+        assert!(names.iter().any(|name| ours.to_string().contains(name)), "{ours}");
         for local in [&near, &pair.local] {
             fails(
                 start(&pair.connection, whole(local, &pair.descriptor).notify("x")).await,
@@ -204,6 +210,22 @@ async fn a_broken_device_fails_its_transfers_and_no_others(path: Path) {
         start(&pair.connection, whole(&near, &on_host.descriptor())).await.unwrap();
     }
     fails(pair.local.copy_out(0, &mut [0]), ErrorKind::Io);
+}
+
+/// As vLLM's sleep mode and PyTorch's expandable segments make it.
+async fn memory_of_many_mappings_moves(path: Path) {
+    let (log, len) = (Log::capture(tracing::Level::WARN), 7 * MIB);
+    driver().set("maps_memory", 1);
+    let pair = path.pair(len).await;
+    let part = part_of(&pair.initiator, &pair.local, MIB, 5 * MIB).unwrap();
+    fails(part.ipc_handle(), ErrorKind::Unsupported);
+    for block in [4 * KIB, 5 * MIB] {
+        pair.remote.copy_in(0, &noise(block, len)).unwrap();
+        pair.connection.read(backwards(&part, &pair.descriptor, block)).await.unwrap();
+        assert_holds(&part, &noise(block, len)[..5 << 20]);
+    }
+    let warnings = log.text().matches("cannot open some of our GPU memory").count();
+    assert_eq!(warnings, usize::from(pair.connection.is_local()), "{}", log.text());
 }
 
 async fn an_allocation_is_opened_once_and_closed_with_its_region(path: Path) {
@@ -222,6 +244,7 @@ async fn an_allocation_is_opened_once_and_closed_with_its_region(path: Path) {
     assert_eq!(["opens", "open", "pinned"].map(|name| driver.get(name)), [1, 1, 0]);
     futures::future::join_all(parts.iter().map(Region::deregister)).await;
     until(|| driver.get("open") == 0).await;
+    assert_eq!(driver.get("exports"), 0);
 
     // Here the engine is the last to hold the source.
     let (allocations, source) =

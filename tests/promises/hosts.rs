@@ -111,16 +111,14 @@ async fn unusable_settings_are_named(path: Path) {
 }
 
 fn has_a_driver(_: Path) -> Option<String> {
-    // SAFETY: the driver is safe to load.
-    unsafe { libloading::Library::new("libcuda.so.1") }
-        .ok()
-        .map(|_| "needs a host without CUDA".into())
+    Gpu::list().ok().map(|_| "needs a host without a GPU's driver".into())
 }
 
 async fn without_a_driver_gpu_memory_says_what_is_missing(path: Path) {
     for result in [path.engine().alloc_on_gpu(0, KIB).map(drop), Gpu::list().map(drop)] {
         let error = fails(result, ErrorKind::Unsupported).to_string();
         assert!(error.contains("NVIDIA's driver") && error.contains("libcuda.so.1"), "{error}");
+        assert!(error.contains("libamdhip64") && error.contains("libascendcl"), "{error}");
     }
     assert_eq!(Gpu::current(), None);
 }

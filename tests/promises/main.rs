@@ -17,6 +17,7 @@ mod gpu;
 mod hosts;
 mod inline;
 mod keeping;
+mod kernel;
 mod local;
 mod mapped;
 mod messages;
@@ -43,7 +44,7 @@ use std::time::{Duration, Instant};
 use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Failed, Trial};
 use rustix::process::{Resource, Rlimit};
-use towline::{Encryption, Transport};
+use towline::{Encryption, GpuVendor, Transport};
 
 use support::path::{CURRENT, On, PATHS};
 use support::{Memory, Path, Pull};
@@ -85,6 +86,8 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         mapped::ALL,
         streams::ALL,
         gpu::ALL,
+        kernel::ALL,
+        rdma::direct::ALL,
         messages::ALL,
         notifications::ALL,
         oracle::ALL,
@@ -118,9 +121,11 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         rdma::devices::ALL,
         rdma::fences::ALL,
         rdma::gpu::ALL,
+        rdma::libfabric::ALL,
         rdma::mock_peer::ALL,
         rdma::rails::ALL,
         rdma::stuck::ALL,
+        rdma::topology::ALL,
         sessions::ALL,
         shutdown::ALL,
         statistics::ALL,
@@ -144,6 +149,16 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
     })
 }
 
+/// Paths that differ from another only in their library run a few scenarios, unless all are asked for.
+fn is_left_out(name: &str, path: Path) -> Option<String> {
+    let is_variant =
+        path.vendor != GpuVendor::Cuda || (!path.provider.is_empty() && path.name != "efa");
+    let is_basic =
+        ["::gpu::", "::streams::", "::fences::", "::direct::"].iter().any(|it| name.contains(it));
+    (is_variant && !is_basic && std::env::var_os("EVERY_SCENARIO").is_none())
+        .then(|| "long: scripts/test-devices".into())
+}
+
 fn main() {
     match std::env::var(ROLE) {
         Ok(role) if role == "peer" => support::peer::main(),
@@ -153,7 +168,8 @@ fn main() {
             let trials = cases().map(|(name, path, scenario)| {
                 let of_path =
                     missing.iter().find(|(name, _)| *name == path.name).unwrap().1.clone();
-                let lack = of_path.or_else(|| (scenario.lacks)(path));
+                let lack =
+                    of_path.or_else(|| (scenario.lacks)(path)).or_else(|| is_left_out(&name, path));
                 Trial::test(name.clone(), move || run_in_child(&name, path))
                     .with_ignored_flag(lack.is_some())
                     .with_kind(lack.unwrap_or_default())
@@ -190,7 +206,7 @@ pub fn on_own_host(role: &str) -> Command {
 fn run_in_child(name: &str, path: Path) -> Result<(), Failed> {
     let mut command = if name.contains("::network::") {
         on_own_host(name)
-    } else if name.contains("a_full_disk") || name.contains("a_block_device") {
+    } else if ["a_full_disk", "a_block_device", "::topology::"].iter().any(|it| name.contains(it)) {
         in_namespaces(&["--mount"], name)
     } else {
         this_program(name)
@@ -198,9 +214,18 @@ fn run_in_child(name: &str, path: Path) -> Result<(), Failed> {
     if path.memory == Memory::SimulatedGpu
         || name.contains("rdma::gpu::")
         || name.contains("::streams::")
+        || name.contains("::topology::")
     {
         let version = if name.contains("an_old_driver") { "OLD" } else { "NEW" };
-        command.env("LD_LIBRARY_PATH", support::library::simulated_cuda(version));
+        let folder = support::library::simulated_gpu(path.vendor, version);
+        let others = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let folders = [folder].into_iter().chain(std::env::split_paths(&others));
+        command.env("LD_LIBRARY_PATH", std::env::join_paths(folders).unwrap());
+        // A real GPU of another vendor must not be preferred.
+        command.envs(["CUDA", "HIP"].map(|vendor| (format!("{vendor}_VISIBLE_DEVICES"), "-1")));
+    }
+    if !path.provider.is_empty() {
+        command.envs([("FI_PROVIDER", path.provider), ("FI_SHM_DISABLE_CMA", "1")]);
     }
     let output = command.output()?;
     if output.status.success() {
@@ -236,7 +261,9 @@ fn run_here(name: &str) {
     let baseline = support::descriptors_and_threads();
     let (_, path, scenario) = cases().find(|case| case.0 == name).unwrap();
     runtime().block_on((scenario.run)(*CURRENT.get_or_init(|| path)));
-    if path.memory == Memory::RealGpu || name.contains("::rpmem::") || name.contains("::stuck::") {
+    if path.memory == Memory::RealGpu
+        || ["::rpmem::", "that_survives"].iter().any(|it| name.contains(it))
+    {
         // The driver and librdmacm keep descriptors of their own, and so does a device that is stuck.
         return;
     }

@@ -5,15 +5,15 @@ use std::ptr::null_mut;
 
 use towline::*;
 
-use crate::support::library::Library;
+use crate::support::library::{Library, gpu_driver};
 use crate::support::*;
 
 crate::scenarios![
-    a_transfer_sends_what_the_kernel_wrote on Host,
-    a_grant_waits_for_its_kernel_and_delays_no_other on Host,
-    messages_wait_in_their_order on Host,
-    waiting_delays_no_fence_and_times_out on Host,
-    a_stream_that_fails_fails_what_waits_for_it on Host,
+    a_transfer_sends_what_the_kernel_wrote on Streams,
+    a_grant_waits_for_its_kernel_and_delays_no_other on Streams,
+    messages_wait_in_their_order on Streams,
+    waiting_delays_no_fence_and_times_out on Streams,
+    a_stream_that_fails_fails_what_waits_for_it on Streams,
 ];
 
 /// Launches a kernel in the simulated driver. It ends when it is told to.
@@ -24,7 +24,7 @@ struct Kernel {
 
 impl Kernel {
     fn launch(engine: &Engine) -> Self {
-        let driver = Library::load("libcuda.so.1");
+        let driver = gpu_driver();
         driver.set("launched", driver.get("launched") + 1);
         // SAFETY: it is the default stream.
         Self { event: unsafe { engine.record_gpu_event(0, null_mut()) }.unwrap(), driver }

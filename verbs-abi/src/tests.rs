@@ -37,7 +37,7 @@ fn sizes_and_offsets_agree() {
             max_qp_init_rd_atom, max_qp_rd_atom
         }
         ibv_gid { raw }
-        ibv_gid_entry { gid, gid_index, port_num, gid_type }
+        ibv_gid_entry { gid, gid_index, port_num, gid_type, ndev_ifindex }
         ibv_async_event { event_type }
         ibv_mr { lkey, rkey }
         ibv_comp_channel { fd }

@@ -100,13 +100,12 @@ fn exports(caller: &Path) -> Result<(), Failed> {
     Ok(())
 }
 
-fn simulate_cuda(command: &mut Command) -> Result<TempDir, Failed> {
-    let (folder, source) =
-        (TempDir::new()?, Path::new(CRATE).join("../../tests/promises/support/simulated_cuda.c"));
-    let driver = folder.path().join("libcuda.so.1");
-    run(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&driver, &source]))?;
-    std::os::unix::fs::symlink(&driver, driver.with_extension(""))?;
-    command.env("LD_LIBRARY_PATH", folder.path());
+fn simulate_gpu(command: &mut Command, source: &str, driver: &str) -> Result<TempDir, Failed> {
+    let (folder, sources) =
+        (TempDir::new()?, Path::new(CRATE).join("../../tests/promises/support/simulated"));
+    let files = [folder.path().join(driver), sources.join(source)];
+    run(Command::new("cc").args(["-shared", "-fPIC", "-o"]).args(files))?;
+    command.env("LD_LIBRARY_PATH", folder.path()).env("DRIVER", driver);
     Ok(folder)
 }
 
@@ -127,7 +126,17 @@ fn scenario(caller: &Path, name: &str, transport: Transport, in_guest: bool) -> 
     };
     command.env("TOWLINE_TRANSPORTS", transport.to_string()).env("FLAGCX_SOCKET_IFNAME", "lo");
     command.envs(in_guest.then_some(("FLAGCX_IB_HCA", "rxe0")));
-    let _driver = (name == "gpuMemory").then(|| simulate_cuda(&mut command)).transpose()?;
+    if name == "gpuMemory" {
+        let drivers = [
+            ("cuda.c", "libcuda.so.1"),
+            ("hip.c", "libamdhip64.so.7"),
+            ("ascend.c", "libascendcl.so"),
+        ];
+        return drivers.into_iter().try_for_each(|(source, driver)| {
+            let _folder = simulate_gpu(&mut command, source, driver)?;
+            run(&mut command).map(|log| assert!(!log.contains("panicked"), "{log}"))
+        });
+    }
     let log = run(&mut command)?;
     assert!(!log.contains("panicked"), "{log}");
     match expected_log(name).split(',').find(|words| !log.contains(words)) {

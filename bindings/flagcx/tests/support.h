@@ -81,26 +81,17 @@ struct Memory {
   }
 };
 
-// Memory of the simulated driver, on a GPU that it leaves current.
+// Memory of a simulated driver.
 struct GpuMemory {
-  void *driver = dlopen("libcuda.so.1", RTLD_NOW);
+  void *driver = dlopen(getenv("DRIVER"), RTLD_NOW);
   uint64_t start;
 
-  template <typename... T> void call(const char *name, T... arguments) {
-    CHECK(((int (*)(T...))dlsym(driver, name))(arguments...) == 0);
-  }
   long count(const char *name) { return *(volatile long *)dlsym(driver, name); }
 
-  GpuMemory(int gpu, size_t size) {
-    void *context;
-    call("cuInit", 0), call("cuDevicePrimaryCtxRetain", &context, 100 + gpu), call("cuCtxPushCurrent_v2", context);
-    call("cuMemAlloc_v2", &start, size);
-  }
+  GpuMemory(int gpu, size_t size) { start = ((uint64_t(*)(size_t, int))dlsym(driver, "spy_allocate"))(size, gpu); }
   void copy(uint64_t to, uint64_t from, size_t len) {
-    void *stream;
-    int relaxed = 2;
-    call("cuThreadExchangeStreamCaptureMode", &relaxed);
-    call("cuStreamCreate", &stream, 1), call("cuMemcpyAsync", to, from, len, stream), call("cuStreamSynchronize", stream);
+    auto bytes = (char *(*)(uint64_t, size_t))dlsym(driver, "spy_bytes_at");
+    memcpy(bytes(to, len), bytes(from, len), len);
   }
 };
 

@@ -22,7 +22,7 @@ impl GpuEvent {
     ) -> PyResult<Self> {
         let record = || {
             // SAFETY: `_streams.py` passes only the default stream, or one of torch's, which are never
-            // destroyed.
+            // destroyed. Mooncake's interface makes it the caller's duty to pass a live one.
             unsafe { engine.record_gpu_event(gpu, std::ptr::with_exposed_provenance_mut(stream)) }
         };
         Ok(Self(OfProcess::new(py.detach(record).or_raise()?)))

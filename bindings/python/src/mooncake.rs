@@ -9,7 +9,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rustix_futex_sync::Mutex;
 use towline::{
-    Config, ConnectionState, Error, ErrorKind, Gpu, Notification, RdmaPort, Result, Transport,
+    Config, ConnectionState, Error, ErrorKind, Gpu, GpuVendor, Notification, RdmaPort, Result,
+    Transport,
 };
 use towline_bindings::{
     Direction, Node, Overlap, Peer, Place, Request, Status, Stop, listen_everywhere, with_brackets,
@@ -18,6 +19,7 @@ use towline_bindings::{
 use crate::blocking;
 use crate::collector::Uncollected;
 use crate::errors::{OrRaise, invalid};
+use crate::event::GpuEvent;
 use crate::fork::OfProcess;
 use crate::numbers::Numbers;
 use crate::operation::Operation;
@@ -33,19 +35,19 @@ struct Inner {
 
 /// Whether RDMA can be used here. If not, it says why.
 fn has_rdma(config: &Config) -> bool {
-    let why = match Transport::Verbs.probe_with(config) {
-        _ if !config.transports.contains(&Transport::Verbs) => {
-            "TOWLINE_TRANSPORTS or MC_FORCE_TCP leaves it out".into()
-        }
-        Err(error) => error.to_string(),
-        Ok(()) => return true,
-    };
+    let mut reasons = Vec::new();
+    for transport in config.transports.iter().filter(|transport| transport.is_rdma()) {
+        let Err(error) = transport.probe_with(config) else { return true };
+        reasons.push(error.to_string());
+    }
+    let left_out = || "TOWLINE_TRANSPORTS or MC_FORCE_TCP leaves it out".into();
+    let why = reasons.pop().unwrap_or_else(left_out);
     tracing::warn!("`protocol` asks for RDMA, but other hosts will be reached by TCP: {why}");
     false
 }
 
-/// Each has a name or an index, and perhaps a PCI address.
-type Devices = (Vec<(String, Option<String>)>, Vec<(u32, String)>);
+/// Each has Mooncake's name for it, and perhaps a PCI address.
+type Devices = (Vec<(String, Option<String>)>, Vec<(String, String)>);
 
 /// The RDMA devices that these settings would use, and the GPUs.
 #[pyfunction]
@@ -54,7 +56,14 @@ pub(crate) fn devices(py: Python<'_>, settings: Vec<(String, String)>) -> PyResu
     Ok(py.detach(|| {
         let ports =
             RdmaPort::list(&config).into_iter().flatten().filter(|port| port.usable.is_ok());
-        let gpus = Gpu::list().into_iter().flatten().map(|gpu| (gpu.index, gpu.pci_address));
+        let gpus = Gpu::list().into_iter().flatten().map(|gpu| {
+            let kind = match gpu.vendor {
+                GpuVendor::Rocm => "hip",
+                GpuVendor::Ascend => "npu",
+                _ => "cuda",
+            };
+            (format!("{kind}:{}", gpu.index), gpu.pci_address)
+        });
         (ports.map(|port| (port.device, port.pci_address)).collect(), gpus.collect())
     }))
 }
@@ -73,11 +82,13 @@ impl Inner {
         let engine = &self.node.engine;
         let peer = Arc::new(Peer::new(engine, engine.session(with_brackets(name)).await?));
         let is_first = self.peers.lock().insert(name.into(), Arc::clone(&peer)).is_none();
-        let passed_over = peer.connection.stats().passed_over;
+        let (stats, allowed) = (peer.connection.stats(), &engine.config().transports);
+        let is_expected = |better: &Transport| better.is_rdma() && allowed.contains(better);
         if is_first
             && self.expects_rdma
+            && stats.transport == Some(Transport::Tcp)
             && let Some((_, why)) =
-                passed_over.iter().find(|(better, _)| *better == Transport::Verbs)
+                stats.passed_over.iter().rfind(|(better, _)| is_expected(better))
         {
             let address = peer.connection.peer_address();
             tracing::warn!("`protocol` asks for RDMA, but {address} is reached by TCP: {why}");
@@ -192,6 +203,14 @@ impl Mooncake {
         py.detach(|| registry.remove(&found.iter().flatten().copied().collect::<Vec<_>>()))
             .or_raise()?;
         found.into_iter().try_for_each(|id| id.map(drop)).or_raise()
+    }
+
+    /// Waits for a stream of the calling thread's GPU.
+    fn wait_for_stream(&self, py: Python<'_>, stream: usize) -> PyResult<()> {
+        let gpu = Gpu::current().ok_or_else(|| invalid("the calling thread works on no GPU"))?;
+        let event = GpuEvent::record(py, &self.inner.get()?.node.engine, gpu, stream)?;
+        let (event, stop) = (event.0.get()?, Stop::default());
+        blocking::block_on(py, stop.unless_cancelled(event.reached()), None, |_| stop.cancel())
     }
 
     fn allocate(&self, py: Python<'_>, len: u64) -> PyResult<u64> {

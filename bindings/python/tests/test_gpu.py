@@ -10,27 +10,25 @@ import pytest
 
 import towline
 
-SIMULATED_DRIVER = Path(__file__).parents[3] / "tests/promises/support/simulated_cuda.c"
+SIMULATED = Path(__file__).parents[3] / "tests/promises/support/simulated"
+DRIVERS = {"cuda": "libcuda.so.1", "hip": "libamdhip64.so.7", "ascend": "libascendcl.so"}
 
 # `Tensor` has what the package uses of torch's.
 PROLOGUE = """
-    import ctypes, sys, types, towline
-    cuda = ctypes.CDLL("libcuda.so.1")
+    import ctypes, os, sys, types, towline
+    driver = ctypes.CDLL(os.environ["DRIVER"])
+    kind = "npu" if "ascend" in os.environ["DRIVER"] else "cuda"
+    driver.spy_allocate.restype = ctypes.c_uint64
 
     def allocate(size, gpu=0):
-        context, address = ctypes.c_void_p(), ctypes.c_uint64()
-        cuda.cuInit(0)
-        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 100 + gpu)
-        cuda.cuCtxPushCurrent_v2(context)
-        cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size))
-        return address.value
+        return driver.spy_allocate(ctypes.c_size_t(size), gpu)
 
     class Storage:
         resizable, nbytes = lambda self: False, lambda self: 1 << 20
 
     class Tensor:
-        device, layout, nbytes = types.SimpleNamespace(type="cuda"), "strided", 1 << 20
-        is_cuda, is_cpu, is_nested = True, False, False
+        device, layout, nbytes = types.SimpleNamespace(type=kind), "strided", 1 << 20
+        is_cpu = is_nested = False
         is_conj = is_neg = lambda self: False
         is_contiguous = lambda self: True
         untyped_storage = lambda self: self.__dict__.setdefault("storage", Storage())
@@ -39,13 +37,13 @@ PROLOGUE = """
         data_ptr = lambda self, address=allocate(1 << 20): address
 
     def spy(name):
-        return ctypes.c_long.in_dll(cuda, "spy_" + name)
+        return ctypes.c_long.in_dll(driver, "spy_" + name)
 
     torch = types.SimpleNamespace(Tensor=Tensor, strided="strided", bool=None)
     sys.modules["torch"] = torch
-    torch.cuda = types.SimpleNamespace(
+    vars(torch)[kind] = types.SimpleNamespace(
         is_initialized=lambda: True,
-        current_stream=lambda gpu: types.SimpleNamespace(cuda_stream=70 + gpu),
+        current_stream=lambda gpu: types.SimpleNamespace(**{kind + "_stream": 70 + gpu}),
     )
 """
 
@@ -56,16 +54,29 @@ def device_array(address, shape, **more):
 
 
 @pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", SIMULATED_DRIVER, "-o", library], check=True)
-    library.with_suffix("").symlink_to(library)
-    return {"LD_LIBRARY_PATH": str(library.parent)}
+def drivers(tmp_path_factory):
+    def build(vendor):
+        library = tmp_path_factory.mktemp("driver") / DRIVERS[vendor]
+        source = SIMULATED / f"{vendor}.c"
+        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+        return {"LD_LIBRARY_PATH": str(library.parent), "DRIVER": library.name}
+
+    return {vendor: build(vendor) for vendor in DRIVERS}
+
+
+@pytest.fixture
+def driver(drivers):
+    return drivers["cuda"]
+
+
+@pytest.fixture(params=DRIVERS)
+def any_driver(drivers, request):
+    return drivers[request.param]
 
 
 @pytest.mark.parametrize("transport", ["tcp", "local"])
-def test_a_tensor_and_an_array_move_between_processes(spawn, driver, transport):
-    environment = {**driver, "TOWLINE_TRANSPORTS": transport}
+def test_a_tensor_and_an_array_move_between_processes(spawn, any_driver, transport):
+    environment = {**any_driver, "TOWLINE_TRANSPORTS": transport}
     owner = """
     engine = towline.Engine()
     region = engine.register(Tensor())
@@ -101,7 +112,8 @@ def test_a_tensor_and_an_array_move_between_processes(spawn, driver, transport):
         "back.read(far_host, on_gpu.grant('read').descriptor)",
     ],
 )
-def test_work_waits_for_the_current_stream(spawn, driver, start):
+def test_work_waits_for_the_current_stream(spawn, drivers, start):
+    vendors = DRIVERS if start.startswith("peer.write(") else ["cuda"]
     source = f"""
     near, far = towline.Engine(), towline.Engine()
     listener = far.listen("127.0.0.1")
@@ -119,7 +131,9 @@ def test_work_waits_for_the_current_stream(spawn, driver, start):
     spy("finished").value = 1
     print(transfer.wait())
     """
-    assert spawn(PROLOGUE + source, **driver).succeeds().split() == ["False", "70", "0", "1048576"]
+    for vendor in vendors:
+        said = spawn(PROLOGUE + source, **drivers[vendor]).succeeds()
+        assert said.split() == ["False", "70", "0", "1048576"]
 
 
 def test_mooncakes_calls_on_cuda_come_after_the_streams_work(spawn, driver):
@@ -130,9 +144,12 @@ def test_mooncakes_calls_on_cuda_come_after_the_streams_work(spawn, driver):
     engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
     engine.batch_register_memory([ours, theirs], [4096, 4096])
     name = f"127.0.0.1:{engine.get_rpc_port()}"
+    cuda, context = driver, ctypes.c_void_p()
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 100)
+    cuda.cuCtxPushCurrent_v2(context)
     cuda.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(2)))
     # The simulated driver makes this copy only when its stream is synchronised.
-    cuda.cuStreamCreate(ctypes.byref(stream), 1)
+    cuda.cuStreamCreateWithPriority(ctypes.byref(stream), 1, -5)
     cuda.cuMemcpyAsync(ctypes.c_uint64(ours), word, ctypes.c_size_t(6), stream)
     engine.transfer_write_on_cuda(name, ours, theirs, 6, stream.value)
     engine.batch_transfer_read_on_cuda(name, [ours + 6], [theirs], [6], stream.value)
@@ -146,8 +163,23 @@ def test_mooncakes_calls_on_cuda_come_after_the_streams_work(spawn, driver):
     assert said.split() == ["kernelkernel", "True", "raised"]
 
 
+def test_mooncake_moves_each_vendors_memory(spawn, any_driver):
+    source = """
+    import json, towline.mooncake
+    engine, ours, theirs = towline.mooncake.TransferEngine(), allocate(4096), allocate(4096, 1)
+    engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+    engine.batch_register_memory([ours, theirs], [4096, 4096])
+    engine.write_bytes_to_buffer(ours, b"block", 5)
+    code = engine.transfer_sync_write(f"127.0.0.1:{engine.get_rpc_port()}", ours, theirs, 5)
+    print(code, engine.read_bytes_from_buffer(theirs, 5).decode())
+    print(list(json.loads(engine.get_local_topology()))[-1])
+    """
+    kind = dict(zip(DRIVERS.values(), ["cuda", "hip", "npu"], strict=True))[any_driver["DRIVER"]]
+    assert spawn(PROLOGUE + source, **any_driver).succeeds().split() == ["0", "block", f"{kind}:1"]
+
+
 @pytest.mark.parametrize("transport", ["tcp", "local"])
-def test_nixl_moves_gpu_memory(spawn, driver, transport, tmp_path):
+def test_nixl_moves_gpu_memory(spawn, any_driver, transport, tmp_path):
     pytest.importorskip("nixl_cu12", reason="needs NIXL: scripts/test-python")
     source = """
     del sys.modules["torch"]
@@ -166,7 +198,8 @@ def test_nixl_moves_gpu_memory(spawn, driver, transport, tmp_path):
     print((near.memory == far.memory).all())
     """
     environment = {"TOWLINE_TRANSPORTS": transport, "PYTHONPATH": str(Path(__file__).parent)}
-    assert spawn(PROLOGUE + source, tmp_path, **driver, **environment).succeeds().endswith("True")
+    said = spawn(PROLOGUE + source, tmp_path, **any_driver, **environment).succeeds()
+    assert said.endswith("True")
 
 
 def test_a_gpu_tensor_cannot_be_shared_while_it_is_registered(spawn, driver):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
 from ._errors import InvalidInputError, error_of
+from ._streams import DEVICE_TYPES
 
 Access: TypeAlias = Literal["read", "write", "read_write"]
 Address: TypeAlias = str | tuple[str, int]
@@ -88,8 +89,8 @@ def payload(value: Payload) -> bytes:
 
 def check_storage(tensor: Any) -> None:
     """Checks that the tensor's values are plainly in its storage."""
-    if not (tensor.is_cpu or tensor.is_cuda):
-        message = f"the tensor is on {tensor.device}, and only cpu and cuda are supported"
+    if not (tensor.is_cpu or tensor.device.type in DEVICE_TYPES):
+        message = f"the tensor is on {tensor.device}, and only cpu, cuda and npu are supported"
         raise error_of("unsupported", message)
     if tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
         raise InvalidInputError("cannot use a sparse or nested tensor; make it dense first")

@@ -83,7 +83,7 @@ class Engine:
         Its bytes must be one range. Its axes may be in any order, and offsets count in memory.
         A read-only one can be the source of transfers, but not their destination.
 
-        It also takes a CUDA tensor, and whatever has `__cuda_array_interface__`.
+        It also takes a tensor on a GPU, and whatever has `__cuda_array_interface__`.
         While a tensor is registered, resizing or sharing it raises.
         """
         _native.take_released()

@@ -16,7 +16,7 @@ def describe(device_names: str) -> str:
     nics, gpus = _native.devices(_mooncake_settings.of_devices(device_names))
     nodes = [int(path.name[4:]) for path in Path("/sys/devices/system/node").glob("node[0-9]*")]
     places = {f"cpu:{node}": node for node in sorted(nodes) or [0]}
-    places |= {f"cuda:{index}": _node_of(address) for index, address in gpus}
+    places |= {name: _node_of(address) for name, address in gpus}
     homes = {name: _node_of(address) for name, address in nics}
 
     def near_and_far(node: int) -> list[list[str]]:

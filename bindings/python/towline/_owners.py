@@ -11,7 +11,7 @@ from ._borrowed import HIDDEN_BY_DLPACK
 from ._buffers import check_tensor, device_range, is_a, memory_of
 from ._errors import InvalidInputError
 from ._storages import StorageHold
-from ._streams import CURRENT_GPU
+from ._streams import CURRENT_GPU, DEVICE_TYPES, started
 
 
 class Lent(NamedTuple):
@@ -50,8 +50,7 @@ def holds_behind(buffer: Any) -> list[object]:
 
 
 def streams_of(holds: list[object]) -> tuple[int, ...]:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
+    if started() is None:
         return ()
     is_pinned = any(isinstance(hold, StorageHold) and hold.is_pinned() for hold in holds)
     return (CURRENT_GPU,) if is_pinned else ()
@@ -61,7 +60,7 @@ def _lend_tensor(engine: _native.Engine, tensor: Any) -> Lent:
     check_tensor(tensor)
     holds = holds_behind(tensor)
     address, length = tensor.data_ptr(), tensor.nbytes
-    if tensor.device.type == "cuda":
+    if tensor.device.type in DEVICE_TYPES:
         return _on_gpu(engine.lend_device(address, length, False, holds))
     view = memoryview((ctypes.c_ubyte * length).from_address(address) if length else bytearray())
     return Lent(engine.lend(view, holds), streams_of(holds))

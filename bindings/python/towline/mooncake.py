@@ -17,7 +17,6 @@ from . import (
     _mooncake_settings,
     _mooncake_topology,
     _native,
-    _streams,
 )
 from ._buffers import Numbers, Payload, count, numbers, payload
 from ._errors import Error, InvalidInputError, error_of
@@ -32,8 +31,8 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 # What callers test before they choose a protocol or a kind of memory.
-SUPPORT_CUDA = True
-SUPPORT_EFA = SUPPORT_HIP = SUPPORT_MUSA = False
+SUPPORT_CUDA = SUPPORT_EFA = SUPPORT_HIP = True
+SUPPORT_MUSA = False
 SUPPORT_INTRA_NVLINK = SUPPORT_MNNVL = False
 
 
@@ -285,9 +284,9 @@ class TransferEngine:
         self, target: str, lists: tuple[Numbers, Numbers, Numbers], writes: bool, stream: int
     ) -> None:
         """It blocks, so whatever the caller puts on the stream next comes after the transfer."""
-        _streams.synchronise(stream)
         local, remote, lengths = map(numbers, lists)
         try:
+            self._engine.wait_for_stream(stream)
             self._engine.transfer(target, writes, (local, remote, lengths), None)
         except Error as error:
             raise RuntimeError(str(error)) from error

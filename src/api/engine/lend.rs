@@ -5,12 +5,11 @@
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::sync::Arc;
 
 use super::Engine;
 use crate::api::gpu_event::GpuEvent;
 use crate::api::region::Region;
-use crate::device::Devices;
+use crate::device::{Devices, RawHandle};
 use crate::error::Result;
 use crate::memory::{Mappings, Memory};
 
@@ -132,7 +131,8 @@ impl Engine {
         self.adopt(memory?)
     }
 
-    /// Marks the present end of `stream`, which is a `CUstream` or `cudaStream_t` of that GPU.
+    /// Marks the present end of `stream`, which is a `cudaStream_t`, `hipStream_t` or `aclrtStream` of
+    /// that GPU.
     ///
     /// # Safety
     ///
@@ -140,11 +140,12 @@ impl Engine {
     pub unsafe fn record_gpu_event(&self, gpu: u32, stream: *mut c_void) -> Result<GpuEvent> {
         let devices = &self.devices;
         // SAFETY: the caller's promise is the same.
-        let marker = unsafe { Arc::clone(&devices.open(gpu)?.driver).record(stream) }?;
+        let marker = unsafe { devices.open(gpu)?.record(RawHandle(stream)) }?;
         devices.events.watch(marker).map(GpuEvent)
     }
 
-    /// Takes a `CUevent` or `cudaEvent_t` that the caller has recorded on a stream of that GPU.
+    /// Takes a `cudaEvent_t`, `hipEvent_t` or `aclrtEvent` that the caller has recorded on a stream of that
+    /// GPU.
     ///
     /// The engine keeps `owner` while it may look at the event, and then drops it, on any thread.
     ///
@@ -158,9 +159,9 @@ impl Engine {
         owner: impl Send + 'static,
     ) -> Result<GpuEvent> {
         let devices = &self.devices;
-        let device = Arc::clone(&devices.open(gpu)?.driver);
+        let device = devices.open(gpu)?;
         // SAFETY: the caller's promise is the same.
-        let marker = unsafe { device.adopt(event, Box::new(owner)) }?;
+        let marker = unsafe { device.adopt(RawHandle(event), Box::new(owner)) }?;
         devices.events.watch(marker).map(GpuEvent)
     }
 }

@@ -112,7 +112,7 @@ impl Engine {
         // Dropped regions are freed in the background. Wait for that, so that their GPU memory is
         // available.
         self.grants.allocator.catch_up();
-        let mut held = Arc::clone(&device.driver).allocate(len.max(1)).map_err(|error| {
+        let mut held = device.allocate(len.max(1)).map_err(|error| {
             let message = format!("cannot allocate {len} bytes on GPU {gpu}: {}", error.message());
             Error::new(error.kind(), message)
         })?;

@@ -1,6 +1,5 @@
 //! `towline bench`: times transfers between an initiator and a target, and checks every byte.
 
-mod child;
 mod initiator;
 mod report;
 mod target;
@@ -14,11 +13,11 @@ use anyhow::{Result, anyhow};
 use clap::ValueEnum;
 use towline::{Config, Engine, ErrorKind, Transport};
 
-use self::child::Child;
 use self::initiator::Initiator;
 use self::report::Row;
 use self::workload::{Memory, Op, Shape, Workload, name};
 use crate::cli::arguments;
+use crate::cli::child::{self, Child};
 use crate::cli::terminal::progress_bar;
 
 #[derive(clap::Args)]
@@ -32,7 +31,7 @@ pub struct Options {
     /// With --listen, print a ticket: one word that works as ADDR, and lets in whoever has it
     #[arg(long, requires = "listen")]
     ticket: bool,
-    /// Any of local, verbs and tcp [default: all that work]
+    /// Any of local, verbs, libfabric and tcp [default: all that work]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     transport: Vec<Transport>,
     /// Any of weights, kv32k, kv4k, token and ping [default: every one]
@@ -140,8 +139,13 @@ pub async fn run(options: Options, program: &[OsString]) -> Result<()> {
         let measured = async {
             let (address, _child) = match &options.address {
                 Some(address) => (address.clone(), None),
-                None => Child::start(program, transport)
-                    .map(|(address, child)| (address, Some(child)))?,
+                None => {
+                    let words = format!(
+                        "bench --child --ticket --listen 127.0.0.1:0 --transport {transport}"
+                    );
+                    let (ticket, child) = Child::start(program, &Vec::from_iter(words.split(' ')))?;
+                    (ticket, Some(child))
+                }
             };
             let engine = Engine::new(config.clone())?;
             let initiator = Initiator::connect(&engine, &address, options.memory).await?;

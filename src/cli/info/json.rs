@@ -23,6 +23,8 @@ fn port(port: &RdmaPort) -> Value {
         "mtu": port.mtu,
         "pci_address": port.pci_address,
         "numa_node": port.numa_node,
+        "gigabits_per_second": port.gigabits_per_second,
+        "near_gpus": port.near_gpus,
         "gids": gids.collect::<Value>(),
     })
 }

@@ -2,6 +2,7 @@
 //! settings.
 
 mod json;
+mod topology;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
@@ -44,7 +45,8 @@ pub fn run(options: Options) -> Result<()> {
         )?;
     }
     say("\nGPUs")?;
-    match Gpu::list() {
+    let gpus = Gpu::list();
+    match &gpus {
         Ok(gpus) => gpus.iter().try_for_each(|Gpu { index, name, pci_address, .. }| {
             say(format_args!("  {index:<7}{name}, PCI {pci_address}"))
         })?,
@@ -55,6 +57,11 @@ pub fn run(options: Options) -> Result<()> {
     if !ports.is_empty() {
         rdma(&ports)?;
     }
+    let drawing = topology::draw(&ports, &gpus.unwrap_or_default());
+    if !drawing.is_empty() {
+        say("\nNearest ports")?;
+        drawing.iter().try_for_each(|line| say(format_args!("  {line}")))?;
+    }
     if let Ok(engine) = &engine {
         say(format_args!("\nCredential\n  {}", engine.describe_credential()))?;
     }
@@ -64,7 +71,8 @@ pub fn run(options: Options) -> Result<()> {
             "TOWLINE_TCP_CONGESTION" => {
                 say(format_args!("  {variable:<32}{}", congestion_control(&config)))?
             }
-            _ if variable.contains("RDMA") && ports.is_empty() => {}
+            _ if ["RDMA", "LIBFABRIC"].iter().any(|it| variable.contains(it))
+                && ports.is_empty() => {}
             _ => say(format_args!("  {variable:<32}{value}"))?,
         }
     }
@@ -94,7 +102,18 @@ fn interfaces(config: &Config) -> Result<()> {
 fn rdma(ports: &[RdmaPort]) -> Result<()> {
     say("\nRDMA ports")?;
     let mut advice = Vec::new();
-    for RdmaPort { device, port, usable, mtu, pci_address, numa_node, gids, .. } in ports {
+    for RdmaPort {
+        device,
+        port,
+        usable,
+        mtu,
+        pci_address,
+        numa_node,
+        gids,
+        gigabits_per_second,
+        ..
+    } in ports
+    {
         let name = if *port == 0 { device.clone() } else { format!("{device}:{port}") };
         let facts = [
             Some(
@@ -102,6 +121,7 @@ fn rdma(ports: &[RdmaPort]) -> Result<()> {
                     .as_ref()
                     .map_or_else(|reason| format!("not used: {reason}"), |_| "in use".into()),
             ),
+            gigabits_per_second.map(|speed| format!("{speed} Gb/s")),
             mtu.map(|mtu| format!("MTU {mtu}")),
             pci_address.as_ref().map(|address| format!("PCI {address}")),
             numa_node.map(|node| format!("NUMA node {node}")),
@@ -138,8 +158,8 @@ fn rdma(ports: &[RdmaPort]) -> Result<()> {
 
 fn row(name: impl std::fmt::Display, trial: towline::Result<()>, if_it_works: &str) -> Result<()> {
     match trial {
-        Ok(()) => say(format_args!("  {name:<7}{if_it_works}")),
-        Err(reason) => say(format_args!("  {name:<7}unavailable: {reason}")),
+        Ok(()) => say(format_args!("  {name:<6} {if_it_works}")),
+        Err(reason) => say(format_args!("  {name:<6} unavailable: {reason}")),
     }
 }
 

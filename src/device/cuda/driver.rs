@@ -7,17 +7,16 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::null;
 
+use crate::device::vendor::RawHandle;
 use crate::error::{Error, ErrorKind, Result};
 
 const LIBRARY: &str = "libcuda.so.1";
 
 /// `CUresult`
 pub(super) type Code = c_int;
-/// A `CUcontext`, `CUstream` or `CUevent`.
-pub(super) type RawHandle = *mut c_void;
 
-const SUCCESS: Code = 0;
-const OUT_OF_MEMORY: Code = 2;
+pub(super) const SUCCESS: Code = 0;
+pub(super) const OUT_OF_MEMORY: Code = 2;
 pub(super) const NOT_READY: Code = 600;
 pub(super) const NOT_SUPPORTED: Code = 801;
 
@@ -32,9 +31,17 @@ pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 
-/// `CUmemcpyAttributes`: the order of access to the source, two hints and flags.
-type CopyAttributes = [c_int; 6];
-pub(super) const IN_STREAM_ORDER: CopyAttributes = [1, 0, 0, 0, 0, 0];
+pub(super) const SOURCE_IN_STREAM_ORDER: c_int = 1;
+/// Without this, the driver may make a batch's copies on the cores that inference needs.
+pub(super) const OVERLAP_WITH_COMPUTE: c_uint = 1;
+
+/// `CUmemcpyAttributes`
+#[repr(C)]
+pub(crate) struct CopyAttributes {
+    pub(super) source_order: c_int,
+    pub(super) hints: [c_int; 4],
+    pub(super) flags: c_uint,
+}
 
 #[repr(C)]
 pub(crate) struct IpcMemHandle(pub(super) [u8; 64]);
@@ -59,11 +66,12 @@ crate::library::functions! {
         pub fn cuMemGetAddressRange_v2(*mut u64, *mut usize, u64) -> Code;
         pub fn cuMemAlloc_v2(*mut u64, usize) -> Code;
         pub fn cuMemFree_v2(u64) -> Code;
-        pub fn cuMemHostAlloc(*mut *mut c_void, usize, c_uint) -> Code;
-        pub fn cuMemFreeHost(*mut c_void) -> Code;
+        pub fn cuMemHostAlloc(*mut u64, usize, c_uint) -> Code;
+        pub fn cuMemFreeHost(u64) -> Code;
         pub fn cuMemsetD8Async(u64, u8, usize, RawHandle) -> Code;
         pub fn cuMemcpyAsync(u64, u64, usize, RawHandle) -> Code;
-        pub fn cuStreamCreate(*mut RawHandle, c_uint) -> Code;
+        pub fn cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int) -> Code;
+        pub fn cuStreamCreateWithPriority(*mut RawHandle, c_uint, c_int) -> Code;
         pub fn cuStreamSynchronize(RawHandle) -> Code;
         pub fn cuStreamDestroy_v2(RawHandle) -> Code;
         pub fn cuEventCreate(*mut RawHandle, c_uint) -> Code;
@@ -73,6 +81,13 @@ crate::library::functions! {
         pub fn cuIpcGetMemHandle(*mut IpcMemHandle, u64) -> Code;
         pub fn cuIpcOpenMemHandle_v2(*mut u64, IpcMemHandle, c_uint) -> Code;
         pub fn cuIpcCloseMemHandle(u64) -> Code;
+        pub fn cuModuleLoadData(*mut RawHandle, *const c_void) -> Code;
+        pub fn cuModuleGetFunction(*mut RawHandle, RawHandle, *const c_char) -> Code;
+        pub fn cuModuleUnload(RawHandle) -> Code;
+        pub fn cuLaunchKernel(
+            RawHandle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint,
+            RawHandle, *mut *mut c_void, *mut *mut c_void
+        ) -> Code;
     }
     optional {
         /// As CUDA 12.8 declared it. Later drivers keep it beside a `_v2`.
@@ -81,7 +96,7 @@ crate::library::functions! {
             *const CopyAttributes, *const usize, usize, *mut usize, RawHandle
         ) -> Code;
         /// From CUDA 11.7.
-        pub fn cuMemGetHandleForAddressRange(*mut c_int, u64, usize, c_int, u64) -> Code;
+        pub fn cuMemGetHandleForAddressRange(*mut c_void, u64, usize, c_int, u64) -> Code;
     }
 }
 
@@ -91,11 +106,7 @@ impl CudaDriver {
         let loaded = unsafe {
             Self::load(LIBRARY.as_ref(), if only_if_loaded { libc::RTLD_NOLOAD } else { 0 })
         };
-        loaded.map_err(|why| {
-            Error::unsupported(format!(
-                "GPU memory needs NVIDIA's driver, and {LIBRARY} cannot be loaded: {why}"
-            ))
-        })
+        loaded.map_err(|why| Error::unsupported(format!("NVIDIA's driver: {why}")))
     }
 
     pub(super) fn check(&self, call: &str, code: Code) -> Result<()> {

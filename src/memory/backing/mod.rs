@@ -23,7 +23,9 @@ use super::faults::CheckedCopy;
 use super::pages::{Pages, Promotion, sealed_file};
 use super::{fits, rights};
 use crate::config::Transport;
-use crate::device::{CopyList, DeviceAllocation, Devices, IpcHandle, OpenDevice};
+use crate::device::{
+    CopyList, CopySide, DeviceAllocation, Devices, IpcExport, IpcHandle, OpenDevice,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::{Gate, Lease};
 
@@ -31,6 +33,12 @@ use crate::sync::{Gate, Lease};
 pub(crate) trait Pins: Send {
     /// Ends the registrations, which is slow. False if the device can still reach some of the bytes.
     fn unpin(self: Box<Self>) -> bool;
+}
+
+impl Pins for IpcExport {
+    fn unpin(self: Box<Self>) -> bool {
+        true
+    }
 }
 
 struct SharedFile {
@@ -56,6 +64,8 @@ pub(crate) struct Memory {
     file: Option<SharedFile>,
     device: Option<Arc<OpenDevice>>,
     export: OnceLock<Box<Result<IpcHandle>>>,
+    /// It is host memory that a GPU's driver has allocated.
+    is_pinned: bool,
     usage: Mutex<Option<UsageShare>>,
 }
 
@@ -82,6 +92,7 @@ impl Memory {
             file,
             device,
             export,
+            is_pinned: false,
             usage,
         }
     }
@@ -126,6 +137,7 @@ impl Memory {
     ) -> Self {
         let base = std::ptr::with_exposed_provenance_mut(held.range.start as usize);
         let mut memory = Self::new(allocator, base, held.range.end - held.range.start, true);
+        memory.is_pinned = device.is_none();
         (memory.device, *memory.owner.get_mut()) = (device, Some(held.owner));
         memory
     }
@@ -197,6 +209,10 @@ impl Memory {
         self.device.as_ref()
     }
 
+    pub(super) fn is_pinned(&self) -> bool {
+        self.is_pinned
+    }
+
     /// Whether a page fault may wait for a file system. Such a wait must not hold up other peers.
     pub(crate) fn may_stall(&self) -> bool {
         self.pages.may_stall
@@ -221,11 +237,13 @@ impl Memory {
     /// The handle of the one GPU allocation that holds it.
     pub(crate) fn export(&self) -> Result<IpcHandle> {
         let on_host = || Error::invalid("only GPU memory has an IPC handle");
-        let device = &self.device.as_ref().ok_or_else(on_host)?.driver;
+        let device = self.device.as_ref().ok_or_else(on_host)?;
         let (_lease, start) = (self.gate.enter().ok_or_else(Self::deregistered)?, self.base as u64);
-        let export = || match device.export(start)? {
-            handle if fits(start - handle.base, self.len, handle.len) => Ok(handle),
-            _ => Err(Error::unsupported("the region spans several allocations")),
+        let export = || {
+            let export = device.export(start..start + self.len)?;
+            let handle = export.handle;
+            self.pins.lock().push(Box::new(export));
+            Ok(handle)
         };
         self.export.get_or_init(|| Box::new(export())).as_ref().clone()
     }
@@ -331,11 +349,11 @@ impl Memory {
     ///
     /// One range must be leased in this memory, and the other valid on the host.
     unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> Result<()> {
+        let is_inward = to.addr().wrapping_sub(self.base.addr()) < self.len as usize;
         match &self.device {
             _ if len == 0 => {}
             None if self.may_fault() => {
-                let mut copy =
-                    CheckedCopy::new(to.addr().wrapping_sub(self.base.addr()) < self.len as usize);
+                let mut copy = CheckedCopy::new(is_inward);
                 // SAFETY: the caller's promise is the same.
                 unsafe { copy.push(from, to, len) }?;
                 copy.finish()?;
@@ -343,10 +361,11 @@ impl Memory {
             // SAFETY: as above.
             None => unsafe { racy_copy(from, to, len) },
             Some(device) => {
-                let mut moves = CopyList::default();
+                let (host, gpu) = (CopySide::Host, CopySide::Device);
+                let mut moves = CopyList::new(if is_inward { [host, gpu] } else { [gpu, host] });
                 moves.push(from, to, len);
                 // SAFETY: as above.
-                unsafe { device.driver.copy(&moves) }?;
+                unsafe { device.copy(&moves) }?;
             }
         }
         Ok(())

@@ -27,16 +27,18 @@ struct Mapping {
 }
 
 /// The name prefixes of mapped files that never raise SIGBUS, because nobody can truncate them and no
-/// file system's size limits them: shared anonymous memory, System V's, our own sealed files, and the
-/// pages that CUDA pins.
-const UNFAILING: [&str; 5] =
-    ["/dev/zero", "[anon_shmem:", "/SYSV", "/memfd:towline-region", "/dev/nvidia"];
+/// file system's size limits them: shared anonymous memory, System V's, and our own sealed files. The pages
+/// that a GPU's driver pins are of this kind too.
+const UNFAILING: [&str; 4] = ["/dev/zero", "[anon_shmem:", "/SYSV", "/memfd:towline-region"];
 
 /// A process with few mappings never has its pages probed.
 const FREE_LINES: usize = 512;
 
 fn is_unfailing(name: &[u8]) -> bool {
-    UNFAILING.iter().any(|start| name.starts_with(start.as_bytes()))
+    UNFAILING
+        .into_iter()
+        .chain(crate::device::pinned_files())
+        .any(|start| name.starts_with(start.as_bytes()))
 }
 
 #[derive(Default)]

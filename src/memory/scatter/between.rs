@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::{PREFETCH_SPANS, Scatter};
-use crate::device::{CopyList, OpenDevice};
+use crate::device::{CopyList, CopySide, OpenDevice};
 use crate::error::{Error, Result};
 use crate::memory::backing::Memory;
 use crate::memory::copy::{Streaming, prefetch, prefetch_edges, racy_copy};
@@ -171,6 +171,8 @@ impl Scatter {
 #[derive(Clone, Copy)]
 enum Reach<'a> {
     Plain,
+    /// Plain memory that a device's kernel can reach too.
+    Pinned,
     /// Host memory whose pages may fault.
     Kernel,
     Device(&'a Arc<OpenDevice>),
@@ -178,14 +180,27 @@ enum Reach<'a> {
 
 impl<'a> Reach<'a> {
     fn of(memory: &'a Memory) -> Self {
-        let on_host = if memory.may_fault() { Self::Kernel } else { Self::Plain };
-        memory.device().map_or(on_host, Self::Device)
+        match memory.device() {
+            Some(device) => Self::Device(device),
+            None if memory.may_fault() => Self::Kernel,
+            None if memory.is_pinned() => Self::Pinned,
+            None => Self::Plain,
+        }
+    }
+
+    fn side_for(self, copier: &Arc<OpenDevice>) -> CopySide {
+        match self {
+            Self::Plain | Self::Kernel => CopySide::Host,
+            Self::Pinned => CopySide::Pinned,
+            Self::Device(device) if Arc::ptr_eq(device, copier) => CopySide::Device,
+            Self::Device(_) => CopySide::OtherDevice,
+        }
     }
 }
 
 type Part<'a> = (Reach<'a>, &'a [libc::iovec]);
 
-/// Copies `sources` to `destinations`. Each device gets all its copies in one call.
+/// Copies `sources` to `destinations`. A device gets all its copies between two sides in one call.
 ///
 /// # Safety
 ///
@@ -205,7 +220,7 @@ unsafe fn copy_parts<'a>(
                 (source, from) = (reach, cursor(spans));
             }
             let copier = match (source, destination) {
-                (Reach::Plain, Reach::Plain) => {
+                (Reach::Plain | Reach::Pinned, Reach::Plain | Reach::Pinned) => {
                     // SAFETY: both are host memory, for which the caller vouches.
                     pair(&mut from, &mut to, |from, to, len| unsafe {
                         racy_copy(from.take(len), to.take(len), len)
@@ -225,9 +240,12 @@ unsafe fn copy_parts<'a>(
                     continue;
                 }
             };
-            let known = batches.iter().position(|(its, _)| Arc::ptr_eq(its, copier));
+            let sides = [source, destination].map(|reach| reach.side_for(copier));
+            let known = batches
+                .iter()
+                .position(|(its, list)| Arc::ptr_eq(its, copier) && list.sides == sides);
             let at = known.unwrap_or_else(|| {
-                batches.push((copier, CopyList::default()));
+                batches.push((copier, CopyList::new(sides)));
                 batches.len() - 1
             });
             let moves = &mut batches[at].1;
@@ -236,5 +254,5 @@ unsafe fn copy_parts<'a>(
     }
     checked.iter_mut().try_for_each(CheckedCopy::finish)?;
     // SAFETY: the caller vouches for the ranges.
-    batches.iter().try_for_each(|(copier, moves)| unsafe { copier.driver.copy(moves) })
+    batches.iter().try_for_each(|(copier, moves)| unsafe { copier.copy(moves) })
 }

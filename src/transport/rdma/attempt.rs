@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::keys::{KeyMap, RegionKeys, Segment, Span};
+use super::keys::{KeyMap, NicReach, RegionKeys, Segment, Span};
 use crate::config::Transport;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Memory;
@@ -87,8 +87,8 @@ pub(super) struct Attempt {
     remote_leases: Vec<Lease>,
     keys: KeysByGrant,
     rest: Cut,
-    /// Bit masks of the NICs that are far from the memory, at our end and at the peer's.
-    pub(super) far: (u16, u16),
+    /// At our end, and at the peer's.
+    pub(super) reach: [NicReach; 2],
     /// For how many ticks one of its leases has been recalled, or 0 if none is.
     recalled_for: u32,
     out_of_bounds: bool,
@@ -182,13 +182,11 @@ impl Attempt {
         ) else {
             return Err(Box::new(pending));
         };
-        let far = (
-            regions
-                .iter()
-                .flat_map(|memory| RegionKeys::of(memory, transport))
-                .fold(0, |far, keys| far | keys.local.far),
-            remote_keys().fold(0, |far, keys| far | keys.map.far),
-        );
+        let ours = regions.iter().flat_map(|memory| RegionKeys::of(memory, transport));
+        let reach = [
+            ours.map(|keys| keys.local.reach).fold(NicReach::default(), NicReach::and),
+            remote_keys().map(|keys| keys.map.reach).fold(NicReach::default(), NicReach::and),
+        ];
         let (rest, mut pending) = (pending.slice.cut, pending);
         pending.slice.was_posted = true;
         Ok(Box::new(Self {
@@ -197,7 +195,7 @@ impl Attempt {
             remote_leases,
             keys,
             rest,
-            far,
+            reach,
             recalled_for: 0,
             out_of_bounds: false,
             pending,

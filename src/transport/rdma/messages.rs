@@ -29,8 +29,10 @@ pub(crate) struct Gid {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NicInfo {
     pub(crate) name: String,
-    /// The NIC's best address when its engine started. It only guides the choice of rails.
-    pub(crate) gid: Gid,
+    /// The kind of its network, such as `RoCE`. Only NICs on one kind can reach each other.
+    pub(crate) network: String,
+    /// On verbs, the NIC's best address when its engine started. It only guides the choice of rails.
+    pub(crate) gid: Option<Gid>,
 }
 
 /// How an initiator may reach what it asked for.

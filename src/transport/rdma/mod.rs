@@ -20,11 +20,15 @@
 mod attempt;
 mod initiator;
 pub(crate) mod keys;
+pub(crate) mod libfabric;
 pub(crate) mod messages;
 mod path;
 mod provider;
+mod registration;
 mod responder;
+pub(crate) mod topology;
 pub(crate) mod verbs;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,7 +39,7 @@ use self::keys::RegionKeys;
 use self::messages::NicInfo;
 use self::path::RdmaPath;
 use self::provider::Provider;
-use super::backend::{Backend, LinkInfo, ListenerInfo, OpenPath, PendingPath, Poller};
+use super::backend::{Backend, Coverage, LinkInfo, ListenerInfo, OpenPath, PendingPath, Poller};
 use crate::config::{Config, Transport};
 use crate::error::{Error, Result};
 use crate::limits;
@@ -89,6 +93,11 @@ impl Rdma {
         self.config.rdma_rail_timeout.min(self.config.peer_timeout / 2)
     }
 
+    /// A probe is short, and a rail that was never there should not keep a new link waiting for long.
+    fn probe_timeout(&self) -> Duration {
+        self.rail_timeout() / 2
+    }
+
     /// After an error, the memory keeps that as the reason why this transport cannot reach it.
     fn pin(&self, memory: &mut Memory) -> Result<()> {
         let (keys, pins) = match self.provider.register(memory) {
@@ -99,7 +108,8 @@ impl Rdma {
         RegionKeys::of(memory, self.transport).map(drop)
     }
 
-    /// An offer and a reply are both that end's list of NICs. The dialler opens its endpoints at once.
+    /// An offer and a reply are both that end's list of NICs. A dialler opens its endpoints at once,
+    /// unless a better path comes first.
     fn pending_path(
         self: Arc<Self>,
         nics: &[u8],
@@ -118,8 +128,8 @@ impl Rdma {
 
 #[async_trait]
 impl Backend for Rdma {
-    fn may_decline(&self) -> bool {
-        true
+    fn coverage(&self) -> Coverage {
+        Coverage::Registered
     }
 
     fn register(&self, memory: &mut Memory) -> Result<()> {

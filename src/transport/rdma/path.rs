@@ -37,7 +37,7 @@ impl RdmaPath {
         env: &Environment,
         context: PathContext,
         nics: Vec<NicInfo>,
-        opens_now: bool,
+        is_dialler: bool,
     ) -> Self {
         let responder = RdmaResponder::new(
             Arc::clone(&rdma),
@@ -45,7 +45,7 @@ impl RdmaPath {
             env.blocking.clone(),
         );
         let mut initiator = RdmaInitiator::new(rdma, context.shared, nics, context.has_fallback);
-        if opens_now {
+        if is_dialler && context.is_first {
             initiator.begin(Instant::now());
         }
         Self { initiator, responder, _holds: HoldsLeases::new() }

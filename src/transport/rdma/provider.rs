@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::attempt::{Attempt, PendingSlice};
 use super::keys::RegionKeys;
-use super::messages::{Gid, NicInfo};
+use super::messages::NicInfo;
 use crate::error::Result;
 use crate::memory::{Memory, Pins};
 use crate::protocol::ConnectionShared;
@@ -22,12 +22,12 @@ pub(super) trait Provider: Send + Sync {
 
     fn is_up(&self, nic: usize) -> bool;
 
-    /// Slow. Gives every NIC access to the memory, until the pins are dropped. The caller must give those
+    /// Slow. Gives the NICs access to the memory, until the pins are dropped. The caller must give those
     /// to `memory`, which drops them before its bytes.
     fn register(&self, memory: &Memory) -> Result<(RegionKeys, Box<dyn Pins>)>;
 
-    /// Slow. Makes an endpoint for our own transfers, towards the peer's NIC at `peer`.
-    fn open(self: Arc<Self>, nic: usize, peer: Gid) -> Result<Box<dyn UnconnectedEndpoint>>;
+    /// Slow. Makes an endpoint for our own transfers, towards the NIC `peer`.
+    fn open(self: Arc<Self>, nic: usize, peer: &NicInfo) -> Result<Box<dyn UnconnectedEndpoint>>;
 
     /// Slow. Makes the other end of the peer's endpoint at the address `peer`, and gives its own address.
     fn serve(&self, nic: usize, peer: &[u8]) -> Result<(Box<dyn TargetEndpoint>, Vec<u8>)>;
@@ -126,7 +126,11 @@ impl Reporter {
             } else {
                 &connection.meter.bytes_received
             };
-            for count in [total, &self.link.unreported[usize::from(!writes)], &self.rail_bytes] {
+            let theirs = &self.link.unreported[usize::from(!writes)];
+            let (sender, receiver) = if writes { (total, theirs) } else { (theirs, total) };
+            // The sender has counted bytes that it first offered to a peer on its host.
+            let sender = (!pending.slice.declined).then_some(sender);
+            for count in [receiver, &self.rail_bytes].into_iter().chain(sender) {
                 count.fetch_add(bytes, Ordering::Relaxed);
             }
         }

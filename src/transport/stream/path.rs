@@ -20,7 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::byte_stream::ByteStream;
 use super::lane;
-use super::lane::LaneHandle;
+use super::lane::{ForNics, LaneHandle};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::net::{Joining, handshake};
@@ -83,6 +83,8 @@ enum LaneEvent {
         heard_at: Option<Instant>,
     },
     Joined(Box<Joining>),
+    /// Its memory is on a device, and cannot be pulled.
+    ForNics(Box<Slice>),
 }
 
 pub(super) struct Lanes {
@@ -178,11 +180,15 @@ impl Lanes {
     fn start(&mut self, lane: usize, generation: u32, stream: Arc<dyn ByteStream>, now: Instant) {
         let (env, events) = (Arc::clone(&self.env), self.tasks.sender());
         let on_loss = move |error| events.send((lane, LaneEvent::Lost { generation, error }));
+        let for_nics = self.context.has_fallback.then(|| -> ForNics {
+            let events = self.tasks.sender();
+            Box::new(move |slice| events.send((lane, LaneEvent::ForNics(Box::new(slice)))))
+        });
         let (handle, task) = lane::open(stream, &self.env, &self.context.shared, lane == 0);
         let worker = self.context.worker + lane;
         let name = format!("lane {lane} {}", self.context.shared.peer);
         self.tasks.push(async move {
-            env.workers.spawn(worker, name, |driver| task.run(driver, on_loss)).await;
+            env.workers.spawn(worker, name, |driver| task.run(driver, on_loss, for_nics)).await;
             None
         });
         let slot = &mut self.slots[lane];
@@ -270,6 +276,10 @@ impl DataPath for Lanes {
         self.limits
     }
 
+    fn takes_slices_back(&self) -> bool {
+        true
+    }
+
     fn encrypts(&self) -> bool {
         self.encrypts
     }
@@ -335,6 +345,7 @@ impl DataPath for Lanes {
                 LaneEvent::Dialled(Err(error)) => {
                     return Err(lost(format_args!("no new one can be made: {}", error.message())));
                 }
+                LaneEvent::ForNics(slice) => out.declined.push(*slice),
                 LaneEvent::Joined(joining) => {
                     let newest = |slot: &LaneSlot| {
                         slot.joining.as_ref().map_or(slot.generation, |it| it.generation)

@@ -20,6 +20,9 @@ crate::scenarios![
     each_set_up_call_fails_in_turn_and_nothing_leaks on Verbs if lacks_spy,
     an_old_library_is_enough on Verbs if lacks_spy,
     the_nearest_nic_is_preferred on Verbs if lacks_wires,
+    a_device_that_refuses_a_region_costs_only_itself on Verbs if lacks_wires,
+    slow_ports_are_left_out_unless_they_are_named on Verbs if lacks_wires,
+    another_namespaces_gids_are_not_used on Verbs if lacks_wires,
     a_dead_device_stops_no_other on Verbs if lacks_wires,
     a_stall_times_out_beside_transfers_that_move on Verbs if lacks_spy,
     a_small_memlock_limit_is_named_and_tcp_works on Verbs,
@@ -304,6 +307,48 @@ async fn the_nearest_nic_is_preferred(path: Path) {
         }
         assert_eq!(on_slow_rail(), before);
     }
+}
+
+async fn a_device_that_refuses_a_region_costs_only_itself(path: Path) {
+    let spy = Spy::new(path);
+    let near = spy.engine(|config| config.rdma_devices = vec!["rxe0".into(), "rxe2".into()]);
+    let pair = Pair::new(near, Wire::engine(path, &[0, 1], true, |_| {}), MIB, false).await;
+    pair.warm_up().await;
+    spy.set("fail_in", 1);
+    let local = filled(&pair.initiator, &noise(3, MIB));
+    let by = |nic| -> u64 {
+        pair.connection.stats().rails.iter().filter(|it| it.local == nic).map(|it| it.bytes).sum()
+    };
+    let before = ["rxe0", "rxe2"].map(by);
+    pair.connection.write(backwards(&local, &pair.descriptor, 64 * KIB)).await.unwrap();
+    assert_holds(&pair.remote, &noise(3, MIB));
+    assert_eq!(["rxe0", "rxe2"].map(by), [before[0], before[1] + MIB]);
+}
+
+async fn slow_ports_are_left_out_unless_they_are_named(path: Path) {
+    let (spy, sysfs) = (Spy::new(path), tempfile::tempdir().unwrap());
+    std::fs::create_dir_all(sysfs.path().join("ports/1")).unwrap();
+    std::fs::write(sysfs.path().join("ports/1/rate"), "400 Gb/sec (4X NDR)\n").unwrap();
+    ["rxe2", "rxe3"].iter().for_each(|device| spy.move_sysfs(device, sysfs.path()));
+    let used = |rules: &str| {
+        let mut config = spy.config();
+        config.set("rdma_devices", rules).unwrap();
+        let ports = RdmaPort::list(&config).unwrap().into_iter().filter(|port| port.usable.is_ok());
+        ports.map(|port| port.device).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(["auto", "^rxe2", "rxe0,rxe3"].map(used), ["rxe2 rxe3", "rxe3", "rxe0 rxe3"]);
+}
+
+#[allow(unsafe_code)]
+async fn another_namespaces_gids_are_not_used(path: Path) {
+    let config = path.config();
+    let in_a_pod = std::thread::spawn(move || {
+        // SAFETY: it changes only this thread's network.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
+        Transport::Verbs.probe_with(&config)
+    });
+    let error = fails(in_a_pod.join().unwrap(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("no GID in this network namespace"), "{error}");
 }
 
 async fn a_dead_device_stops_no_other(path: Path) {

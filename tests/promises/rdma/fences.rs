@@ -9,15 +9,20 @@ use crate::support::*;
 
 crate::scenarios![
     a_frozen_target_is_written_and_read on Verbs,
-    a_killed_target_fails_transfers_that_have_its_keys on Verbs,
-    a_frozen_writers_held_packets_cannot_land_after_revoke on Verbs if lacks_wires,
-    a_frozen_receiver_cannot_hold_a_cancelled_send on Verbs if lacks_wires,
-    deregistering_stops_a_read_that_is_on_the_wire on Verbs if lacks_wires,
-    a_forged_descriptor_gains_nothing on Verbs,
-    a_message_of_tiny_blocks_arrives on Verbs,
-    a_short_transfer_passes_a_burst on Verbs if lacks_wires,
+    a_killed_target_fails_transfers_that_have_its_keys on Rdma,
+    a_frozen_writers_held_packets_cannot_land_after_revoke on Rdma if lacks_packets,
+    a_frozen_receiver_cannot_hold_a_cancelled_send on Rdma if lacks_proxy,
+    deregistering_stops_a_read_that_is_on_the_wire on Rdma if lacks_proxy,
+    a_forged_descriptor_gains_nothing on Rdma,
+    a_message_of_tiny_blocks_arrives on Rdma,
+    a_short_transfer_passes_a_burst on Rdma if lacks_proxy,
     a_throttled_rail_that_keeps_completing_is_not_dead on Verbs if lacks_wires,
 ];
+
+fn lacks_packets(path: Path) -> Option<String> {
+    let is_real = !["", "efa"].contains(&path.provider);
+    lacks_proxy(path).or(is_real.then(|| "the real library's packets cannot be held".into()))
+}
 
 async fn with_keys(path: Path, len: u64) -> (Engine, Peer, Connection, Region, Descriptor) {
     let (engine, peer) = (path.engine(), Peer::start(path, len));

@@ -3,7 +3,7 @@
 
 use towline::*;
 
-use crate::support::library::Library;
+use crate::support::library::gpu_driver;
 use crate::support::spy::{Spy, lacks_spy};
 use crate::support::*;
 
@@ -36,7 +36,7 @@ async fn exchange(initiator: Engine, target: Engine) -> u64 {
 }
 
 async fn gpu_memory_is_registered_by_dma_buf_and_never_inlined(path: Path) {
-    let (spy, driver) = (Spy::new(path), Library::load("libcuda.so.1"));
+    let (spy, driver) = (Spy::new(path), gpu_driver());
     assert!(exchange(spy.engine(|_| {}), spy.engine(|_| {})).await > 2 * LEN);
     assert_eq!([spy.get("dma_bufs"), driver.get("synchronous")], [4, 4]);
     assert_eq!([spy.get("inlined"), driver.get("pinned")], [0, 0]);
@@ -67,10 +67,10 @@ async fn a_chain_is_flushed_once_for_each_device_that_it_wrote(path: Path) {
 }
 
 async fn gpu_memory_that_cannot_be_registered_is_staged(path: Path) {
-    let driver = Library::load("libcuda.so.1");
+    let driver = gpu_driver();
     driver.set("refuses_dma_buf", 1);
     let with_tcp = || path.engine_with(|config| config.transports.push(Transport::Tcp));
     assert_eq!(exchange(with_tcp(), with_tcp()).await, 1);
     let error = path.engine().alloc_on_gpu(0, LEN).unwrap_err();
-    assert!(error.to_string().contains("dma-buf or nvidia-peermem"), "{error}");
+    assert!(error.to_string().contains("dma-buf or a peer-memory module"), "{error}");
 }

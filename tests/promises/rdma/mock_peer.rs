@@ -19,7 +19,11 @@ crate::scenarios![
 
 fn connect(address: SocketAddr) -> Socket {
     let gid = map([("value", [1u8; 16][..].into()), ("kind", "RoceV2".into())]);
-    let nics = Value::Array(vec![map([("name", "mock".into()), ("gid", gid)])]);
+    let nics = Value::Array(vec![map([
+        ("name", "mock".into()),
+        ("network", "RoCE".into()),
+        ("gid", gid),
+    ])]);
     let (mut control, _) = raw::greet(address, "verbs", &nics);
     expect(&mut control, "Ready");
     control

@@ -58,7 +58,7 @@ pub fn lacks_root(_: Path) -> Option<String> {
 
 /// For scenarios that hold data back.
 pub fn lacks_proxy(path: Path) -> Option<String> {
-    lacks_wires(path).filter(|_| path.is_rdma())
+    lacks_wires(path).filter(|_| path.transport == Transport::Verbs)
 }
 
 /// In the guest, engines take the two ends of a wire in turn. Elsewhere they share a device.
@@ -84,15 +84,20 @@ impl Path {
         if self.memory == Memory::RealGpu {
             return Some("needs a GPU: scripts/test-gpu".into());
         }
+        if self.transport == Transport::Libfabric {
+            let header = "/usr/include/rdma/fabric.h";
+            let lack = (!std::fs::exists(header).unwrap()).then(|| format!("needs {header}"));
+            return lack.or_else(|| lacks_wires(self).filter(|_| self.provider == "verbs"));
+        }
         self.driver.probe().and(self.transport.probe()).err().map(|reason| reason.to_string())
     }
 
     pub fn is_rdma(self) -> bool {
-        self.transport == Transport::Verbs
+        self.transport.is_rdma()
     }
 
     pub fn has_lanes(self) -> bool {
-        self.transports != [Transport::Verbs]
+        !self.transports.iter().all(|transport| transport.is_rdma())
     }
 
     pub fn sockets_of_a_link(self) -> usize {
@@ -111,10 +116,16 @@ impl Path {
         (config.timeout, config.peer_timeout, config.connect_timeout) = (LONG, LONG, LONG);
         config.local_pull = self.pull != Pull::Never;
         (config.secret, config.encryption) = (Some(Secret::new(SECRET)), self.encryption);
-        if self.is_rdma() {
-            // The device retries for 8.6 s, so that a wire that is held is not a rail that is dead.
-            (config.rdma_devices, config.rdma_rail_timeout, config.rdma_ack_timeout) =
-                (vec![rdma_device()], LONG, 18);
+        // The device retries for 8.6 s, so that a wire that is held is not a rail that is dead.
+        (config.rdma_rail_timeout, config.rdma_ack_timeout) = (LONG, 18);
+        config.rdma_devices = match (self.transport, self.provider) {
+            (Transport::Verbs, _) => vec![rdma_device()],
+            (_, "verbs") => vec!["rxe0".into()],
+            (_, "tcp") => vec!["lo".into()],
+            _ => Vec::new(),
+        };
+        if self.transport == Transport::Libfabric {
+            config.libfabric_library = library::fabric(self.provider);
         }
         config
     }

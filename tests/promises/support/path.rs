@@ -3,7 +3,7 @@
 
 use std::sync::OnceLock;
 
-use towline::{Encryption, IoDriver, Transport};
+use towline::{Encryption, GpuVendor, IoDriver, Transport};
 
 #[derive(Clone, Copy)]
 pub struct Path {
@@ -17,6 +17,10 @@ pub struct Path {
     pub pull: Pull,
     /// Where `filled` puts its regions.
     pub memory: Memory,
+    /// Whose driver is simulated, if a scenario needs one.
+    pub vendor: GpuVendor,
+    /// Which of libfabric's providers it uses, if any. `efa` is simulated.
+    pub provider: &'static str,
 }
 
 /// How two local engines of one test reach each other's memory.
@@ -41,8 +45,32 @@ const fn path(
     pull: Pull,
     memory: Memory,
 ) -> Path {
-    let encryption = Encryption::On;
-    Path { name, transports, transport: transports[0], driver, encryption, pull, memory }
+    let (encryption, vendor, provider) = (Encryption::On, GpuVendor::Cuda, "");
+    Path {
+        name,
+        transports,
+        transport: transports[0],
+        driver,
+        encryption,
+        pull,
+        memory,
+        vendor,
+        provider,
+    }
+}
+
+const fn of_vendor(
+    name: &'static str,
+    vendor: GpuVendor,
+    transports: &'static [Transport],
+) -> Path {
+    let pull =
+        if matches!(transports[0], Transport::Local) { Pull::AsTwoProcesses } else { Pull::Never };
+    Path { vendor, ..path(name, transports, IoDriver::Epoll, pull, Memory::SimulatedGpu) }
+}
+
+const fn by_libfabric(name: &'static str, provider: &'static str, memory: Memory) -> Path {
+    Path { provider, ..path(name, &[Transport::Libfabric], IoDriver::Epoll, Pull::Never, memory) }
 }
 
 const fn in_clear(path: Path) -> Path {
@@ -50,8 +78,8 @@ const fn in_clear(path: Path) -> Path {
 }
 
 #[rustfmt::skip]
-pub const PATHS: [Path; 13] = {
-    use {IoDriver::*, Memory::*, Pull::*, Transport::*};
+pub const PATHS: [Path; 23] = {
+    use {GpuVendor::*, IoDriver::*, Memory::*, Pull::*, Transport::*};
     [
         path("tcp_uring",      &[Tcp],        Uring, Never,          Host),
         path("tcp_epoll",      &[Tcp],        Epoll, Never,          Host),
@@ -66,6 +94,16 @@ pub const PATHS: [Path; 13] = {
         path("real_gpu_local", &[Local],      Epoll, AsOneProcess,   RealGpu),
         in_clear(path("clear_uring", &[Tcp], Uring, Never, Host)),
         in_clear(path("clear_epoll", &[Tcp], Epoll, Never, Host)),
+        of_vendor("rocm_tcp",     Rocm,   &[Tcp]),
+        of_vendor("rocm_local",   Rocm,   &[Local]),
+        of_vendor("ascend_tcp",   Ascend, &[Tcp]),
+        of_vendor("ascend_local", Ascend, &[Local]),
+        by_libfabric("efa",          "efa",   Host),
+        by_libfabric("fabric_tcp",   "tcp",   Host),
+        by_libfabric("fabric_shm",   "shm",   Host),
+        by_libfabric("fabric_rxe",   "verbs", Host),
+        by_libfabric("cuda_efa",     "efa",   SimulatedGpu),
+        Path { vendor: Rocm, ..by_libfabric("rocm_efa", "efa", SimulatedGpu) },
     ]
 };
 
@@ -91,6 +129,10 @@ pub enum On {
     Tcp,
     /// Without TCP behind it, unless the scenario adds that.
     Verbs,
+    /// Verbs and libfabric, likewise.
+    Rdma,
+    /// The simulated EFA device.
+    Efa,
     /// TCP and local.
     Lanes,
     /// One local path, for scenarios that arrange their own peers.
@@ -98,7 +140,13 @@ pub enum On {
     /// Local engines that know that they share a process.
     OneProcess,
     Gpu,
+    /// Whose bytes are staged, or pulled on this host.
     SimulatedGpu,
+    SimulatedCuda,
+    /// Host memory, and one path of each other vendor.
+    Streams,
+    /// A simulated GPU that a NIC reaches.
+    GpuDirect,
     /// A simulated GPU's peers on this host.
     Ipc,
 }
@@ -111,14 +159,19 @@ impl On {
             On::Once => path.name == "tcp_epoll",
             On::Host => on_host,
             On::Tcp => on_host && path.transport == Transport::Tcp,
-            On::Verbs => on_host && !path.has_lanes(),
-            On::Lanes => on_host && path.transport != Transport::Verbs,
+            On::Verbs => on_host && path.transports == [Transport::Verbs],
+            On::Rdma => on_host && !path.has_lanes(),
+            On::Efa => on_host && path.provider == "efa",
+            On::Lanes => on_host && !path.is_rdma(),
             On::Local => on_host && path.pull == Pull::AsTwoProcesses,
             On::OneProcess => {
                 path.transport == Transport::Local && path.pull != Pull::AsTwoProcesses
             }
             On::Gpu => !on_host,
-            On::SimulatedGpu => path.memory == Memory::SimulatedGpu,
+            On::SimulatedGpu => path.memory == Memory::SimulatedGpu && !path.is_rdma(),
+            On::SimulatedCuda => On::SimulatedGpu.covers(path) && path.vendor == GpuVendor::Cuda,
+            On::Streams => on_host || (On::Ipc.covers(path) && path.vendor != GpuVendor::Cuda),
+            On::GpuDirect => !on_host && path.is_rdma(),
             On::Ipc => path.memory == Memory::SimulatedGpu && path.transport == Transport::Local,
         }
     }

@@ -145,10 +145,18 @@ pub fn main() {
     let path = super::path::PATHS.into_iter().find(|known| known.name == path).unwrap();
     let engine = super::path::CURRENT.get_or_init(|| path).engine_with(|config| {
         config.secret.take_if(|_| std::env::var_os("PEER_HAS_NO_SECRET").is_some());
-        for name in ["TOWLINE_MAX_HANDSHAKES", "TOWLINE_METRICS", "TOWLINE_TRANSPORTS"] {
+        for name in [
+            "TOWLINE_MAX_HANDSHAKES",
+            "TOWLINE_METRICS",
+            "TOWLINE_TRANSPORTS",
+            "TOWLINE_LOCAL_PULL",
+        ] {
             config.set(name, &std::env::var(name).unwrap_or_default()).unwrap();
         }
     });
+    for fault in std::env::var("PEER_GPU").unwrap_or_default().split_whitespace() {
+        super::library::gpu_driver().set(fault, 1);
+    }
     let len = len.parse().unwrap();
     let region = filled(&engine, &noise(2, len));
     let _grant = region.grant(.., Access::ReadWrite).unwrap().publish("kv").unwrap();

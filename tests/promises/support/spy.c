@@ -124,7 +124,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t len, uint
   return ibv_reg_mr(pd, start, len, access);
 }
 
-// Takes the files of simulated_cuda.c, which Soft-RoCE would refuse, and never unmaps them.
+// Takes the dma-bufs of the simulated drivers, which Soft-RoCE would refuse, and never unmaps them.
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t iova, int fd, int access) {
   CHECK(offset % 4096 == iova % 4096);
   char *start = mmap(0, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, lseek(fd, 0, SEEK_CUR));

@@ -1,11 +1,13 @@
-//! One of the guest's two RDMA wires, which a test can hold, slow, spoil and cut.
+//! One of the guest's two RDMA wires, which a test can hold, slow, spoil and cut. On libfabric, a gate in the
+//! library takes its place, and can only be held.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
 
 use towline::{Config, Engine};
 
-use super::{Path, in_guest, until};
+use super::library::{self, Library};
+use super::{Path, in_guest, path, until};
 
 pub fn lacks_wires(_: Path) -> Option<String> {
     (!in_guest()).then(|| "needs the wires of scripts/rdma-guest".into())
@@ -31,12 +33,17 @@ fn to_band(band: u8) -> String {
     format!("prio bands 2 priomap{}", format!(" {band}").repeat(16))
 }
 
+fn gate() -> Option<Library> {
+    let provider = Some(path::CURRENT.get()?.provider).filter(|it| !it.is_empty())?;
+    Some(Library::load(library::fabric(provider)))
+}
+
 /// Wire 0 joins rxe0 and rxe1, and wire 1 joins rxe2 and rxe3. Dropping it mends it.
 pub struct Wire(usize);
 
 impl Wire {
     pub fn new(number: usize) -> Self {
-        assert!(in_guest());
+        assert!(in_guest() || gate().is_some());
         Self(number)
     }
 
@@ -73,11 +80,19 @@ impl Wire {
     }
 
     pub fn hold(&self) {
+        if gate().is_some() {
+            return self.allow(0);
+        }
         self.shape("plug limit 100000000");
     }
 
     /// Lets about `bytes` through each way, and holds the rest.
     pub fn allow(&self, bytes: u64) {
+        if let Some(gate) = gate() {
+            gate.set("last_held", 0);
+            gate.set("allowance", bytes);
+            return;
+        }
         self.shape(&format!("tbf rate 8bit burst {bytes} limit 100000000"));
     }
 
@@ -91,11 +106,22 @@ impl Wire {
 
     /// What is held stays so, and later packets overtake it.
     pub fn let_new_packets_pass(&self) {
+        if let Some(gate) = gate() {
+            gate.set("last_held", gate.get("endpoints"));
+            return;
+        }
         tc(&self.ends().map(|end| format!("change dev {end} parent 9:1 handle 1: {}", to_band(0))));
     }
 
     /// Delivers what is held. Then it is a plain wire again.
     pub fn release(&self) {
+        if let Some(gate) = gate() {
+            gate.set("allowance", u64::MAX);
+            while gate.get("held") > 0 {
+                std::thread::yield_now();
+            }
+            return;
+        }
         let shown = run(&format!("tc qdisc show dev {}", self.ends()[0]));
         let open = |how| tc(&self.ends().map(|end| format!("change dev {end} parent 1:2 {how}")));
         if shown.contains("plug") {
@@ -132,6 +158,9 @@ impl Wire {
 
     /// Waits until a whole packet of data is held.
     pub async fn holding(&self) {
+        if let Some(gate) = gate() {
+            return until(|| gate.get("held") > 0).await;
+        }
         until(|| self.counts("backlog").iter().any(|&bytes| bytes >= 4096)).await;
     }
 
@@ -145,6 +174,9 @@ impl Wire {
     }
 
     pub fn mend(&self) {
+        if gate().is_some() {
+            return self.release();
+        }
         tc(&self.unshaping());
         run(&format!("ip link set {} mtu 4200 up", self.ends()[1]));
         // The harness calls this too, and has no watchdog.

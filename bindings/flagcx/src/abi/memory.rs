@@ -92,7 +92,7 @@ extern "C" fn ipc_info(
             .holding(address, 1)
             .map(|(entry, _)| (entry.region.clone(), entry.descriptor));
         let (region, grant) = found?;
-        // Host memory has no IPC handle, and neither has memory that CUDA cannot export.
+        // Host memory has no IPC handle, and neither has memory that its driver cannot export.
         let found =
             region.ipc_handle().map_or(IpcInfo::NONE, |handle| IpcInfo::new(handle, &grant));
         *has_ipc = found.names_memory();

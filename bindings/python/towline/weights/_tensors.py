@@ -67,7 +67,7 @@ class _Describer:
         check_storage(tensor)
         self.has_torch = True
         self.holds += holds_behind(tensor)
-        if is_on_gpu := tensor.is_cuda:
+        if is_on_gpu := not tensor.is_cpu:
             self.gpus.add(tensor.get_device())
         dtype = _torch_type(tensor.dtype, is_on_gpu)
         return dtype, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.element_size()

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use self::endpoints::{Endpoints, LiveEndpoint};
+use self::endpoints::{Endpoints, LiveEndpoint, NotSubmitted};
 use self::key_cache::KeyCache;
 use self::rails::LONGEST_BACKOFF;
 use super::attempt::{Attempt, PendingSlice};
@@ -30,6 +30,9 @@ use crate::sync::Gate;
 pub(super) const TICK: Duration = Duration::from_millis(20);
 /// The longest backoff of a failed rail while slices have no other way to go.
 const NO_RAIL_BACKOFF: Duration = Duration::from_secs(1);
+
+/// How many reasons for declining slices one link logs. Some hold a text of the peer's.
+const LOGGED_REASONS: usize = 8;
 
 pub(super) enum InitiatorEvent {
     Created(u64, Result<Box<dyn UnconnectedEndpoint>>),
@@ -64,12 +67,14 @@ pub(super) struct RdmaInitiator {
     endpoints: Endpoints,
     keys: KeyCache,
     pub(super) work: InitiatorWork,
-    /// Slices that wait because no rail is up, and there is no other data path or it is too early to use
-    /// it.
+    /// Slices that wait because no rail for them is up, and there is no other data path or it is too early
+    /// to use it.
     waiting: Vec<PendingSlice>,
     ticks_no_rail: u32,
     start: StartState,
     has_fallback: bool,
+    /// Why slices have been declined. Each reason is logged once.
+    logged: Vec<String>,
     /// Every `PendingSlice` holds a lease on this gate, so it is quiet only once all are gone.
     gate: Arc<Gate>,
     next_tick: Option<Instant>,
@@ -98,6 +103,7 @@ impl RdmaInitiator {
             ticks_no_rail: 0,
             start: StartState::NotYet,
             has_fallback,
+            logged: Vec::new(),
             gate: Gate::new(),
             next_tick: None,
             next_cut: None,
@@ -110,7 +116,7 @@ impl RdmaInitiator {
     pub(super) fn begin(&mut self, now: Instant) {
         let config = &self.rdma.config;
         let timeout = if self.has_fallback {
-            self.rdma.rail_timeout().min(config.timeout / 2)
+            self.rdma.probe_timeout().min(config.timeout / 2)
         } else {
             config.connect_timeout
         };
@@ -193,8 +199,9 @@ impl RdmaInitiator {
             self.work.unrouted.extend(self.waiting.drain(..));
         }
         while let Some(pending) = self.work.unrouted.pop_front() {
-            self.route(pending);
+            self.route(pending, now);
         }
+        self.endpoints.reconcile(&mut self.work);
         self.keys.ask(&mut self.work);
         self.endpoints.pump();
         let unreported =
@@ -290,13 +297,14 @@ impl RdmaInitiator {
         }
     }
 
-    fn route(&mut self, mut pending: PendingSlice) {
+    fn route(&mut self, mut pending: PendingSlice, now: Instant) {
         let has_rail = self.endpoints.any_up();
         if pending.is_unwanted() {
             pending.give_up();
         } else if (pending.refusal.is_some() && self.has_fallback)
             || (!has_rail && self.falls_back())
         {
+            self.log_declined(pending.refusal.as_ref().map_or("no rail works", Error::message));
             self.common.connection.meter.declined_slices.fetch_add(1, Ordering::Relaxed);
             self.work.declined.push(pending.slice);
         } else if let Some(reason) = pending.refusal.take() {
@@ -306,7 +314,25 @@ impl RdmaInitiator {
         } else if let Some(attempt) =
             self.keys.attach_keys(pending, self.rdma.transport, &mut self.work)
         {
-            self.endpoints.submit(attempt);
+            match self.endpoints.submit(attempt, now) {
+                Ok(()) => {}
+                Err(NotSubmitted::Barred(attempt)) if self.has_fallback => {
+                    let reason =
+                        Error::unsupported("no NIC that has registered the memory has a rail");
+                    self.work.unrouted.push_back(attempt.end().0.refused(reason));
+                }
+                Err(NotSubmitted::Barred(attempt) | NotSubmitted::Yet(attempt)) => {
+                    self.waiting.push(attempt.end().0)
+                }
+            }
+        }
+    }
+
+    fn log_declined(&mut self, reason: &str) {
+        if self.logged.len() < LOGGED_REASONS && self.logged.iter().all(|known| known != reason) {
+            let (peer, transport) = (&self.common.connection.peer, self.rdma.transport);
+            tracing::info!(%peer, %reason, "some bytes do not move by {transport}");
+            self.logged.push(reason.into());
         }
     }
 

@@ -22,7 +22,7 @@ const TARGET_QUEUE_DEPTH: usize = 511;
 
 pub(crate) struct VerbsDevice {
     pub(super) context: Arc<DeviceContext>,
-    pub(super) numa_node: Option<u32>,
+    pub(super) relaxed_ordering: bool,
     pub(super) queues: CqPool,
     /// The completion queue of the queue pairs that serve a peer. They post nothing, so no poller serves
     /// it.
@@ -34,7 +34,7 @@ pub(crate) struct VerbsDevice {
 
 impl VerbsDevice {
     pub(super) fn new(ports: &[UsablePort], config: &Config) -> Result<Self> {
-        let (context, numa_node) = (Arc::clone(&ports[0].context), ports[0].numa_node);
+        let context = Arc::clone(&ports[0].context);
         let unprepared = |error| failed(format_args!("cannot prepare {}", context.name), &error);
         Ok(Self {
             queues: CqPool::new(&context, config).map_err(unprepared)?,
@@ -42,7 +42,7 @@ impl VerbsDevice {
             target_queue: CompletionQueue::new(&context, TARGET_QUEUE_DEPTH, None, 0, 0)
                 .map_err(unprepared)?,
             ports: ports.iter().map(|usable| (usable.port, AtomicBool::new(true))).collect(),
-            numa_node,
+            relaxed_ordering: config.rdma_relaxed_ordering,
             context,
         })
     }

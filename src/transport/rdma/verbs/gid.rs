@@ -1,11 +1,15 @@
 //! Chooses which of a port's addresses (GIDs) to use. It does no I/O.
 
+use std::net::IpAddr;
+
 use crate::transport::rdma::messages::{Gid, GidKind};
 
 #[derive(Clone, Copy)]
 pub(crate) struct GidEntry {
     pub(crate) index: u8,
     pub(crate) gid: Gid,
+    /// The index of its network interface, in that interface's own namespace. 0 if it is unknown.
+    pub(super) interface: u32,
 }
 
 impl GidEntry {
@@ -13,13 +17,28 @@ impl GidEntry {
     pub(super) fn new(index: u8, bytes: [u8; 16], kind: GidKind) -> Option<Self> {
         let value = u128::from_be_bytes(bytes);
         let unused = value == 0 || value == 0xfe80 << 112;
-        (!unused).then_some(Self { index, gid: Gid { value, kind } })
+        (!unused).then_some(Self { index, gid: Gid { value, kind }, interface: 0 })
+    }
+
+    /// Whether it is of this network namespace, which has these addresses on the interfaces with these
+    /// indices. The kernel lists every namespace's GIDs, and another pod's goes when that pod does.
+    pub(super) fn is_ours(
+        &self,
+        addresses: &[(u32, IpAddr)],
+        exists: impl Fn(u32) -> bool,
+    ) -> bool {
+        match self.interface {
+            0 => true,
+            // Every interface has such a GID, even without an address.
+            interface if self.gid.is_link_local() => exists(interface),
+            interface => addresses.contains(&(interface, self.gid.address())),
+        }
     }
 }
 
 /// The best of `table`, for talking to `peer` if that is known.
 pub(crate) fn choose(table: &[GidEntry], peer: Option<Gid>) -> Option<GidEntry> {
-    let merit = |&GidEntry { index, gid }: &GidEntry| {
+    let merit = |&GidEntry { index, gid, .. }: &GidEntry| {
         let ipv4 = gid.address().is_ipv4();
         let (same_kind, same_family, prefix) = peer.map_or((true, true, 0), |peer| {
             (gid.kind == peer.kind, ipv4 == peer.address().is_ipv4(), gid.shared_prefix(peer))
@@ -41,8 +60,6 @@ pub(crate) fn choose(table: &[GidEntry], peer: Option<Gid>) -> Option<GidEntry> 
 
 #[cfg(test)]
 mod tests {
-    use std::net::IpAddr;
-
     use GidKind::*;
 
     use super::*;
@@ -90,6 +107,18 @@ mod tests {
         assert_eq!(chosen(&table, Some(("10.0.0.2", RoceV1))), Some(2));
         assert_eq!(chosen(&table, Some(("fd00::2", RoceV2))), Some(5));
         assert_eq!(chosen(&table, Some(("10.7.0.2", RoceV2))), Some(9));
+    }
+
+    #[test]
+    fn a_pod_has_only_its_own_gids() {
+        let ours = [(3, "10.0.0.7".parse().unwrap())];
+        // The neighbour's interface has the same index in its namespace as ours has here.
+        let table =
+            [("fe80::1", 9), ("10.0.0.1", 9), ("10.0.0.6", 3), ("fe80::7", 3), ("10.0.0.7", 3)];
+        let is_ours = table.map(|(text, interface)| {
+            GidEntry { interface, ..entry(0, text, RoceV2).unwrap() }.is_ours(&ours, |it| it == 3)
+        });
+        assert_eq!(is_ours, [false, false, false, true, true]);
     }
 
     #[test]

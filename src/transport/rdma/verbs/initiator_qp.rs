@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use super::completions::{CompletionHandler, CqReservation};
 use super::ffi::{Chain, Depths, DestroyStatus, QueuePair, failed};
-use super::{LocalEnd, PROBE_BYTES, QpAddress, Verbs, first_span};
+use super::{LocalEnd, QpAddress, Verbs};
 use crate::error::Result;
 use crate::limits;
 use crate::runtime::wakers;
@@ -19,6 +19,7 @@ use crate::transport::rdma::keys::Span;
 use crate::transport::rdma::messages::Gid;
 use crate::transport::rdma::path::WINDOW_BYTES;
 use crate::transport::rdma::provider::{Endpoint, EndpointEvent, Reporter, UnconnectedEndpoint};
+use crate::transport::rdma::registration::PROBE_BYTES;
 use crate::wire::codec;
 
 /// The most bytes in one chain. So a slow rail still completes something regularly, which tells it from a
@@ -141,6 +142,8 @@ impl UnconnectedEndpoint for UnconnectedQp {
         reporter: Arc<Reporter>,
     ) -> Result<Arc<dyn Endpoint>> {
         let peer: QpAddress = codec::decode_body(peer)?;
+        let (probe_source, sink) =
+            (self.verbs.probe.local(self.nic)?, self.verbs.sink.local(self.nic)?);
         self.verbs.connect(&self.pair, &self.end, &peer, false)?;
         let Self { pair, reservation, depths, nic, end, verbs } = *self;
         let config = &verbs.config;
@@ -162,8 +165,6 @@ impl UnconnectedEndpoint for UnconnectedQp {
         let threshold =
             Cost { requests: depths.requests - per_post, bytes: WINDOW_BYTES - CHAIN_BYTES };
         let chain = Chain::new(Depths { requests: per_post, ..depths });
-        let [probe_source, sink] =
-            [&verbs.probe, &verbs.sink].map(|page| first_span(&page.keys.local, nic));
         Ok(Arc::new_cyclic(|this: &Weak<InitiatorQp>| {
             reservation.set_handler(this.clone());
             let (destroy_status, flushes) = (pair.destroy_status(), FlushReads::default());

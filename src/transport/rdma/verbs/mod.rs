@@ -14,7 +14,6 @@ mod device;
 pub(crate) mod ffi;
 mod gid;
 mod initiator_qp;
-mod nearness;
 mod pinning;
 pub(crate) mod survey;
 
@@ -27,10 +26,11 @@ use self::device::VerbsDevice;
 use self::ffi::{Completion, CompletionQueue, Depths, QpRoute, QueuePair, failed};
 use self::initiator_qp::UnconnectedQp;
 use self::survey::UsablePort;
-use super::keys::{KeyMap, RegionKeys, Span};
+use super::keys::{RegionKeys, Span};
 use super::messages::{Gid, NicInfo};
 use super::provider::{Provider, TargetEndpoint, UnconnectedEndpoint};
-use crate::config::{Config, Transport};
+use super::registration::{OwnPage, Registrars};
+use crate::config::{Config, Transport, has_efa};
 use crate::device::Devices;
 use crate::error::{Error, ErrorKind, Result};
 use crate::id;
@@ -38,12 +38,10 @@ use crate::memory::{Allocator, Grants, Memory, Pins};
 use crate::transport::{Backend, Poller};
 use crate::wire::codec;
 
-/// A probe fills a packet of the largest MTU, since a misconfigured network may drop only large packets.
-pub(super) const PROBE_BYTES: u32 = 4096;
-
 struct Verbs {
     config: Config,
     devices: Vec<Arc<VerbsDevice>>,
+    registrars: Registrars,
     nics: Vec<NicInfo>,
     /// For each NIC: its device, and its index in that device's `ports`.
     ports: Vec<(Arc<VerbsDevice>, usize)>,
@@ -51,11 +49,6 @@ struct Verbs {
     probe: OwnPage,
     /// The page into which our own probes and flushes read. No peer gets its key.
     sink: OwnPage,
-}
-
-struct OwnPage {
-    keys: RegionKeys,
-    _memory: Memory,
 }
 
 /// Our end of a queue pair that the peer has opened for its transfers.
@@ -99,10 +92,10 @@ pub(crate) fn open(
     _: &Arc<Devices>,
 ) -> Result<Arc<dyn Backend>> {
     config.check_allows_rdma()?;
-    let is_asked_for = config.rdma_devices.iter().any(|item| !item.starts_with('^'));
+    let is_asked_for = config.names_rdma_devices() && !has_efa();
     let verbs = Verbs::new(config, &grants.allocator).map_err(|error| match error.kind() {
         // A host without RDMA is ordinary, and the engine goes on without it. That is a real error only
-        // if the settings name a device.
+        // if the settings name a device, which is not for libfabric to use.
         ErrorKind::Unsupported if is_asked_for => Error::new(ErrorKind::Io, error.message()),
         _ => error,
     })?;
@@ -115,13 +108,13 @@ impl Verbs {
         let (mut devices, mut nics, mut nic_ports) = (Vec::new(), Vec::new(), Vec::new());
         for ports in usable.chunk_by(|a, b| Arc::ptr_eq(&a.context, &b.context)) {
             let device = Arc::new(VerbsDevice::new(ports, config)?);
-            for (place, UsablePort { context, port, gid, .. }) in ports.iter().enumerate() {
+            for (place, UsablePort { context, port, gid, facts }) in ports.iter().enumerate() {
                 let name = match context.limits.ports {
                     1 => context.name.clone(),
                     _ => format!("{}:{port}", context.name),
                 };
                 tracing::debug!(name, gid = gid.index, address = %gid.gid.address(), "using an RDMA port");
-                nics.push(NicInfo { name, gid: gid.gid });
+                nics.push(NicInfo { name, network: facts.network.clone(), gid: Some(gid.gid) });
                 nic_ports.push((Arc::clone(&device), place));
             }
             devices.push(device);
@@ -132,14 +125,14 @@ impl Verbs {
                 "this kernel does not keep RDMA memory safe across fork, and another library has registered memory first: set RDMAV_FORK_SAFE=1 if the process forks"
             );
         }
-        let page = || {
-            let mut memory = Memory::allocate(allocator, PROBE_BYTES.into())?;
-            let (keys, pins) = pinning::register(&devices, config, &memory)?;
-            memory.add_registration(Transport::Verbs, (), Some(pins));
-            Ok(OwnPage { keys, _memory: memory })
+        let registrars = Registrars {
+            devices: devices.iter().map(|device| Arc::clone(device) as _).collect(),
+            ports: usable.into_iter().map(|port| port.facts).collect(),
+            by_offset: false,
         };
-        let (probe, sink) = (page()?, page()?);
-        Ok(Self { config: config.clone(), devices, nics, ports: nic_ports, probe, sink })
+        let page = || registrars.own_page(allocator, Transport::Verbs);
+        let (probe, sink, config) = (page()?, page()?, config.clone());
+        Ok(Self { config, devices, registrars, nics, ports: nic_ports, probe, sink })
     }
 
     /// Describes our end of `pair`. It queries the port each time, since addresses and MTUs change while
@@ -168,7 +161,7 @@ impl Verbs {
             // A random start keeps out the late packets of an earlier queue pair with the same number.
             first_packet: id::random()? as u32 & 0xff_ffff,
             reads,
-            probe: first_span(&self.probe.keys.remote, nic),
+            probe: self.probe.remote(nic)?,
         };
         Ok(LocalEnd { endpoint, port, gid_index: entry.index })
     }
@@ -204,10 +197,6 @@ impl Verbs {
     }
 }
 
-fn first_span(map: &KeyMap, nic: usize) -> Span {
-    map.segment(0, nic).expect("a page is not empty").span_at(0)
-}
-
 impl Provider for Verbs {
     fn nics(&self) -> &[NicInfo] {
         &self.nics
@@ -219,10 +208,11 @@ impl Provider for Verbs {
     }
 
     fn register(&self, memory: &Memory) -> Result<(RegionKeys, Box<dyn Pins>)> {
-        pinning::register(&self.devices, &self.config, memory)
+        self.registrars.register(memory)
     }
 
-    fn open(self: Arc<Self>, nic: usize, peer: Gid) -> Result<Box<dyn UnconnectedEndpoint>> {
+    fn open(self: Arc<Self>, nic: usize, peer: &NicInfo) -> Result<Box<dyn UnconnectedEndpoint>> {
+        let peer = peer.gid.ok_or_else(|| Error::protocol("a NIC without a GID"))?;
         Ok(Box::new(UnconnectedQp::new(self, nic, peer)?))
     }
 

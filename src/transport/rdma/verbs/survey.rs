@@ -1,6 +1,6 @@
 //! Finds the host's RDMA ports, and says for each whether an engine can use it, or why not.
 
-use std::path::Path;
+use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use super::ffi::{DeviceContext, ListedDevice, PortState, VerbsLibrary, failed};
@@ -9,13 +9,13 @@ use crate::config::{Config, DeviceRule};
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::transport::rdma::messages::Gid;
+use crate::transport::rdma::topology::{self, PortFacts, sysfs};
 
 pub(crate) struct SurveyedPort {
     pub(crate) device: String,
     /// The port's number, or 0 for a device that was not opened.
     pub(crate) number: u8,
-    pub(crate) numa_node: Option<u32>,
-    pub(crate) pci_address: Option<String>,
+    pub(crate) facts: PortFacts,
     pub(crate) state: Option<PortState>,
     pub(crate) gids: Vec<GidEntry>,
     pub(crate) usable: Result<UsablePort>,
@@ -24,7 +24,7 @@ pub(crate) struct SurveyedPort {
 pub(crate) struct UsablePort {
     pub(super) context: Arc<DeviceContext>,
     pub(super) port: u8,
-    pub(super) numa_node: Option<u32>,
+    pub(super) facts: PortFacts,
     pub(crate) gid: GidEntry,
 }
 
@@ -38,8 +38,7 @@ pub(crate) fn survey(config: &Config) -> Result<Vec<SurveyedPort>> {
     })?;
     devices.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
 
-    let rules: Vec<_> =
-        config.rdma_devices.iter().filter_map(|item| DeviceRule::parse(item)).collect();
+    let rules = config.device_rules();
     let exists = |rule: &DeviceRule| {
         devices.iter().any(|device| rule.name.eq_ignore_ascii_case(&device.name))
     };
@@ -52,11 +51,28 @@ pub(crate) fn survey(config: &Config) -> Result<Vec<SurveyedPort>> {
     }
     let mut ports: Vec<SurveyedPort> =
         devices.iter().flat_map(|device| ports_of(device, &rules, config)).collect();
+    if !config.names_rdma_devices() {
+        leave_out_spare(ports.iter_mut().filter(|port| port.usable.is_ok()).collect());
+    }
     for port in ports.iter_mut().filter(|port| port.usable.is_ok()).skip(limits::NICS) {
         port.usable =
             Err(Error::unsupported(format!("an engine uses at most {} ports", limits::NICS)));
     }
     Ok(ports)
+}
+
+fn leave_out_spare(usable: Vec<&mut SurveyedPort>) {
+    if usable.len() < 2 {
+        return;
+    }
+    let facts: Vec<_> = usable.iter().map(|port| &port.facts).collect();
+    let spare = topology::spare_ports(&sysfs::gpus(), &facts);
+    for (port, why) in usable.into_iter().zip(spare) {
+        let Some(why) = why else { continue };
+        let advice =
+            "so it seems to be for storage or management; TOWLINE_RDMA_DEVICES can name it";
+        port.usable = Err(Error::unsupported(format!("{why}, {advice}")));
+    }
 }
 
 /// The ports to use, or why there is none.
@@ -77,31 +93,24 @@ pub(super) fn usable(ports: Vec<SurveyedPort>) -> Result<Vec<UsablePort>> {
     }
 }
 
-/// Whether the rules allow a port. Without `port`, whether they may allow any of the device's ports.
-fn allows(rules: &[DeviceRule], device: &str, port: Option<u8>) -> bool {
-    let named = || rules.iter().filter(|rule| rule.name.eq_ignore_ascii_case(device));
-    let covers = |rule: &DeviceRule| rule.port.is_none() || rule.port == port;
-    let included = rules.iter().all(|rule| rule.excludes)
-        || named().any(|rule| !rule.excludes && (port.is_none() || covers(rule)));
-    included && !named().any(|rule| rule.excludes && covers(rule))
-}
-
 fn ports_of(device: &ListedDevice, rules: &[DeviceRule], config: &Config) -> Vec<SurveyedPort> {
-    let pci = device.sysfs.join("device");
-    let numa_node = std::fs::read_to_string(pci.join("numa_node"))
-        .ok()
-        .and_then(|text| text.trim().parse().ok());
+    let place = sysfs::place_of(&device.sysfs.join("device"));
+    let facts = |number, state: Option<PortState>| PortFacts {
+        place: place.clone(),
+        gigabits: sysfs::gigabits(&device.sysfs, number),
+        network: if state.is_some_and(|state| state.ethernet) { "RoCE" } else { "InfiniBand" }
+            .into(),
+    };
     let port = |number, state, gids, usable| SurveyedPort {
         device: device.name.clone(),
         number,
-        numa_node,
-        pci_address: pci_address(&pci),
+        facts: facts(number, state),
         state,
         gids,
         usable,
     };
     let left_out = || Error::unsupported("TOWLINE_RDMA_DEVICES leaves it out");
-    let opened = if !allows(rules, &device.name, None) {
+    let opened = if !DeviceRule::allows(rules, &device.name, None) {
         Err(left_out())
     } else if !device.is_infiniband_or_roce {
         Err(Error::unsupported("it is neither InfiniBand nor RoCE"))
@@ -115,7 +124,7 @@ fn ports_of(device: &ListedDevice, rules: &[DeviceRule], config: &Config) -> Vec
     let examine = |number| match query_port(&context, number) {
         Err(reason) => port(number, None, Vec::new(), Err(reason)),
         Ok((state, gids)) => {
-            let gid = if !allows(rules, &device.name, Some(number)) {
+            let gid = if !DeviceRule::allows(rules, &device.name, Some(number)) {
                 Err(left_out())
             } else if config.rdma_port.is_some_and(|wanted| wanted != number) {
                 Err(Error::unsupported("TOWLINE_RDMA_PORT leaves it out"))
@@ -129,7 +138,7 @@ fn ports_of(device: &ListedDevice, rules: &[DeviceRule], config: &Config) -> Vec
                 gid.map(|gid| UsablePort {
                     context: Arc::clone(&context),
                     port: number,
-                    numa_node,
+                    facts: facts(number, Some(state)),
                     gid,
                 }),
             )
@@ -138,9 +147,14 @@ fn ports_of(device: &ListedDevice, rules: &[DeviceRule], config: &Config) -> Vec
     (1..=context.limits.ports).map(examine).collect()
 }
 
-fn pci_address(link: &Path) -> Option<String> {
-    let name = std::fs::read_link(link).ok()?.file_name()?.to_str()?.to_owned();
-    name.contains(':').then_some(name)
+/// The entries that belong to this network namespace.
+fn own_gids(gids: &[GidEntry]) -> Result<Vec<GidEntry>> {
+    let unlisted = |error| Error::io("cannot list the network interfaces", &error);
+    let interfaces = if_addrs::get_if_addrs().map_err(unlisted)?;
+    let addresses: Vec<_> = interfaces.iter().filter_map(|it| Some((it.index?, it.ip()))).collect();
+    let socket = UnixDatagram::unbound().map_err(unlisted)?;
+    let exists = |index| rustix::net::netdevice::index_to_name(&socket, index).is_ok();
+    Ok(gids.iter().copied().filter(|entry| entry.is_ours(&addresses, exists)).collect())
 }
 
 pub(super) fn query_port(context: &DeviceContext, port: u8) -> Result<(PortState, Vec<GidEntry>)> {
@@ -164,26 +178,10 @@ pub(super) fn address_for(
         Some(index) => (gids.iter().copied().find(|entry| entry.index == index)).ok_or_else(|| {
             Error::unsupported(format!("it has no GID at index {index} (TOWLINE_RDMA_GID_INDEX)"))
         }),
-        None => gid::choose(gids, peer)
-            .ok_or_else(|| Error::unsupported("it has no GID: give its interface an address")),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn rules_name_devices_and_ports() {
-        let allowed = |list: &str| {
-            let rules: Vec<_> = list.split_whitespace().filter_map(DeviceRule::parse).collect();
-            [("a", None), ("a", Some(1)), ("a", Some(2)), ("b", None)]
-                .map(|(name, port)| u8::from(allows(&rules, name, port)))
-        };
-        assert_eq!(allowed(""), [1, 1, 1, 1]);
-        assert_eq!(allowed("A"), [1, 1, 1, 0]);
-        assert_eq!(allowed("a:2 b"), [1, 0, 1, 1]);
-        assert_eq!(allowed("^a"), [0, 0, 0, 1]);
-        assert_eq!(allowed("^a:1"), [1, 0, 1, 1]);
+        None => gid::choose(&own_gids(gids)?, peer).ok_or_else(|| {
+            Error::unsupported(
+                "it has no GID in this network namespace: give its interface an address",
+            )
+        }),
     }
 }

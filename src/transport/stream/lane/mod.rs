@@ -46,6 +46,9 @@ use crate::wire::{Header, frame};
 /// Up to this length, a payload is copied so that it can share a call with other frames.
 const BUFFERED_PAYLOAD: usize = 16 << 10;
 
+/// Takes a slice to the link's RDMA path.
+pub(super) type ForNics = Box<dyn Fn(Slice) + Send>;
+
 /// What every thread may reach.
 struct LaneShared {
     stream: Arc<dyn ByteStream>,
@@ -176,7 +179,12 @@ pub(super) fn open(
 
 impl LaneTask {
     /// Calls `on_loss` if the lane ends before it is told to stop.
-    pub(super) async fn run(self, driver: Rc<Driver>, on_loss: impl Fn(Error)) {
+    pub(super) async fn run(
+        self,
+        driver: Rc<Driver>,
+        on_loss: impl Fn(Error),
+        for_nics: Option<ForNics>,
+    ) {
         let Self { exited: _exited, shared, env, slices: (again, slices), is_for_short_transfers } =
             self;
         let attached = match Arc::clone(&shared.stream).attach(&driver) {
@@ -189,6 +197,7 @@ impl LaneTask {
             copier: Copier::new(env, driver),
             owed: RefCell::default(),
             again,
+            for_nics,
         };
         let report = |result: Result<()>| {
             if let (Err(error), false) = (result, lane.shared.stopped.is_cancelled()) {
@@ -224,6 +233,7 @@ struct Lane {
     owed: RefCell<Owed>,
     /// The writer's queue, for a slice whose offer was declined.
     again: flume::Sender<Slice>,
+    for_nics: Option<ForNics>,
 }
 
 /// What the reader has left for the writer to answer.
@@ -236,6 +246,18 @@ struct Owed {
 }
 
 impl Lane {
+    /// Whether a NIC should move this slice if its source is on a device and cannot be pulled. Staging it
+    /// would take four copies.
+    fn prefers_nics(&self, slice: &Slice) -> bool {
+        self.for_nics.is_some() && !slice.was_left_to_nics && slice.phase.is_none()
+    }
+
+    /// `prefers_nics` must hold.
+    fn leave_to_nics(&self, mut slice: Slice) {
+        slice.was_left_to_nics = true;
+        self.for_nics.as_ref().expect("there are NICs")(slice);
+    }
+
     fn owes_answers(&self) -> bool {
         let owed = self.owed.borrow();
         !(owed.done.is_empty() && owed.reads.is_empty())

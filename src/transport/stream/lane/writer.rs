@@ -18,7 +18,7 @@ use crate::runtime::wakers::HoldsLeases;
 use crate::transport::stream::buffer::LARGE;
 use crate::transport::stream::byte_stream::Direction;
 use crate::transport::stream::copier::Copier;
-use crate::wire::frame::{DECLINED, PULLED};
+use crate::wire::frame::{DECLINED, OR_BY_NIC, PULLED};
 use crate::wire::{Access, ExtentTable, Header, fault};
 
 pub(super) struct Writer<'a> {
@@ -30,6 +30,13 @@ pub(super) struct Writer<'a> {
 
 /// The frame of a pull offer, which stands in for a payload.
 type OfferFrame = Option<Vec<u8>>;
+
+enum Prepared {
+    /// The frame can begin. Unless there is an offer, its payload is in the writer's scatter.
+    Frame(OfferFrame),
+    /// The payload is on a device and cannot be offered, so a NIC should move it.
+    ForNics,
+}
 
 fn flags_of(offer: &OfferFrame) -> u8 {
     if offer.is_some() { PULLED } else { 0 }
@@ -90,9 +97,16 @@ impl<'a> Writer<'a> {
     async fn request(&mut self, slice: Slice) -> Result<()> {
         let _holds = HoldsLeases::new();
         match self.prepare_request(&slice).await {
-            Ok(Some(offer)) => {
-                let asks_for_bytes = slice.declined && slice.job.remote_access() == Access::Read;
-                let flags = if asks_for_bytes { DECLINED } else { flags_of(&offer) };
+            Ok(Some(Prepared::ForNics)) => {
+                self.lane.leave_to_nics(slice);
+                Ok(())
+            }
+            Ok(Some(Prepared::Frame(offer))) => {
+                let mut flags = flags_of(&offer);
+                if slice.job.remote_access() == Access::Read {
+                    flags |= if slice.declined { DECLINED } else { 0 };
+                    flags |= if self.lane.prefers_nics(&slice) { OR_BY_NIC } else { 0 };
+                }
                 self.lane.shared.add_request(&mut self.half, slice, flags);
                 self.add_payload(offer).await
             }
@@ -106,7 +120,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Gives `None` for a slice that needed no peer, and is done.
-    async fn prepare_request(&mut self, slice: &Slice) -> Result<Option<OfferFrame>> {
+    async fn prepare_request(&mut self, slice: &Slice) -> Result<Option<Prepared>> {
         let copier = &self.lane.copier;
         if let Some(phase) = &slice.phase {
             phase.provide_buffer(|| {
@@ -125,23 +139,26 @@ impl<'a> Writer<'a> {
         if slice.job.gate().is_closed() || !self.half.scatter.enter() {
             return Err(Memory::deregistered());
         }
-        self.prepare_payload(slice.declined).await.map(Some)
+        self.prepare_payload(slice.declined, self.lane.prefers_nics(slice)).await.map(Some)
     }
 
     /// Offers the leased scatter to the peer, or else stages it if the stream cannot reach it.
-    async fn prepare_payload(&mut self, was_declined: bool) -> Result<OfferFrame> {
+    async fn prepare_payload(&mut self, was_declined: bool, or_by_nic: bool) -> Result<Prepared> {
         let (Half { buffer, scatter, .. }, lane) = (&mut self.half, self.lane);
         let len = scatter.remaining();
         let zero_copy = lane.attached.zero_copy().filter(|_| !was_declined);
         let offer = zero_copy.and_then(|zero_copy| zero_copy.offer(scatter, &mut buffer.bytes));
-        if scatter.needs_staging() {
+        if or_by_nic && scatter.device().is_some() {
+            scatter.clear();
+            return Ok(Prepared::ForNics);
+        } else if scatter.needs_staging() {
             *scatter = lane.copier.stage(take(scatter)).await?;
         }
         // Declined bytes were counted when they were offered.
         if !was_declined {
             lane.shared.connection.meter.bytes_sent.fetch_add(len as u64, Ordering::Relaxed);
         }
-        Ok(offer)
+        Ok(Prepared::Frame(offer))
     }
 
     async fn answer_read(&mut self, header: Header, table: Vec<u8>) -> Result<()> {
@@ -171,8 +188,14 @@ impl<'a> Writer<'a> {
             self.half.scatter.clear();
             return Ok(Err(ErrorKind::Revoked));
         }
-        let offer = match self.prepare_payload(header.flags & DECLINED != 0).await {
-            Ok(offer) => offer,
+        let has = |flag| header.flags & flag != 0;
+        let offer = match self.prepare_payload(has(DECLINED), has(OR_BY_NIC)).await {
+            Ok(Prepared::Frame(offer)) => offer,
+            Ok(Prepared::ForNics) => {
+                let done = Header::done(header.tag, fault::code_of(ErrorKind::Unsupported));
+                self.half.buffer.bytes.extend_from_slice(&done.with_flags(DECLINED).encode());
+                return Ok(Ok(()));
+            }
             Err(error) => {
                 tracing::warn!(%error, "cannot read granted memory");
                 return Ok(Err(ErrorKind::Io));

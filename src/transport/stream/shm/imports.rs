@@ -14,6 +14,7 @@ use std::sync::{Arc, Weak};
 use rustix_futex_sync::Mutex;
 
 use super::export::Export;
+use super::fallbacks::FallbackLog;
 use super::method;
 use super::ring::Ring;
 use crate::device::{Devices, OpenDevice};
@@ -27,7 +28,8 @@ pub(super) struct Imports {
     /// Each import has a lock of its own, so that one that is slow to open delays no other.
     opened: Mutex<HashMap<ImportKey, Arc<Mutex<Weak<Memory>>>>>,
     pub(super) allocator: Arc<Allocator>,
-    devices: Arc<Devices>,
+    pub(super) devices: Arc<Devices>,
+    pub(super) fallbacks: Arc<FallbackLog>,
 }
 
 impl Imports {
@@ -36,6 +38,7 @@ impl Imports {
             opened: Mutex::default(),
             allocator: Arc::clone(allocator),
             devices: Arc::clone(devices),
+            fallbacks: Arc::new(FallbackLog::new()),
         })
     }
 }
@@ -102,7 +105,7 @@ impl ImportRequest {
                     .map_err(|error| Error::io("cannot map the peer's memory", &error))?
             }
             (Export::Ipc { handle }, Some(device)) => {
-                Memory::held(allocator, Arc::clone(&device.driver).import(handle)?, Some(device))
+                Memory::held(allocator, device.import(**handle)?, Some(device))
             }
             _ => unreachable!("`new` gives a GPU allocation its destination"),
         };

@@ -3,7 +3,7 @@
 //! A lane's frames go through a ring in shared memory. Most payloads do not: their owner *offers* them,
 //! and the destination's owner *pulls* them in one copy. An offer that cannot be pulled is declined, and
 //! its bytes then go through the ring. So a process writes only its own memory, and checks grants and
-//! bounds as it does on TCP.
+//! bounds as it does on TCP. Device memory that cannot be pulled is left to the link's RDMA path first.
 //!
 //! ```text
 //! Shm            an engine's part: what it allows, and what it has mapped of its peers
@@ -13,6 +13,7 @@
 //! ```
 
 mod export;
+mod fallbacks;
 mod imports;
 mod offers;
 mod puller;
@@ -43,7 +44,7 @@ use crate::limits;
 use crate::memory::{Grants, HUGE_PAGE, Memory};
 use crate::net::handshake::cut_short;
 use crate::net::{self, Joining};
-use crate::transport::{Backend, LinkInfo, ListenerInfo, PendingPath};
+use crate::transport::{Backend, Coverage, LinkInfo, ListenerInfo, PendingPath};
 use crate::wire::codec;
 
 /// The methods by which one process can pull from another, as bits.
@@ -104,7 +105,10 @@ impl Shm {
     /// Both ends must have mapped the ring.
     fn stream(&self, socket: Arc<OwnedFd>, mut ring: Ring) -> Result<Arc<dyn ByteStream>> {
         let (pid, is_our_user) = net::peer_of(&socket).map_err(cut_short)?;
-        ring.meet(pid, is_our_user, self.pulls);
+        ring.set_importer_id(self.imports.devices.importer_id());
+        if let Err(error) = ring.meet(pid, is_our_user, self.pulls) {
+            self.imports.fallbacks.no_host_pull(format_args!("no cross-memory attach: {error}"));
+        }
         Ok(Arc::new(ShmStream {
             ring: Arc::new(ring),
             doorbell: socket,
@@ -120,6 +124,10 @@ fn no_ring(error: io::Error) -> Error {
 
 #[async_trait]
 impl Backend for Shm {
+    fn coverage(&self) -> Coverage {
+        Coverage::AllButSlowly
+    }
+
     fn allocate(&self, len: u64) -> Option<Memory> {
         let permit = Arc::clone(&self.shared_regions).try_acquire_owned().ok();
         let permit = permit.filter(|_| (HUGE_PAGE as u64..=isize::MAX as u64).contains(&len))?;

@@ -23,8 +23,10 @@ use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::export::{ADDRESSES, Export};
+use super::fallbacks::FallbackLog;
 use super::method;
 use super::ring::Ring;
+use crate::error::Error;
 use crate::id::GrantId;
 use crate::limits;
 use crate::memory::{Memory, Scatter};
@@ -55,6 +57,7 @@ enum Watched {
 
 pub(super) struct Offers {
     ring: Arc<Ring>,
+    fallbacks: Arc<FallbackLog>,
     /// The tag of the offer in each of the ring's slots.
     slots: RefCell<Slab<u64>>,
     serial: Cell<u64>,
@@ -72,11 +75,12 @@ pub(super) struct Offers {
 }
 
 impl Offers {
-    pub(super) fn new(ring: &Arc<Ring>) -> Self {
+    pub(super) fn new(ring: &Arc<Ring>, fallbacks: &Arc<FallbackLog>) -> Self {
         let ((watch, watched), ring) = (flume::unbounded(), Arc::clone(ring));
         let (slots, serial, exports, forgetting, unsent, heard) = Default::default();
         Self {
             ring,
+            fallbacks: Arc::clone(fallbacks),
             slots,
             serial,
             exports,
@@ -154,9 +158,17 @@ impl Offers {
                 };
                 Some((self.export(memory, export, out)?, memory.base() as u64))
             }
-            (Some(_), false) => {
-                let handle = self.ring.can_offer(method::IPC).then(|| memory.export().ok())??;
-                let export = || Some(Export::Ipc { handle: handle.bytes.into() });
+            (Some(_), false) if !self.ring.can_offer(method::IPC) => {
+                self.fallbacks.no_export("it is another user's, or TOWLINE_LOCAL_PULL is off");
+                None
+            }
+            (Some(device), false) => {
+                let log = |error: &Error| self.fallbacks.no_export(error);
+                let handle = memory.export().inspect_err(log).ok()?;
+                let export = || {
+                    device.admit(&handle, self.ring.their_importer_id()).inspect_err(log).ok()?;
+                    Some(Export::Ipc { handle: handle.bytes.into() })
+                };
                 Some((self.export(memory, export, out)?, handle.base))
             }
         }

@@ -134,7 +134,7 @@ impl Puller {
             iov_len: extent.len as usize,
         });
         let Err(error) = self.ring.attach(to, &from.collect::<Vec<_>>()) else { return true };
-        tracing::debug!(%error, "declining an offer");
+        self.imports.fallbacks.no_host_pull(&error);
         // After `EFAULT` it may be only these pages that are out of reach, as a driver's are.
         if error.raw_os_error() != Some(libc::EFAULT) {
             self.ring.give_up(method::ATTACH);
@@ -194,7 +194,11 @@ impl Puller {
             None => request.open(&imports),
             Some(_) => copier.off_thread(move || request.open(&imports)).await.flatten(),
         };
-        let memory = opened.inspect_err(|error| tracing::debug!(%error, "declining offers")).ok();
+        let log = |error: &Error| match export {
+            None | Some(Export::File { .. }) => self.imports.fallbacks.no_host_pull(error),
+            Some(_) => self.imports.fallbacks.no_import(error),
+        };
+        let memory = opened.inspect_err(log).ok();
         if memory.is_none() && matches!(export, Some(Export::File { .. })) {
             self.ring.give_up(method::MAP);
         }

@@ -33,7 +33,9 @@ struct SideHeader {
     /// Not 0 once this end's lane has stopped.
     closed: AtomicU64,
     cookie: [AtomicU64; 2],
-    _unused: [AtomicU64; 27],
+    /// What a GPU's driver knows this end's process by, or 0.
+    importer_id: AtomicU64,
+    _unused: [AtomicU64; 26],
     offers: [OfferSlot; limits::OPEN_PULL_OFFERS],
 }
 
@@ -92,8 +94,9 @@ impl Ring {
     }
 
     /// Tests how we can pull from the peer, and records that in our header for the peer to read. `pid`
-    /// and `is_our_user` come from the kernel, not from the peer.
-    pub(super) fn meet(&mut self, pid: i32, is_our_user: bool, pulls: bool) {
+    /// and `is_our_user` come from the kernel, not from the peer. The error says why cross-memory attach does
+    /// not work, and the ring is ready all the same.
+    pub(super) fn meet(&mut self, pid: i32, is_our_user: bool, pulls: bool) -> io::Result<()> {
         (self.pid, self.same_process) = (pid, pid == std::process::id() as i32);
         // Never pull from another user's process. It could use our rights to read a third process.
         self.allowed = match (pulls && is_our_user, self.same_process) {
@@ -101,14 +104,23 @@ impl Ring {
             (true, true) => method::DIRECT,
             (true, false) => method::ATTACH | method::MAP | method::IPC,
         };
-        let mut methods = self.allowed & if pid == 0 { method::IPC } else { u64::MAX };
-        if methods & method::ATTACH != 0
-            && let Err(error) = self.attach(&Scatter::default(), &[])
-        {
-            tracing::debug!(pid, %error, "no cross-memory attach");
-            methods &= !method::ATTACH;
-        }
-        self.ours().methods.store(methods, Ordering::Relaxed);
+        let methods = self.allowed & if pid == 0 { method::IPC } else { u64::MAX };
+        let tried = if methods & method::ATTACH == 0 {
+            Ok(())
+        } else {
+            self.attach(&Scatter::default(), &[])
+        };
+        let failed = if tried.is_ok() { 0 } else { method::ATTACH };
+        self.ours().methods.store(methods & !failed, Ordering::Relaxed);
+        tried
+    }
+
+    pub(super) fn set_importer_id(&self, id: Option<u32>) {
+        self.ours().importer_id.store(id.map_or(0, u64::from), Ordering::Relaxed);
+    }
+
+    pub(super) fn their_importer_id(&self) -> Option<u32> {
+        self.theirs().importer_id.load(Ordering::Relaxed).try_into().ok().filter(|&id| id != 0)
     }
 
     fn side(&self, index: usize) -> &SideHeader {

@@ -121,7 +121,7 @@ impl ByteStream for ShmStream {
             driver: Rc::clone(driver),
             rung: Notify::new(),
             hung_up: Cell::new(false),
-            offers: Offers::new(&self.ring),
+            offers: Offers::new(&self.ring, &self.imports.fallbacks),
             puller: Puller::new(&self.ring, &self.imports),
             stream: self,
         }))

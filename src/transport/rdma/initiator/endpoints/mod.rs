@@ -1,13 +1,16 @@
-//! The initiator's endpoints: how many each rail should have, which takes the next slice, and whether they
-//! still work. `lifecycle` opens and closes them. Only the connection actor touches this state.
+//! The initiator's endpoints: how many each rail should have, and whether they still work. `lifecycle` opens
+//! and closes them, and `routing` gives them slices. Only the connection actor touches this state.
 
 mod lifecycle;
+mod routing;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use self::routing::KnownNeed;
+pub(super) use self::routing::NotSubmitted;
 use super::rails::{self, Rail};
 use super::{InitiatorEvent, InitiatorWork, TICK};
 use crate::error::Error;
@@ -19,7 +22,8 @@ use crate::transport::rdma::messages::NicInfo;
 use crate::transport::rdma::provider::{Endpoint, InitiatorShared, Reporter, UnconnectedEndpoint};
 use crate::wire::printable;
 
-/// The default number of endpoints. A host with more NICs gets one for each, up to the limit.
+/// The default number of endpoints. On a host with more NICs, the first long transfer that they all suit
+/// brings one for each.
 const USUAL_COUNT: usize = 4;
 
 pub(crate) struct Endpoints {
@@ -31,7 +35,12 @@ pub(crate) struct Endpoints {
     rail_counters: Vec<RailCounters>,
     endpoints: BTreeMap<u64, EndpointSlot>,
     next_id: u64,
+    /// How many serve any memory now, and once there has been a long transfer.
     pub(super) count: usize,
+    full_count: usize,
+    needs: Vec<KnownNeed>,
+    /// Whether GPU memory has taken a far rail, which is logged once.
+    has_gone_far: bool,
     /// Whether anything has changed since `reconcile` last ran.
     stale: bool,
     pub(super) last_fault: Option<Error>,
@@ -130,9 +139,14 @@ impl Endpoints {
             (RailStats { local, remote, queue_pairs: 0, bytes: 0, failures: 0 }, Arc::default())
         };
         let rail_counters = rails.iter().map(counters).collect();
-        let count =
-            config.rdma_queue_pairs.unwrap_or(ours.len().clamp(USUAL_COUNT, limits::QUEUE_PAIRS));
-        let mismatch = || Error::unsupported("one end is InfiniBand and the other RoCE");
+        let count = config.rdma_queue_pairs.unwrap_or(USUAL_COUNT);
+        let full_count = config.rdma_queue_pairs.unwrap_or(USUAL_COUNT.max(ours.len()));
+        let network =
+            |nics: &[NicInfo]| nics.first().map_or("none".into(), |it| printable(&it.network));
+        let mismatch = || {
+            let (ours, theirs) = (network(ours), network(&theirs));
+            Error::unsupported(format!("this end's network is {ours}, and the peer's is {theirs}"))
+        };
         let last_fault = rails.is_empty().then(mismatch);
         Self {
             rdma,
@@ -143,6 +157,9 @@ impl Endpoints {
             endpoints: BTreeMap::new(),
             next_id: 0,
             count,
+            full_count,
+            needs: Vec::new(),
+            has_gone_far: false,
             stale: true,
             last_fault,
         }
@@ -159,29 +176,6 @@ impl Endpoints {
 
     pub(super) fn needs_ticks(&self) -> bool {
         self.endpoints.values().any(|slot| slot.role().is_some_and(|role| role != EndpointRole::Up))
-    }
-
-    /// Gives the attempt to the endpoint that should finish it first. One must be up, and the caller must
-    /// call `pump` afterwards.
-    pub(super) fn submit(&mut self, attempt: Box<Attempt>) {
-        let up = self.endpoints.values_mut().filter_map(|slot| match &mut slot.stage {
-            EndpointStage::Live(live) if live.role == EndpointRole::Up => {
-                Some((&self.rails[slot.rail], live))
-            }
-            _ => None,
-        });
-        // A NIC that is far from the memory counts as a quarter as fast, so it gets work only once the
-        // near ones are busy.
-        let cost = |(rail, live): &(&Rail, &mut LiveEndpoint)| {
-            let far_ends = (attempt.far.0 >> rail.local & 1) + (attempt.far.1 >> rail.remote & 1);
-            (live.backlog() + attempt.bytes()) << (2 * far_ends)
-        };
-        let (_, live) = up.min_by_key(cost).expect("a queue pair is up");
-        live.reporter.backlog.fetch_add(attempt.bytes(), Ordering::Relaxed);
-        // Shard 0 has the short transfers.
-        let urgent = attempt.pending.slice.shard == 0;
-        live.endpoint.submit(attempt, urgent);
-        live.needs_pump = true;
     }
 
     fn live(&mut self) -> impl Iterator<Item = &mut LiveEndpoint> {
@@ -224,7 +218,6 @@ impl Endpoints {
     pub(super) fn tick(&mut self, work: &mut InitiatorWork, now: Instant) -> bool {
         self.stale = true;
         let mut any_moved = false;
-        let rail_timeout = self.rdma.rail_timeout();
         let drain_timeout = self.rdma.config.rdma_drain_timeout;
         for id in self.ids(|_| true) {
             let Some(EndpointSlot { rail, stage: EndpointStage::Live(live) }) =
@@ -237,6 +230,10 @@ impl Endpoints {
             let moved = std::mem::replace(&mut live.completed, completed) != completed;
             any_moved |= moved;
             live.ticks_stalled = if idle || moved { 0 } else { live.ticks_stalled + 1 };
+            let rail_timeout = match live.role {
+                EndpointRole::Probing => self.rdma.probe_timeout(),
+                _ => self.rdma.rail_timeout(),
+            };
             let lost = |what: String| Error::connection_lost(what);
             if !self.rdma.provider.is_up(self.rails[*rail].local) {
                 self.failed(id, lost("the port is down".into()), work, now);
@@ -257,8 +254,9 @@ impl Endpoints {
         if !std::mem::take(&mut self.stale) {
             return;
         }
+        let needs = self.needs.iter().map(|known| (known.need, known.width));
         let mut lacking =
-            rails::spread(&self.rails, self.count, |nic| self.rdma.provider.is_up(nic));
+            rails::plan(&self.rails, self.count, needs, |nic| self.rdma.provider.is_up(nic));
         let mut all_up = true;
         let mut surplus = Vec::new();
         for slot in self.endpoints.values_mut().filter(|slot| !slot.is_leaving()) {
@@ -279,8 +277,8 @@ impl Endpoints {
             self.next_id += 1;
             let (id, provider, rail_ends) =
                 (self.next_id, Arc::clone(&self.rdma.provider), &self.rails[rail]);
-            let (nic, peer) = (rail_ends.local, self.theirs[rail_ends.remote].gid);
-            let open = move || InitiatorEvent::Created(id, provider.open(nic, peer));
+            let (nic, peer) = (rail_ends.local, self.theirs[rail_ends.remote].clone());
+            let open = move || InitiatorEvent::Created(id, provider.open(nic, &peer));
             work.tasks.spawn_blocking(&self.rdma.opening, open);
             self.endpoints.insert(id, EndpointSlot { rail, stage: EndpointStage::Creating });
         }

@@ -197,7 +197,10 @@ impl DeviceContext {
                 _ => GidKind::InfiniBand,
             };
             // SAFETY: both views of a GID are plain bytes.
-            GidEntry::new(entry.gid_index.try_into().ok()?, unsafe { entry.gid.raw }, kind)
+            let mut gid =
+                GidEntry::new(entry.gid_index.try_into().ok()?, unsafe { entry.gid.raw }, kind)?;
+            gid.interface = entry.ndev_ifindex;
+            Some(gid)
         });
         Ok(gids.collect())
     }

@@ -16,7 +16,6 @@ mod qp;
 pub(crate) mod sys;
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 
 pub(crate) use chain::{Chain, Depths};
@@ -24,11 +23,10 @@ pub(crate) use context::{AsyncEvent, DeviceContext, MemoryRegion, PortState};
 pub(crate) use cq::{Completion, CompletionChannel, CompletionQueue};
 pub(crate) use library::ListedDevice;
 pub(crate) use qp::{DestroyStatus, QpRoute, QueuePair};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 pub(crate) use self::functions::VerbsLibrary;
 use crate::error::{Error, ErrorKind};
+pub(crate) use crate::transport::rdma::watch::{WatchedFd, watch};
 
 /// A pointer to an object of libibverbs.
 pub(crate) struct RawObject<T>(NonNull<T>);
@@ -65,15 +63,6 @@ pub(crate) fn destroyed(what: &str, code: libc::c_int) {
     if let Err(error) = check(code) {
         tracing::warn!(%error, "cannot destroy an RDMA {what}");
     }
-}
-
-pub(crate) type WatchedFd = AsyncFd<OwnedFd>;
-
-/// Makes `fd` non-blocking, and has this thread's runtime watch it.
-pub(crate) fn watch(fd: BorrowedFd<'_>) -> io::Result<WatchedFd> {
-    rustix::io::ioctl_fionbio(fd, true)?;
-    // SAFETY: it owns a copy of the descriptor, and nothing replaces that.
-    Ok(unsafe { AsyncFd::register_with_interest(fd.try_clone_to_owned()?, Interest::READABLE) }?)
 }
 
 /// The error of a verbs call. It names the memlock limit where that may be the cause, since queues and

@@ -165,6 +165,10 @@ impl<'a> Reader<'a> {
     fn take_done(&mut self, header: Header) -> Result<()> {
         let slice = self.take_sent(header.tag)?;
         let result = match (header.status, slice.job.remote_access()) {
+            (_, Access::Read) if header.flags & DECLINED != 0 && self.lane.prefers_nics(&slice) => {
+                self.lane.leave_to_nics(slice);
+                return Ok(());
+            }
             _ if header.flags & DECLINED != 0 => return self.send_again(slice),
             (0, Access::Write) => Ok(()),
             (0, _) => return Err(Error::protocol("a read was answered without its data")),

@@ -1,4 +1,27 @@
 //! Shared libraries that are loaded at run time, so that one binary starts with or without them.
+#![allow(unsafe_code)]
+
+#[cfg(test)]
+pub(crate) mod headers;
+
+use std::ffi::{c_int, c_void};
+
+/// How many libraries the process has ever loaded.
+pub(crate) fn loads_so_far() -> u64 {
+    unsafe extern "C" fn first(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        count: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader gives a valid `info`, and `count` is the variable below.
+        unsafe { *count.cast::<u64>() = (*info).dlpi_adds };
+        1
+    }
+    let mut count = 0u64;
+    // SAFETY: the callback writes only `count`.
+    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
+    count
+}
 
 /// Declares a struct of a C library's functions, and its `load`. An optional function may be missing.
 macro_rules! functions {
@@ -13,6 +36,17 @@ macro_rules! functions {
         }
 
         impl $table {
+            /// Each function's name, and the name of its type.
+            #[cfg(test)]
+            #[allow(dead_code)]
+            pub(crate) fn signatures() -> Vec<(&'static str, &'static str)> {
+                use std::any::type_name;
+                vec![
+                    $((stringify!($name), type_name::<fn $parameters $(-> $result)?>()),)*
+                    $((stringify!($newer), type_name::<fn $its_parameters $(-> $its_result)?>()),)*
+                ]
+            }
+
             /// `flags` are further ones for `dlopen`. The library is never unloaded, so that its functions
             /// stay valid.
             ///

@@ -1,11 +1,11 @@
-//! The second process of a benchmark on one host.
+//! The second process of a benchmark or a self-test on one host.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail};
-use towline::Transport;
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::cli::terminal::TICKET_LABEL;
 use crate::cli::thread::off_thread;
@@ -13,18 +13,11 @@ use crate::cli::thread::off_thread;
 pub struct Child(std::process::Child);
 
 impl Child {
-    /// Starts the target process, and gives its ticket. That works even where there is no key file.
-    pub fn start(program: &[OsString], transport: Transport) -> Result<(String, Self)> {
+    /// Runs this program with `arguments`, and gives the ticket that it prints.
+    /// That works even where there is no key file.
+    pub fn start(program: &[OsString], arguments: &[&str]) -> Result<(String, Self)> {
         let mut command = Command::new(&program[0]);
-        command.args(&program[1..]).args([
-            "bench",
-            "--child",
-            "--ticket",
-            "--listen",
-            "127.0.0.1:0",
-            "--transport",
-            &transport.to_string(),
-        ]);
+        command.args(&program[1..]).args(arguments);
         // The child's errors go to the same pipe as its output, so that a failure to start can become our
         // own one-line error.
         let (output, input) = io::pipe()?;
@@ -43,6 +36,16 @@ impl Child {
             }
         }
         bail!("the second process did not start: {}", said.trim_start_matches("towline: "))
+    }
+
+    /// Returns once it has stopped.
+    pub fn freeze(&self) -> Result<()> {
+        kill_process(Pid::from_child(&self.0), Signal::STOP)?;
+        Ok(waitpid(Some(Pid::from_child(&self.0)), WaitOptions::UNTRACED).map(drop)?)
+    }
+
+    pub fn thaw(&self) -> Result<()> {
+        Ok(kill_process(Pid::from_child(&self.0), Signal::CONT)?)
     }
 }
 

@@ -1,0 +1,220 @@
+//! An endpoint with one peer, and with a completion queue of its own.
+
+use std::ffi::c_void;
+use std::mem::take;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::Arc;
+
+use super::FabricObject;
+use super::domain::FabricDomain;
+use super::sys::*;
+use crate::error::{Error, ErrorKind, Result};
+use crate::transport::rdma::keys::Span;
+
+/// No provider's address is longer. A peer's is padded to this, so that none can read past its end.
+const ADDRESS_BYTES: usize = 512;
+
+pub(crate) struct RmaRequest {
+    pub(crate) writes: bool,
+    /// Its key is the registration's descriptor.
+    pub(crate) local: Span,
+    pub(crate) remote: Span,
+    pub(crate) len: u64,
+    /// Its number, which is below the endpoint's depth.
+    pub(crate) slot: usize,
+}
+
+pub(crate) enum WaitState {
+    /// The descriptor will be readable when there is something to do.
+    Armed,
+    /// There is something to do now.
+    HasWork,
+    /// The provider has no descriptor.
+    MustBePolled,
+}
+
+pub(crate) struct FabricEndpoint {
+    /// It is first, so that it is closed before all that it uses.
+    endpoint: FabricObject<fid_ep>,
+    queue: FabricObject<fid_cq>,
+    peers: FabricObject<fid_av>,
+    /// One for each slot. Only the provider touches them.
+    contexts: Vec<fi_context2>,
+    peer: u64,
+    wait_fd: Option<RawFd>,
+    domain: Arc<FabricDomain>,
+}
+
+impl FabricEndpoint {
+    /// It can have `depth` requests running. It is slow.
+    pub(crate) fn open(domain: &Arc<FabricDomain>, depth: usize) -> Result<Self> {
+        let (library, parent, doing) =
+            (&domain.info.library, domain.domain.as_ptr(), "cannot make an endpoint");
+        // SAFETY: the domain is open. Each call writes only its new object, or `fd`.
+        unsafe {
+            let calls = &*(*parent).ops;
+            let mut table =
+                fi_av_attr { r#type: FI_AV_TABLE, count: 1, _rx_ctx_bits: 0, _rest: [0; _] };
+            let peers =
+                library.make(doing, |to| (calls.av_open)(parent, &mut table, to, null_mut()))?;
+            let queue_with = |wait_obj| {
+                // With 0 the provider sizes it for its whole send and receive queues.
+                let mut wanted = fi_cq_attr {
+                    size: 0,
+                    format: FI_CQ_FORMAT_CONTEXT,
+                    wait_obj,
+                    _flags: 0,
+                    _rest: [0; _],
+                };
+                library.make(doing, |to| (calls.cq_open)(parent, &mut wanted, to, null_mut()))
+            };
+            let (queue, mut fd) =
+                (queue_with(FI_WAIT_FD).or_else(|_| queue_with(FI_WAIT_NONE))?, -1);
+            let has_fd =
+                (queue.calls().control)(queue.fid(), FI_GETWAIT, (&raw mut fd).cast()) == 0;
+            let info = domain.info.as_ptr();
+            let endpoint =
+                library.make(doing, |to| (calls.endpoint)(parent, info, to, null_mut()))?;
+            let (fid, calls) = (endpoint.fid(), endpoint.calls());
+            library.check(doing, (calls.bind)(fid, peers.fid(), 0))?;
+            library.check(doing, (calls.bind)(fid, queue.fid(), FI_SEND | FI_RECV))?;
+            library.check(doing, (calls.control)(fid, FI_ENABLE, null_mut()))?;
+            let (contexts, wait_fd) = (vec![[0; _]; depth], (has_fd && fd >= 0).then_some(fd));
+            Ok(Self {
+                endpoint,
+                queue,
+                peers,
+                contexts,
+                peer: 0,
+                wait_fd,
+                domain: Arc::clone(domain),
+            })
+        }
+    }
+
+    pub(crate) fn depth(&self) -> usize {
+        self.contexts.len()
+    }
+
+    pub(crate) fn address(&self) -> Result<Vec<u8>> {
+        let (mut address, mut len) = (vec![0; ADDRESS_BYTES], ADDRESS_BYTES - 1);
+        // SAFETY: it writes at most `len` bytes, and `len`.
+        let code = unsafe {
+            let name = (*(*self.endpoint.as_ptr()).cm).getname;
+            name(self.endpoint.fid(), address.as_mut_ptr().cast(), &raw mut len)
+        };
+        self.domain.info.library.check("cannot get an endpoint's address", code)?;
+        address.truncate(len);
+        Ok(address)
+    }
+
+    /// EFA needs this at the target too. It is slow.
+    pub(crate) fn set_peer(&mut self, address: &[u8]) -> Result<()> {
+        let mut padded = address[..address.len().min(ADDRESS_BYTES - 1)].to_vec();
+        padded.resize(ADDRESS_BYTES, 0);
+        let (table, to) = (self.peers.as_ptr(), &raw mut self.peer);
+        // SAFETY: it reads one address, and writes only `peer`.
+        let added = unsafe {
+            ((*(*table).ops).insert)(table, padded.as_ptr().cast(), 1, to, 0, null_mut())
+        };
+        let refused = || Error::new(ErrorKind::Unreachable, "libfabric refuses the peer's address");
+        (added == 1).then_some(()).ok_or_else(refused)
+    }
+
+    /// False if the provider has no room for it now. With `more`, another request follows at once.
+    ///
+    /// # Safety
+    ///
+    /// The peer must be set, and no running request may have its slot. Its local bytes must stay registered
+    /// and valid until it completes, or until this endpoint is closed.
+    #[inline]
+    pub(crate) unsafe fn post(&mut self, request: &RmaRequest, more: bool) -> Result<bool> {
+        let RmaRequest { writes, local, remote, len, slot } = *request;
+        assert!(slot < self.contexts.len());
+        let pointer = |address: u64| with_exposed_provenance_mut::<c_void>(address as usize);
+        let ours = libc::iovec { iov_base: pointer(local.address), iov_len: len as usize };
+        let theirs = fi_rma_iov { addr: remote.address, len: len as usize, key: remote.key };
+        let mut descriptor = pointer(local.key);
+        let message = fi_msg_rma {
+            msg_iov: &ours,
+            desc: &mut descriptor,
+            iov_count: 1,
+            addr: self.peer,
+            rma_iov: &theirs,
+            rma_iov_count: 1,
+            context: self.contexts.as_mut_ptr().wrapping_add(slot).cast(),
+            data: 0,
+        };
+        let flags = FI_COMPLETION | FI_DELIVERY_COMPLETE | if more { FI_MORE } else { 0 };
+        // SAFETY: the caller vouches for the bytes and the slot. The message is needed only during the call.
+        let code = unsafe {
+            let calls = &*(*self.endpoint.as_ptr()).rma;
+            (if writes { calls.writemsg } else { calls.readmsg })(
+                self.endpoint.as_ptr(),
+                &message,
+                flags,
+            )
+        };
+        match code as i32 {
+            code if code == -FI_EAGAIN => Ok(false),
+            code => self.domain.info.library.check("cannot post", code).map(|()| true),
+        }
+    }
+
+    /// Lets the provider work, and gives the slots of some requests that have succeeded. An error is that of
+    /// one request.
+    pub(crate) fn completions<'a>(&mut self, room: &'a mut [usize]) -> Result<&'a [usize]> {
+        let (queue, library) = (self.queue.as_ptr(), &self.domain.info.library);
+        let mut failure =
+            fi_cq_err_entry { _operation: [0; _], err: 0, prov_errno: 0, _later: [0; _] };
+        // SAFETY: in this format an entry is one pointer, and it writes at most `room.len()` of them.
+        match unsafe { ((*(*queue).ops).read)(queue, room.as_mut_ptr().cast(), room.len()) } as i32
+        {
+            count @ 0.. => {
+                let (done, first) = (&mut room[..count as usize], self.contexts.as_ptr().addr());
+                done.iter_mut()
+                    .for_each(|it| *it = it.wrapping_sub(first) / size_of::<fi_context2>());
+                Ok(done)
+            }
+            code if code == -FI_EAGAIN => Ok(&[]),
+            // SAFETY: it writes only `failure`.
+            code if code == -FI_EAVAIL
+                && unsafe { ((*(*queue).ops).readerr)(queue, &mut failure, 0) } > 0 =>
+            {
+                let (cause, own) =
+                    (library.explain(failure.err.saturating_abs()), failure.prov_errno);
+                Err(Error::connection_lost(format!("{cause} (the provider's error {own})")))
+            }
+            code => library.check("cannot read completions", code).map(|()| &[][..]),
+        }
+    }
+
+    pub(crate) fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the queue owns the descriptor until it is closed.
+        self.wait_fd.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+
+    pub(crate) fn arm(&mut self) -> WaitState {
+        if self.wait_fd.is_none() {
+            return WaitState::MustBePolled;
+        }
+        let fabric = self.domain.fabric.as_ptr();
+        // SAFETY: the queue is of this fabric.
+        match unsafe { ((*(*fabric).ops).trywait)(fabric, &mut self.queue.fid(), 1) } {
+            0 => WaitState::Armed,
+            code if code == -FI_EAGAIN => WaitState::HasWork,
+            _ => WaitState::MustBePolled,
+        }
+    }
+
+    /// Slow. If it gives true, the provider touches no memory for this endpoint any more.
+    pub(crate) fn close(mut self) -> bool {
+        let contexts = take(&mut self.contexts);
+        let is_closed = self.endpoint.close();
+        if !is_closed {
+            std::mem::forget((contexts, self.queue, self.peers, self.domain));
+        }
+        is_closed
+    }
+}
