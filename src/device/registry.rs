@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustix_futex_sync::Mutex;
 
@@ -18,6 +18,8 @@ pub(crate) struct Devices {
     loaders: Vec<LoadVendor>,
     loaded: Mutex<LoadedDrivers>,
     opened: Mutex<HashMap<u32, Arc<OpenDevice>>>,
+    /// What a peer must `admit` before this process can import its memory, if an open device demands that.
+    pub(crate) importer_id: OnceLock<u32>,
     pub(crate) events: EventWatcher,
 }
 
@@ -45,8 +47,8 @@ impl Gpu {
 
 impl Devices {
     pub(crate) fn of(loaders: Vec<LoadVendor>) -> Self {
-        let (loaded, opened, events) = Default::default();
-        Self { loaders, loaded, opened, events }
+        let (loaded, opened, importer_id, events) = Default::default();
+        Self { loaders, loaded, opened, importer_id, events }
     }
 
     /// The drivers that the process has loaded already.
@@ -86,12 +88,8 @@ impl Devices {
             || Error::invalid(format!("there is no GPU {index}: this process sees {}", gpus.len()));
         let gpu = gpus.iter().find(|gpu| gpu.index == index).cloned().ok_or_else(missing)?;
         let device = Arc::new(OpenDevice::new(vendor, gpu)?);
+        let _ = device.vendor.importer_id().map(|id| self.importer_id.set(id));
         Ok(Arc::clone(opened.entry(index).or_insert(device)))
-    }
-
-    /// What a peer must `admit` before this process can import its memory, if the driver demands that.
-    pub(crate) fn importer_id(&self) -> Option<u32> {
-        self.loaded().iter().find_map(|vendor| vendor.importer_id())
     }
 
     /// The device that holds all of `range`, or `None` if it does not begin in device memory. A process

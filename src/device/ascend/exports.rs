@@ -53,7 +53,7 @@ impl ExportedKeys {
         start: u64,
         importer: Option<u32>,
     ) -> Result<()> {
-        let unknown = || Error::unsupported("the peer had not loaded CANN when it connected");
+        let unknown = || Error::unsupported("the peer has not used an NPU on this lane yet");
         let importer = importer.ok_or_else(unknown)? as i32;
         let ExportedKey { handle, importers, .. } = self.0.get_mut(&start).expect("it is exported");
         if importers.contains(&importer) {

@@ -105,7 +105,7 @@ impl Shm {
     /// Both ends must have mapped the ring.
     fn stream(&self, socket: Arc<OwnedFd>, mut ring: Ring) -> Result<Arc<dyn ByteStream>> {
         let (pid, is_our_user) = net::peer_of(&socket).map_err(cut_short)?;
-        ring.set_importer_id(self.imports.devices.importer_id());
+        ring.set_importer_id(self.imports.devices.importer_id.get());
         if let Err(error) = ring.meet(pid, is_our_user, self.pulls) {
             self.imports.fallbacks.no_host_pull(format_args!("no cross-memory attach: {error}"));
         }

@@ -115,8 +115,8 @@ impl Ring {
         tried
     }
 
-    pub(super) fn set_importer_id(&self, id: Option<u32>) {
-        self.ours().importer_id.store(id.map_or(0, u64::from), Ordering::Relaxed);
+    pub(super) fn set_importer_id(&self, id: Option<&u32>) {
+        id.inspect(|&&id| self.ours().importer_id.store(id.into(), Ordering::Relaxed));
     }
 
     pub(super) fn their_importer_id(&self) -> Option<u32> {

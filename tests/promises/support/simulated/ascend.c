@@ -8,7 +8,7 @@ struct location { uint32_t id; int type; };
 // A key names a file that holds this, so that other processes see whom the exporter has listed.
 struct listing { handle allocation; int32_t importers[64]; };
 // An entry with a file is an export, and any other an import.
-static struct { char key[KEY]; uint64_t start; int file; } keys[MOST];
+static struct { char key[KEY]; uint64_t start; int file, is_closed_once; } keys[MOST];
 static pthread_mutex_t keys_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static __thread long context;
@@ -38,7 +38,13 @@ int aclrtPointerGetAttributes(uint64_t address, struct { struct location at; uin
 int aclrtMemGetAddressRange(uint64_t address, uint64_t *start, size_t *len) { return range_around(address, start, len) ? OK : INVALID; }
 int aclrtMalloc(uint64_t *start, size_t len, int policy) { return (*start = allocate(DEVICE, len, current_gpu())) ? OK : OUT_OF_MEMORY; }
 int aclrtFree(uint64_t start) {
-  for (int at = 0; at < MOST; at++) CHECK(!keys[at].file || keys[at].start != start);
+  pthread_mutex_lock(&keys_lock);
+  for (int at = 0; at < MOST; at++)
+    if (keys[at].file && keys[at].start == start) {
+      CHECK(keys[at].is_closed_once);
+      keys[at].start = 1;
+    }
+  pthread_mutex_unlock(&keys_lock);
   return release(DEVICE, start);
 }
 int aclrtMallocHost(uint64_t *start, size_t len) { return *start = allocate(PINNED, len, current_gpu()), OK; }
@@ -73,7 +79,7 @@ static void remember(const char *key, uint64_t start, int file) {
   int at = 0;
   pthread_mutex_lock(&keys_lock);
   while (keys[at].start) CHECK(++at < MOST);
-  strcpy(keys[at].key, key), keys[at].start = start, keys[at].file = file;
+  strcpy(keys[at].key, key), keys[at].start = start, keys[at].file = file, keys[at].is_closed_once = 0;
   pthread_mutex_unlock(&keys_lock);
 }
 
@@ -114,13 +120,14 @@ int aclrtIpcMemImportByKey(uint64_t *start, const char *key, uint64_t flags) {
   return is_listed && (*start = import(listing.allocation)) ? remember(key, *start, 0), OK : INVALID;
 }
 
-// A test's two engines share this process, and then the importer must close first.
+// A test's two engines may share this process. Then nothing tells which of them closes first.
 int aclrtIpcMemClose(const char *key) {
   int found = -1;
   pthread_mutex_lock(&keys_lock);
   for (int at = 0; at < MOST; at++)
     if (keys[at].start && !strcmp(keys[at].key, key) && (found < 0 || keys[found].file)) found = at;
   CHECK(found >= 0);
+  for (int at = 0; at < MOST; at++) keys[at].is_closed_once |= !strcmp(keys[at].key, key);
   keys[found].file ? close(keys[found].file), spy_exports-- : release(IMPORTED, keys[found].start);
   keys[found].start = keys[found].file = 0;
   pthread_mutex_unlock(&keys_lock);

@@ -1,7 +1,7 @@
 //! An endpoint with one peer, and with a completion queue of its own.
 
 use std::ffi::c_void;
-use std::mem::take;
+use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
@@ -35,14 +35,18 @@ pub(crate) enum WaitState {
 }
 
 pub(crate) struct FabricEndpoint {
-    /// It is first, so that it is closed before all that it uses.
-    endpoint: FabricObject<fid_ep>,
+    endpoint: ManuallyDrop<FabricObject<fid_ep>>,
+    uses: ManuallyDrop<EndpointParts>,
+    peer: u64,
+    wait_fd: Option<RawFd>,
+}
+
+/// What the provider uses for as long as the endpoint is open.
+struct EndpointParts {
     queue: FabricObject<fid_cq>,
     peers: FabricObject<fid_av>,
     /// One for each slot. Only the provider touches them.
     contexts: Vec<fi_context2>,
-    peer: u64,
-    wait_fd: Option<RawFd>,
     domain: Arc<FabricDomain>,
 }
 
@@ -81,20 +85,14 @@ impl FabricEndpoint {
             library.check(doing, (calls.bind)(fid, queue.fid(), FI_SEND | FI_RECV))?;
             library.check(doing, (calls.control)(fid, FI_ENABLE, null_mut()))?;
             let (contexts, wait_fd) = (vec![[0; _]; depth], (has_fd && fd >= 0).then_some(fd));
-            Ok(Self {
-                endpoint,
-                queue,
-                peers,
-                contexts,
-                peer: 0,
-                wait_fd,
-                domain: Arc::clone(domain),
-            })
+            let uses = EndpointParts { queue, peers, contexts, domain: Arc::clone(domain) };
+            let (endpoint, uses) = (ManuallyDrop::new(endpoint), ManuallyDrop::new(uses));
+            Ok(Self { endpoint, uses, peer: 0, wait_fd })
         }
     }
 
     pub(crate) fn depth(&self) -> usize {
-        self.contexts.len()
+        self.uses.contexts.len()
     }
 
     pub(crate) fn address(&self) -> Result<Vec<u8>> {
@@ -104,7 +102,7 @@ impl FabricEndpoint {
             let name = (*(*self.endpoint.as_ptr()).cm).getname;
             name(self.endpoint.fid(), address.as_mut_ptr().cast(), &raw mut len)
         };
-        self.domain.info.library.check("cannot get an endpoint's address", code)?;
+        self.uses.domain.info.library.check("cannot get an endpoint's address", code)?;
         address.truncate(len);
         Ok(address)
     }
@@ -113,7 +111,7 @@ impl FabricEndpoint {
     pub(crate) fn set_peer(&mut self, address: &[u8]) -> Result<()> {
         let mut padded = address[..address.len().min(ADDRESS_BYTES - 1)].to_vec();
         padded.resize(ADDRESS_BYTES, 0);
-        let (table, to) = (self.peers.as_ptr(), &raw mut self.peer);
+        let (table, to) = (self.uses.peers.as_ptr(), &raw mut self.peer);
         // SAFETY: it reads one address, and writes only `peer`.
         let added = unsafe {
             ((*(*table).ops).insert)(table, padded.as_ptr().cast(), 1, to, 0, null_mut())
@@ -131,7 +129,7 @@ impl FabricEndpoint {
     #[inline]
     pub(crate) unsafe fn post(&mut self, request: &RmaRequest, more: bool) -> Result<bool> {
         let RmaRequest { writes, local, remote, len, slot } = *request;
-        assert!(slot < self.contexts.len());
+        assert!(slot < self.uses.contexts.len());
         let pointer = |address: u64| with_exposed_provenance_mut::<c_void>(address as usize);
         let ours = libc::iovec { iov_base: pointer(local.address), iov_len: len as usize };
         let theirs = fi_rma_iov { addr: remote.address, len: len as usize, key: remote.key };
@@ -143,7 +141,7 @@ impl FabricEndpoint {
             addr: self.peer,
             rma_iov: &theirs,
             rma_iov_count: 1,
-            context: self.contexts.as_mut_ptr().wrapping_add(slot).cast(),
+            context: self.uses.contexts.as_mut_ptr().wrapping_add(slot).cast(),
             data: 0,
         };
         let flags = FI_COMPLETION | FI_DELIVERY_COMPLETE | if more { FI_MORE } else { 0 };
@@ -158,21 +156,22 @@ impl FabricEndpoint {
         };
         match code as i32 {
             code if code == -FI_EAGAIN => Ok(false),
-            code => self.domain.info.library.check("cannot post", code).map(|()| true),
+            code => self.uses.domain.info.library.check("cannot post", code).map(|()| true),
         }
     }
 
     /// Lets the provider work, and gives the slots of some requests that have succeeded. An error is that of
     /// one request.
     pub(crate) fn completions<'a>(&mut self, room: &'a mut [usize]) -> Result<&'a [usize]> {
-        let (queue, library) = (self.queue.as_ptr(), &self.domain.info.library);
+        let (queue, library) = (self.uses.queue.as_ptr(), &self.uses.domain.info.library);
         let mut failure =
             fi_cq_err_entry { _operation: [0; _], err: 0, prov_errno: 0, _later: [0; _] };
         // SAFETY: in this format an entry is one pointer, and it writes at most `room.len()` of them.
         match unsafe { ((*(*queue).ops).read)(queue, room.as_mut_ptr().cast(), room.len()) } as i32
         {
             count @ 0.. => {
-                let (done, first) = (&mut room[..count as usize], self.contexts.as_ptr().addr());
+                let (done, first) =
+                    (&mut room[..count as usize], self.uses.contexts.as_ptr().addr());
                 done.iter_mut()
                     .for_each(|it| *it = it.wrapping_sub(first) / size_of::<fi_context2>());
                 Ok(done)
@@ -199,9 +198,9 @@ impl FabricEndpoint {
         if self.wait_fd.is_none() {
             return WaitState::MustBePolled;
         }
-        let fabric = self.domain.fabric.as_ptr();
+        let fabric = self.uses.domain.fabric.as_ptr();
         // SAFETY: the queue is of this fabric.
-        match unsafe { ((*(*fabric).ops).trywait)(fabric, &mut self.queue.fid(), 1) } {
+        match unsafe { ((*(*fabric).ops).trywait)(fabric, &mut self.uses.queue.fid(), 1) } {
             0 => WaitState::Armed,
             code if code == -FI_EAGAIN => WaitState::HasWork,
             _ => WaitState::MustBePolled,
@@ -209,12 +208,31 @@ impl FabricEndpoint {
     }
 
     /// Slow. If it gives true, the provider touches no memory for this endpoint any more.
-    pub(crate) fn close(mut self) -> bool {
-        let contexts = take(&mut self.contexts);
-        let is_closed = self.endpoint.close();
-        if !is_closed {
-            std::mem::forget((contexts, self.queue, self.peers, self.domain));
+    pub(crate) fn close(self) -> bool {
+        // SAFETY: it is neither used nor dropped afterwards.
+        unsafe { ManuallyDrop::new(self).take_apart() }
+    }
+
+    /// An endpoint that the provider refuses to close keeps its parts for ever.
+    ///
+    /// # Safety
+    ///
+    /// This must be the last use of `self`.
+    unsafe fn take_apart(&mut self) -> bool {
+        // SAFETY: the caller vouches that neither field is used again.
+        unsafe {
+            let is_closed = ManuallyDrop::take(&mut self.endpoint).close();
+            if is_closed {
+                ManuallyDrop::drop(&mut self.uses);
+            }
+            is_closed
         }
-        is_closed
+    }
+}
+
+impl Drop for FabricEndpoint {
+    fn drop(&mut self) {
+        // SAFETY: nothing follows a drop.
+        unsafe { self.take_apart() };
     }
 }
