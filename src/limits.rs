@@ -35,7 +35,7 @@ pub(crate) const TICKET_ADDRESSES: usize = 8;
 pub(crate) const ALLOW_RULES: usize = 1 << 16;
 pub(crate) const QUEUE_PAIRS: usize = NICS;
 /// The further queue pairs that a link opens for memory that only some NICs suit.
-pub(crate) const NEAR_QUEUE_PAIRS: usize = 128;
+pub(crate) const NEAR_QUEUE_PAIRS: usize = 256;
 /// The registrations of one region on one device.
 pub(crate) const REGION_PIECES: u64 = 1024;
 /// The grants whose keys one peer holds.
@@ -66,7 +66,7 @@ pub(crate) const EXPORTS: usize = 4096;
 pub(crate) const OPEN_PULL_OFFERS: usize = 256;
 pub(crate) const NICS: usize = 32;
 /// One end's queue pairs on a link, with those that are being opened or closed.
-pub(crate) const LINK_QUEUE_PAIRS: usize = 512;
+pub(crate) const LINK_QUEUE_PAIRS: usize = 1024;
 /// The slices that have RDMA keys of their own at once, on one link.
 pub(crate) const SLICE_KEYS: usize = 64;
 pub(crate) const SLICE_KEY_BYTES: u64 = 32 * MIB as u64;

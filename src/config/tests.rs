@@ -41,7 +41,7 @@ fn names_ignore_case_and_spaces() {
     let transports = with("TOWLINE_TRANSPORTS", " TCP, Local ").unwrap().transports;
     assert_eq!(transports, [Transport::Tcp, Transport::Local]);
     assert_eq!(with("TOWLINE_IO", "Epoll\n").unwrap().io, Some(IoDriver::Epoll));
-    assert_eq!(with("TOWLINE_TRANSPORTS", "All").unwrap().transports, Transport::ALL);
+    assert_eq!(with("TOWLINE_TRANSPORTS", "All").unwrap(), Config::default());
     assert_eq!(with("TOWLINE_IO", "AUTO").unwrap().io, None);
     assert_eq!(with("TOWLINE_IO", " ").unwrap(), Config::default());
 }

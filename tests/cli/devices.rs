@@ -74,7 +74,7 @@ fn libfabrics_tcp_provider_is_used_only_when_it_is_asked_for_in_a_network_of_its
     );
     assert!(!succeeds(&mut run("tcp", "bench --workload ping --seconds 0")).contains("libfabric"));
     fails(&mut run("", "bench --transport libfabric"), "FI_PROVIDER");
-    fails(&mut run("shm", "bench --transport libfabric"), "FI_SHM_DISABLE_CMA");
+    fails(&mut run("shm", "bench --transport libfabric"), "shm provider cannot fence");
 }
 
 #[test]

@@ -280,7 +280,7 @@ async fn peers_that_dial_each_other_share_one_connection(path: Path) {
     let local_sockets = usize::from(path.transport == Transport::Local);
     let (links, each) =
         (count * (count + 1) / 2, local_sockets + if path.is_rdma() { 2 } else { 6 });
-    until(|| sockets() == before + links * each).await;
+    until(|| lacks_own_sockets(path).is_some() || sockets() == before + links * each).await;
 }
 
 async fn a_shared_connection_comes_back_from_either_end(path: Path) {

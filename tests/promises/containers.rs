@@ -15,8 +15,8 @@ crate::scenarios![
     lanes_find_their_engine_behind_a_load_balancer on Tcp,
     at_its_descriptor_limit_a_listener_says_so on Lanes,
     at_its_descriptor_limit_a_dialler_says_so on Lanes,
-    at_the_thread_limit_an_engine_goes_on,
-    a_forked_child_keeps_no_socket,
+    at_the_thread_limit_an_engine_goes_on if lacks_own_sockets,
+    a_forked_child_keeps_no_socket if lacks_own_sockets,
     an_old_kernel_registers_without_reading_every_mapping on Once,
 ];
 

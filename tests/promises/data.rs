@@ -239,6 +239,9 @@ async fn rights_and_ownership_are_checked(path: Path) {
     );
 
     static CONSTANT: [u8; KIB as usize] = [7; KIB as usize];
+    if lacks_file_mappings(path).is_some() {
+        return;
+    }
     // SAFETY: a static lives for ever, and the engine does not write what is lent read-only.
     let constant =
         unsafe { pair.initiator.lend_read_only(CONSTANT.as_ptr(), CONSTANT.len(), ()) }.unwrap();
@@ -420,9 +423,10 @@ async fn smaller_transfers_pass_a_million_blocks(path: Path) {
     assert_holds(&pair.remote, &noise(1, len));
 }
 
-fn lacks_memory(_: Path) -> Option<String> {
+fn lacks_memory(path: Path) -> Option<String> {
     (proc_number("/proc/meminfo", "MemAvailable") < 12 * MIB)
         .then(|| "needs 12 GiB of free memory".into())
+        .or_else(|| lacks_file_mappings(path))
 }
 
 /// The source is one small file mapped over and over, with a period that divides no power of two.

@@ -151,10 +151,9 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
 
 /// Paths that differ from another only in their library run a few scenarios, unless all are asked for.
 fn is_left_out(name: &str, path: Path) -> Option<String> {
-    let is_variant =
-        path.vendor != GpuVendor::Cuda || (!path.provider.is_empty() && path.name != "efa");
-    let is_basic =
-        ["::gpu::", "::streams::", "::fences::", "::direct::"].iter().any(|it| name.contains(it));
+    let is_variant = path.vendor != GpuVendor::Cuda || !path.provider.is_empty();
+    let is_basic = ["::gpu::", "::fences::", "::rdma::"].iter().any(|it| name.contains(it))
+        || (path.name == "efa" && ["::data::", "::quiet::"].iter().any(|it| name.contains(it)));
     (is_variant && !is_basic && std::env::var_os("EVERY_SCENARIO").is_none())
         .then(|| "long: scripts/test-devices".into())
 }
@@ -227,6 +226,10 @@ fn run_in_child(name: &str, path: Path) -> Result<(), Failed> {
     if !path.provider.is_empty() {
         command.envs([("FI_PROVIDER", path.provider), ("FI_SHM_DISABLE_CMA", "1")]);
     }
+    if path.provider == "shm" {
+        let kept = support::library::built("simulated/kept_mappings.c", "NEW", "kept.so");
+        command.env("LD_PRELOAD", kept);
+    }
     let output = command.output()?;
     if output.status.success() {
         return Ok(());
@@ -262,9 +265,10 @@ fn run_here(name: &str) {
     let (_, path, scenario) = cases().find(|case| case.0 == name).unwrap();
     runtime().block_on((scenario.run)(*CURRENT.get_or_init(|| path)));
     if path.memory == Memory::RealGpu
+        || ["tcp", "verbs"].contains(&path.provider)
         || ["::rpmem::", "that_survives"].iter().any(|it| name.contains(it))
     {
-        // The driver and librdmacm keep descriptors of their own, and so does a device that is stuck.
+        // The driver, libfabric and librdmacm keep descriptors of their own, and so does a device that is stuck.
         return;
     }
     // Threads for blocking calls end a moment after their engine, and nothing announces it.

@@ -12,7 +12,7 @@ use crate::pools::durability::lacks_mounts;
 use crate::support::*;
 
 crate::scenarios![
-    a_mapped_file_moves_like_any_memory on Host,
+    a_mapped_file_moves_like_any_memory on Host if lacks_file_mappings,
     a_truncated_file_fails_only_its_own_transfers on Lanes,
     a_truncated_file_is_no_signal_where_a_sandbox_refuses_the_kernels_copy on Once,
     a_full_disk_behind_a_mapping_fails_the_write on Lanes if lacks_mounts,

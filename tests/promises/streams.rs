@@ -150,6 +150,10 @@ async fn a_stream_that_fails_fails_what_waits_for_it(path: Path) {
     for transfer in waiting {
         fails(transfer.await, ErrorKind::Io);
     }
-    assert!(fails(ours.event.reached().await, ErrorKind::Io).to_string().contains("LAUNCH_FAILED"));
+    let error = fails(ours.event.reached().await, ErrorKind::Io).to_string();
+    assert!(
+        ["LAUNCH_FAILED", "LaunchFailure", "507015"].iter().any(|it| error.contains(it)),
+        "{error}"
+    );
     assert_holds(&pair.remote, &noise(2, KIB));
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::keys::{KeyMap, NicReach, RegionKeys, Span};
 use super::topology::{self, PortFacts, sysfs};
 use crate::config::Transport;
+use crate::device::GpuVendor;
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::{Allocator, Memory, Pins};
@@ -57,6 +58,9 @@ impl Registrars {
     /// Implements `Provider::register`. A device that refuses the region is barred from it, and only if all
     /// do is it an error.
     pub(super) fn register(&self, memory: &Memory) -> Result<(RegionKeys, Box<dyn Pins>)> {
+        if memory.device().is_some_and(|device| device.gpu.vendor == GpuVendor::Ascend) {
+            return Err(Error::unsupported("no NIC of the host reaches an Ascend NPU's memory"));
+        }
         let part_bytes = self.part_bytes(memory.len())?;
         memory.promote_all();
         let dma_buf = dma_buf_of(memory);

@@ -10,6 +10,8 @@ crate::scenarios![
     a_nic_that_refuses_a_region_costs_only_itself on Efa,
     a_dead_nics_slices_go_by_the_others on Efa,
     every_nic_carries_a_long_transfer on Efa,
+    a_device_that_cannot_write_is_not_used on Efa,
+    shm_refuses_a_peer_in_its_own_process on Shm,
     an_endpoint_that_survives_fails_its_transfers_fence on Efa,
 ];
 
@@ -86,4 +88,23 @@ async fn an_endpoint_that_survives_fails_its_transfers_fence(path: Path) {
     write.cancel();
     fails(write.await, ErrorKind::FenceFailed);
     fails(pair.local.deregister().await, ErrorKind::FenceFailed);
+}
+
+async fn a_device_that_cannot_write_is_not_used(path: Path) {
+    efa(1).set("is_old", 1);
+    let error = path.transport.probe_with(&path.config()).unwrap_err();
+    assert!(error.to_string().contains("unless the device can WRITE"), "{error}");
+}
+
+async fn shm_refuses_a_peer_in_its_own_process(path: Path) {
+    let engine = path.engine_with(|config| {
+        config.libfabric_library = Config::default().libfabric_library;
+        config.rdma_rail_timeout = std::time::Duration::from_millis(200);
+    });
+    let (region, listener) =
+        (engine.alloc(KIB).unwrap(), engine.listen("127.0.0.1").await.unwrap());
+    let grant = region.grant(.., Access::Write).unwrap();
+    let connection = engine.session(listener.local_addr()).await.unwrap();
+    let error = connection.write(whole(&region, &grant.descriptor())).await.unwrap_err();
+    assert!(error.to_string().contains("a peer in this process"), "{error}");
 }

@@ -87,7 +87,10 @@ impl Path {
         if self.transport == Transport::Libfabric {
             let header = "/usr/include/rdma/fabric.h";
             let lack = (!std::fs::exists(header).unwrap()).then(|| format!("needs {header}"));
-            return lack.or_else(|| lacks_wires(self).filter(|_| self.provider == "verbs"));
+            let is_old = self.provider == "shm" && std::env::var_os("LIBFABRIC_2").is_none();
+            return lack
+                .or_else(|| is_old.then(|| "needs libfabric 2: scripts/test-devices".into()))
+                .or_else(|| lacks_wires(self).filter(|_| self.provider == "verbs"));
         }
         self.driver.probe().and(self.transport.probe()).err().map(|reason| reason.to_string())
     }
@@ -320,4 +323,12 @@ pub fn refusing(call: libc::c_long, errno: i32) -> BpfProgram {
         .unwrap()
         .try_into()
         .unwrap()
+}
+
+pub fn lacks_file_mappings(path: Path) -> Option<String> {
+    (!["", "efa"].contains(&path.provider)).then(|| "this provider takes no mapped file".into())
+}
+
+pub fn lacks_own_sockets(path: Path) -> Option<String> {
+    (!path.provider.is_empty()).then(|| "the library has sockets and threads of its own".into())
 }

@@ -133,6 +133,8 @@ pub enum On {
     Rdma,
     /// The simulated EFA device.
     Efa,
+    /// libfabric's provider of that name.
+    Shm,
     /// TCP and local.
     Lanes,
     /// One local path, for scenarios that arrange their own peers.
@@ -162,6 +164,7 @@ impl On {
             On::Verbs => on_host && path.transports == [Transport::Verbs],
             On::Rdma => on_host && !path.has_lanes(),
             On::Efa => on_host && path.provider == "efa",
+            On::Shm => path.provider == "shm",
             On::Lanes => on_host && !path.is_rdma(),
             On::Local => on_host && path.pull == Pull::AsTwoProcesses,
             On::OneProcess => {

@@ -30,6 +30,7 @@ use super::keys::{RegionKeys, Span};
 use super::messages::NicInfo;
 use super::provider::{Provider, TargetEndpoint, UnconnectedEndpoint};
 use super::registration::{OwnPage, Registrars};
+use super::verbs::ffi::VerbsLibrary;
 use crate::config::{Config, Transport};
 use crate::device::Devices;
 use crate::error::{Error, Result};
@@ -82,7 +83,12 @@ fn unwatched(error: io::Error) -> Error {
 impl Libfabric {
     fn new(config: &Config, allocator: &Arc<Allocator>) -> Result<Self> {
         let (mut nics, mut domains, mut ports) = (Vec::new(), Vec::new(), Vec::new());
-        for FabricNic { name, facts, info } in survey(config)? {
+        let found = survey(config)?;
+        if found[0].info.is_efa() {
+            // Otherwise the provider aborts any process that forks, on an older kernel.
+            VerbsLibrary::open(&config.rdma_library).iter().for_each(|it| it.protect_from_forks());
+        }
+        for FabricNic { name, facts, info } in found {
             tracing::debug!(name, network = facts.network, "using a libfabric device");
             domains.push(FabricDomain::open(info)?);
             nics.push(NicInfo { name, network: facts.network.clone(), gid: None });

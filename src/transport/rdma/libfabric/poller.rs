@@ -79,7 +79,6 @@ impl PollSet {
     fn wake(&self, entry: &Arc<PollEntry>) {
         if !entry.is_awake.swap(true, Ordering::AcqRel) {
             self.woken.lock().push(Arc::clone(entry));
-            self.wake.notify_one();
         }
     }
 
@@ -109,6 +108,8 @@ impl PollMember {
 
     pub(super) fn wake(&self) {
         self.set.wake(&self.entry);
+        // The poller also sleeps between the polls of an endpoint that stays awake.
+        self.set.wake.notify_one();
     }
 }
 

@@ -46,7 +46,7 @@ fn devices(config: &Config, wants_efa: bool) -> Result<Vec<FabricNic>> {
     };
     // libfabric lists the best first. That is `efa-direct`, where the device can READ and WRITE by itself.
     let network = found.first().map(network_of).unwrap_or_default();
-    check_is_fenced(&network)?;
+    check_is_fenced(&network, &library)?;
     let (rules, mut names) = (config.device_rules(), HashSet::new());
     found.retain(|info| network_of(info) == network && names.insert(info.device_name()));
     found.retain(|info| DeviceRule::allows(&rules, &info.device_name(), Some(1)));
@@ -66,14 +66,20 @@ fn devices(config: &Config, wants_efa: bool) -> Result<Vec<FabricNic>> {
 
 /// EFA's two fabrics speak different protocols. Other providers name a fabric after its subnet.
 fn network_of(info: &FabricInfo) -> String {
-    Some(info.provider()).filter(|provider| provider != "efa").unwrap_or_else(|| info.fabric_name())
+    if info.is_efa() { info.fabric_name() } else { info.provider() }
 }
 
 /// In some providers a peer's process copies from and to our memory itself, which no call of ours can stop.
-fn check_is_fenced(network: &str) -> Result<()> {
+fn check_is_fenced(network: &str, library: &FabricLibrary) -> Result<()> {
     let is_on = |name| matches!(variable(name).as_str(), "1" | "true" | "yes" | "on");
     let why = match network.split(';').next().unwrap_or_default() {
-        "efa" | "efa-direct" | "tcp" | "verbs" => return Ok(()),
+        "efa-direct" | "tcp" | "verbs" => return Ok(()),
+        // It closes an endpoint under the device's lock, and waits there for a peer that has died.
+        "efa" => {
+            "without holding up all others, unless the device can WRITE and libfabric is 2.1 or later"
+        }
+        // A peer can freeze while it holds a lock that we would spin on.
+        "shm" if library.major_version() < 2 => "before libfabric 2.0",
         "shm" if is_on("FI_SHM_DISABLE_CMA") && !is_on("FI_SHM_USE_XPMEM") => return Ok(()),
         "shm" => "without FI_SHM_DISABLE_CMA=1, or with XPMEM",
         _ => "for all that is known; FI_PROVIDER can be efa, tcp, verbs or shm",

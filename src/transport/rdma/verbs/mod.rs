@@ -119,12 +119,7 @@ impl Verbs {
             }
             devices.push(device);
         }
-        if let Err(error) = devices[0].context.protect_from_forks() {
-            tracing::warn!(
-                %error,
-                "this kernel does not keep RDMA memory safe across fork, and another library has registered memory first: set RDMAV_FORK_SAFE=1 if the process forks"
-            );
-        }
+        devices[0].context.library().protect_from_forks();
         let registrars = Registrars {
             devices: devices.iter().map(|device| Arc::clone(device) as _).collect(),
             ports: usable.into_iter().map(|port| port.facts).collect(),

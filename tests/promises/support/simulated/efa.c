@@ -42,6 +42,8 @@ struct description {
   char name[8];
 };
 
+long spy_is_old;
+
 uint32_t fi_version(void) { return FI_VERSION(2, 6); }
 const char *fi_strerror(int code) { return strerror(code); }
 
@@ -65,7 +67,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
   for (int nic = spy_nics; nic--;) {
     struct description *it = (struct description *)fi_dupinfo(hints);
     snprintf(it->name, sizeof it->name, "efa%d", nic & 31);
-    it->fabric.name = "efa-direct", it->tx.size = DEPTH, it->endpoint.max_msg_size = 1 << 30, it->domain.mr_key_size = 4;
+    it->fabric.name = spy_is_old ? "efa" : "efa-direct", it->tx.size = DEPTH, it->endpoint.max_msg_size = 1 << 30, it->domain.mr_key_size = 4;
     it->bus = (struct fi_bus_attr){FI_BUS_PCI, {.pci = {0xffff, nic}}};
     it->info.next = *found, *found = &it->info;
   }

@@ -1,10 +1,13 @@
 // Stands between an engine and the real libfabric, so that a test can hold requests back.
 #include <dlfcn.h>
+#include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "gate.h"
 
@@ -41,6 +44,10 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
   if (code) return code;
   struct watched *it = calloc(1, sizeof *it);
   it->real_rma = (*out)->rma, it->real = (*out)->fid.ops, it->gate.number = ++spy_endpoints;
+  // The engine would know its own process by the usual name, and refuse it. `kept_mappings.c` makes that safe here.
+  char name[64];
+  int len = snprintf(name, sizeof name, "fi_ns://towline-%d-%ld", getpid(), it->gate.number);
+  if (!strcmp(info->fabric_attr->prov_name, "shm") && fi_setname(&(*out)->fid, name, len + 1)) abort();
   REPLACE(it->rma, (*out)->rma), REPLACE(it->own, (*out)->fid.ops);
   return it->rma.calls.readmsg = post_read, it->rma.calls.writemsg = post_write, it->own.calls.close = close_endpoint, 0;
 }

@@ -50,11 +50,10 @@ impl FabricDomain {
     /// What libfabric calls the kind of the memory, and its device.
     fn interface_of(&self, part: &RegionPart<'_>) -> Result<(i32, u64)> {
         let Some(gpu) = part.memory.device().map(|device| &device.gpu) else {
-            // A provider may copy with the processor, even on EFA.
-            let why =
-                "libfabric takes no mapping of a file, whose truncation could crash the process";
-            let is_plain = part.memory.is_plain();
-            return is_plain.then_some((FI_HMEM_SYSTEM, 0)).ok_or_else(|| Error::unsupported(why));
+            // Every other provider may copy with the processor.
+            let why = "this provider takes no mapping of a file, whose truncation could crash the process";
+            let is_safe = part.memory.is_plain() || self.info.is_efa();
+            return is_safe.then_some((FI_HMEM_SYSTEM, 0)).ok_or_else(|| Error::unsupported(why));
         };
         match gpu.vendor {
             GpuVendor::Cuda if self.info.takes_gpu_memory() => Ok((FI_HMEM_CUDA, gpu.index.into())),

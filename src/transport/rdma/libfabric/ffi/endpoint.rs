@@ -6,9 +6,9 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
 
-use super::FabricObject;
 use super::domain::FabricDomain;
 use super::sys::*;
+use super::{FabricObject, keeping_signal_handlers};
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::rdma::keys::Span;
 
@@ -26,7 +26,7 @@ pub(crate) struct RmaRequest {
 }
 
 pub(crate) enum WaitState {
-    /// The descriptor will be readable when there is something to do.
+    /// Unless requests of ours are running, it needs no polling before its descriptor is readable.
     Armed,
     /// There is something to do now.
     HasWork,
@@ -78,12 +78,14 @@ impl FabricEndpoint {
             let has_fd =
                 (queue.calls().control)(queue.fid(), FI_GETWAIT, (&raw mut fd).cast()) == 0;
             let info = domain.info.as_ptr();
-            let endpoint =
-                library.make(doing, |to| (calls.endpoint)(parent, info, to, null_mut()))?;
+            let endpoint = keeping_signal_handlers(|| {
+                library.make(doing, |to| (calls.endpoint)(parent, info, to, null_mut()))
+            })?;
             let (fid, calls) = (endpoint.fid(), endpoint.calls());
             library.check(doing, (calls.bind)(fid, peers.fid(), 0))?;
             library.check(doing, (calls.bind)(fid, queue.fid(), FI_SEND | FI_RECV))?;
-            library.check(doing, (calls.control)(fid, FI_ENABLE, null_mut()))?;
+            let enable = || (calls.control)(fid, FI_ENABLE, null_mut());
+            library.check(doing, keeping_signal_handlers(enable))?;
             let (contexts, wait_fd) = (vec![[0; _]; depth], (has_fd && fd >= 0).then_some(fd));
             let uses = EndpointParts { queue, peers, contexts, domain: Arc::clone(domain) };
             let (endpoint, uses) = (ManuallyDrop::new(endpoint), ManuallyDrop::new(uses));
@@ -109,6 +111,12 @@ impl FabricEndpoint {
 
     /// EFA needs this at the target too. It is slow.
     pub(crate) fn set_peer(&mut self, address: &[u8]) -> Result<()> {
+        if address.starts_with(format!("fi_shm://{}:", std::process::id()).as_bytes()) {
+            // Both ends would share one mapping, which goes when either closes.
+            return Err(Error::unsupported(
+                "libfabric's shm provider cannot serve a peer in this process",
+            ));
+        }
         let mut padded = address[..address.len().min(ADDRESS_BYTES - 1)].to_vec();
         padded.resize(ADDRESS_BYTES, 0);
         let (table, to) = (self.uses.peers.as_ptr(), &raw mut self.peer);
@@ -196,7 +204,12 @@ impl FabricEndpoint {
 
     pub(crate) fn arm(&mut self) -> WaitState {
         if self.wait_fd.is_none() {
-            return WaitState::MustBePolled;
+            // An EFA device serves the peer by itself.
+            return if self.uses.domain.info.is_efa() {
+                WaitState::Armed
+            } else {
+                WaitState::MustBePolled
+            };
         }
         let fabric = self.uses.domain.fabric.as_ptr();
         // SAFETY: the queue is of this fabric.

@@ -108,6 +108,10 @@ impl FabricInfo {
         unsafe { string(self.fabric().prov_name) }
     }
 
+    pub(crate) fn is_efa(&self) -> bool {
+        self.provider() == "efa"
+    }
+
     pub(crate) fn fabric_name(&self) -> String {
         // SAFETY: it is a text of the description.
         unsafe { string(self.fabric().name) }

@@ -39,6 +39,11 @@ impl FabricLibrary {
         loaded.map(Arc::new).map_err(missing)
     }
 
+    pub(super) fn major_version(&self) -> u32 {
+        // SAFETY: it takes nothing.
+        (unsafe { (self.fi_version)() }) >> 16
+    }
+
     fn interface_version(&self) -> u32 {
         // SAFETY: it takes nothing.
         unsafe { (self.fi_version)() }.min(KNOWN_VERSION)
@@ -72,6 +77,7 @@ impl FabricLibrary {
 }
 
 /// Debian's and Ubuntu's libfabric link a library that takes over Ctrl-C and crashes as soon as it is loaded.
+/// The `shm` provider takes them over for its first endpoint.
 fn keeping_signal_handlers<T>(load: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
     let action = |signal| {

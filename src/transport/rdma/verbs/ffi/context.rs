@@ -117,7 +117,7 @@ impl DeviceContext {
         Ok(Arc::new(Self { name, sysfs, limits, domain, opened }))
     }
 
-    pub(super) fn library(&self) -> &VerbsLibrary {
+    pub(crate) fn library(&self) -> &VerbsLibrary {
         &self.opened.library
     }
 
@@ -138,22 +138,6 @@ impl DeviceContext {
     pub(super) fn completion_vectors(&self) -> usize {
         // SAFETY: the context is open, and the field never changes.
         unsafe { (*self.as_ptr()).num_comp_vectors }.max(1) as usize
-    }
-
-    /// Before Linux 5.12, a fork can leave the device with pages that the parent no longer sees. On such
-    /// a kernel, this makes libibverbs keep registered pages out of every child. It fails if the process
-    /// has already registered memory without that protection.
-    pub(crate) fn protect_from_forks(&self) -> io::Result<()> {
-        let library = self.library();
-        // SAFETY: it takes nothing, and only asks the kernel.
-        let status = library.ibv_is_fork_initialized.map(|status| unsafe { status() });
-        match library.ibv_fork_init {
-            Some(protect) if status.is_none_or(|status| status == sys::IBV_FORK_DISABLED) => {
-                // SAFETY: it takes nothing.
-                check(unsafe { protect() })
-            }
-            _ => Ok(()),
-        }
     }
 
     pub(crate) fn port(&self, port: u8) -> io::Result<PortState> {

@@ -15,6 +15,23 @@ impl VerbsLibrary {
         unsafe { Self::load(path, 0) }.map(Arc::new)
     }
 
+    /// Before Linux 5.12, a fork can leave the device with pages that the parent no longer sees. On such
+    /// a kernel, this makes libibverbs keep registered pages out of every child. It fails if the process
+    /// has already registered memory without that protection.
+    pub(crate) fn protect_from_forks(&self) {
+        // SAFETY: it takes nothing, and only asks the kernel.
+        let status = self.ibv_is_fork_initialized.map(|status| unsafe { status() });
+        let is_needed = status.is_none_or(|status| status == sys::IBV_FORK_DISABLED);
+        // SAFETY: it takes nothing.
+        let outcome = self.ibv_fork_init.filter(|_| is_needed).map(|protect| unsafe { protect() });
+        if let Some(Err(error)) = outcome.map(super::check) {
+            tracing::warn!(
+                %error,
+                "this kernel does not keep RDMA memory safe across fork, and another library has registered memory first: set RDMAV_FORK_SAFE=1 if the process forks"
+            );
+        }
+    }
+
     pub(crate) fn devices(self: &Arc<Self>) -> io::Result<Vec<ListedDevice>> {
         let mut count = 0;
         // SAFETY: it writes only `count`.
