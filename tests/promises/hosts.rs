@@ -13,7 +13,7 @@ crate::scenarios![
     unusable_settings_are_named,
     without_a_driver_gpu_memory_says_what_is_missing on Tcp if has_a_driver,
     memory_that_cannot_be_touched_is_refused on Tcp,
-    an_idle_connection_wakes_no_thread,
+    an_idle_connection_wakes_no_thread if lacks_sleep,
     transfers_need_no_tokio_runtime,
 ];
 

@@ -101,10 +101,7 @@ async fn shm_refuses_a_peer_in_its_own_process(path: Path) {
         config.libfabric_library = Config::default().libfabric_library;
         config.rdma_rail_timeout = std::time::Duration::from_millis(200);
     });
-    let (region, listener) =
-        (engine.alloc(KIB).unwrap(), engine.listen("127.0.0.1").await.unwrap());
-    let grant = region.grant(.., Access::Write).unwrap();
-    let connection = engine.session(listener.local_addr()).await.unwrap();
-    let error = connection.write(whole(&region, &grant.descriptor())).await.unwrap_err();
+    let listener = engine.listen("127.0.0.1").await.unwrap();
+    let error = fails(engine.session(listener.local_addr()).await, ErrorKind::Unreachable);
     assert!(error.to_string().contains("a peer in this process"), "{error}");
 }

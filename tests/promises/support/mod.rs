@@ -41,9 +41,10 @@ pub fn in_guest() -> bool {
     std::env::var_os("RDMA_GUEST").is_some()
 }
 
-/// A size or count, or a part of it in the guest, whose processor is emulated.
+/// A size or count, or a part of it where all is slow: in the guest, and on the real libfabric.
 pub fn shrunk(usual: u64, by: u64) -> u64 {
-    if in_guest() { usual / by } else { usual }
+    let is_slow = path::CURRENT.get().is_some_and(|path| ["tcp", "shm"].contains(&path.provider));
+    if in_guest() || is_slow { usual / by } else { usual }
 }
 
 /// A timeout that a fault is meant to pass, and that healthy work before or after it must not.
@@ -127,6 +128,10 @@ impl Path {
             (_, "tcp") => vec!["lo".into()],
             _ => Vec::new(),
         };
+        if self.provider == "shm" {
+            // It moves one request for each poll, and a target that has slept is polled every millisecond.
+            config.rdma_spin = Duration::from_millis(2);
+        }
         if self.transport == Transport::Libfabric {
             config.libfabric_library = library::fabric(self.provider);
         }
@@ -331,4 +336,8 @@ pub fn lacks_file_mappings(path: Path) -> Option<String> {
 
 pub fn lacks_own_sockets(path: Path) -> Option<String> {
     (!path.provider.is_empty()).then(|| "the library has sockets and threads of its own".into())
+}
+
+pub fn lacks_sleep(path: Path) -> Option<String> {
+    (path.provider == "shm").then(|| "this provider must be polled".into())
 }
