@@ -111,6 +111,7 @@ impl Crate {
                 // The command line has a check of its own.
                 "bin" | "cli" | "tests" => {}
                 _ if path.is_dir() => self.add_folder(path, child),
+                _ if path.extension().unwrap() != "rs" => {}
                 "mod" | "lib" => self.add(module.clone(), &std::fs::read_to_string(path).unwrap()),
                 _ => self.add(child, &std::fs::read_to_string(path).unwrap()),
             }

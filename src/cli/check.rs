@@ -51,7 +51,7 @@ pub async fn run(options: Options) -> Result<()> {
             "read_bytes_per_second": read,
         }));
     }
-    let line = |label: &str, text: &str| say(format_args!("{label:<12}{}", printable(text)));
+    let line = |label: &str, text: &str| say(format_args!("{label:<15}{}", printable(text)));
     line("peer", &format!("{} answers, and lets us in", peer.peer_address()))?;
     line(
         "transport",

@@ -12,7 +12,7 @@ use crate::support::*;
 fn check_names_the_transport_and_why_not_a_better_one() {
     let server = Server::serving(&[("a", b"")]);
     let said = succeeds(&mut server.client("check", &[]));
-    assert!(said.contains("transport   local") && !said.contains("not tcp"), "{said}");
+    assert!(said.contains("transport      local") && !said.contains("not tcp"), "{said}");
 
     let mut over_tcp = server.client("check", &["--json"]);
     over_tcp.env("TOWLINE_TRANSPORTS", "verbs,tcp").env("TOWLINE_RDMA_LIBRARY", "libabsent.so");

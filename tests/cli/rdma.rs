@@ -76,8 +76,8 @@ fn rdma_info_lists_ports_and_advises() {
     limited.args(["-c", "ulimit -l 8192 && exec \"$0\" info", env!("CARGO_BIN_EXE_towline")]);
     let said = succeeds(&mut limited);
     for line in [
-        "verbs  works",
-        "in use, MTU ",
+        "verbs      works",
+        "Gb/s, MTU ",
         "(preferred)",
         "Locked memory: 8.00 MiB",
         "ulimit -l unlimited",

@@ -133,11 +133,11 @@ fn info_says_what_works_and_why_the_rest_does_not() {
             .env("TOWLINE_TCP_WINDOW", "64k"),
     );
     for line in [
-        "epoll  works, in use",
-        "tcp    works",
-        "local  works",
+        "epoll      works, in use",
+        "tcp        works",
+        "local      works",
         "GPUs",
-        "verbs  unavailable: ",
+        "verbs      unavailable: ",
         "64KiB",
     ] {
         assert!(said.contains(line), "{said}");

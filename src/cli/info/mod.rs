@@ -158,8 +158,8 @@ fn rdma(ports: &[RdmaPort]) -> Result<()> {
 
 fn row(name: impl std::fmt::Display, trial: towline::Result<()>, if_it_works: &str) -> Result<()> {
     match trial {
-        Ok(()) => say(format_args!("  {name:<6} {if_it_works}")),
-        Err(reason) => say(format_args!("  {name:<6} unavailable: {reason}")),
+        Ok(()) => say(format_args!("  {name:<10} {if_it_works}")),
+        Err(reason) => say(format_args!("  {name:<10} unavailable: {reason}")),
     }
 }
 
