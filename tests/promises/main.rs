@@ -149,13 +149,22 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
     })
 }
 
-/// Paths that differ from another only in their library run a few scenarios, unless all are asked for.
-fn is_left_out(name: &str, path: Path) -> Option<String> {
-    let is_variant = path.vendor != GpuVendor::Cuda || !path.provider.is_empty();
-    let is_basic = ["::gpu::", "::fences::", "::rdma::"].iter().any(|it| name.contains(it))
-        || (path.name == "efa" && ["::data::", "::quiet::"].iter().any(|it| name.contains(it)));
-    (is_variant && !is_basic && std::env::var_os("EVERY_SCENARIO").is_none())
-        .then(|| "long: scripts/test-devices".into())
+/// A path that differs little from another runs only some scenarios, unless all are asked for.
+fn is_left_out(name: &str, path: Path, scenario: &Scenario) -> Option<String> {
+    let modules: &[&str] = match path.name {
+        _ if matches!(scenario.on, On::Once | On::OneProcess) => return None,
+        "tcp_uring" | "local_pull" | "verbs" | "verbs_tcp" | "real_gpu_tcp" | "real_gpu_local" => {
+            return None;
+        }
+        "tcp_epoll" => &["data", "fences", "quiet", "inline", "encryption", "mock_peer", "network"],
+        "clear_uring" if support::in_guest() => return None,
+        "efa" | "local_ring" => &["data", "fences", "rdma", "oracle"],
+        "gpu_tcp" | "gpu_local" => &["gpu", "kernel", "fences", "mapped", "oracle"],
+        _ => &["gpu", "rdma", "oracle", "inline"],
+    };
+    let is_chosen = name.split("::").nth(1).is_some_and(|module| modules.contains(&module));
+    (!is_chosen && std::env::var_os("EVERY_SCENARIO").is_none())
+        .then(|| "long: scripts/test-paths".into())
 }
 
 fn main() {
@@ -167,8 +176,9 @@ fn main() {
             let trials = cases().map(|(name, path, scenario)| {
                 let of_path =
                     missing.iter().find(|(name, _)| *name == path.name).unwrap().1.clone();
-                let lack =
-                    of_path.or_else(|| (scenario.lacks)(path)).or_else(|| is_left_out(&name, path));
+                let lack = of_path
+                    .or_else(|| (scenario.lacks)(path))
+                    .or_else(|| is_left_out(&name, path, scenario));
                 Trial::test(name.clone(), move || run_in_child(&name, path))
                     .with_ignored_flag(lack.is_some())
                     .with_kind(lack.unwrap_or_default())

@@ -90,7 +90,7 @@ impl Path {
             let lack = (!std::fs::exists(header).unwrap()).then(|| format!("needs {header}"));
             let is_old = self.provider == "shm" && std::env::var_os("LIBFABRIC_2").is_none();
             return lack
-                .or_else(|| is_old.then(|| "needs libfabric 2: scripts/test-devices".into()))
+                .or_else(|| is_old.then(|| "needs libfabric 2: scripts/test-paths".into()))
                 .or_else(|| lacks_wires(self).filter(|_| self.provider == "verbs"));
         }
         self.driver.probe().and(self.transport.probe()).err().map(|reason| reason.to_string())
