@@ -144,5 +144,5 @@ def test_a_peer_that_is_gone(ends):
 
 
 def test_the_names_that_callers_use(host):
-    names = "int(module.Read), int(module.TransferEngine.TransferOpcode.Write), module.SUPPORT_EFA"
+    names = "int(module.Read), int(module.TransferEngine.TransferOpcode.Write), module.SUPPORT_MUSA"
     assert host().ask(names) == (0, 1, False)
