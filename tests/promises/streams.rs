@@ -155,5 +155,6 @@ async fn a_stream_that_fails_fails_what_waits_for_it(path: Path) {
         ["LAUNCH_FAILED", "LaunchFailure", "507015"].iter().any(|it| error.contains(it)),
         "{error}"
     );
+    ours.driver.set("is_broken", 0);
     assert_holds(&pair.remote, &noise(2, KIB));
 }
