@@ -5,8 +5,9 @@
 
 #include <dlfcn.h>
 
+#include <climits>
 #include <cstdio>
-#include <filesystem>
+#include <cstdlib>
 
 #include "nixl_abi.h"
 
@@ -142,8 +143,10 @@ const char *library_at(const void *address) {
 } // namespace
 
 extern "C" [[gnu::visibility("default")]] Plugin *nixl_plugin_init() {
-    std::error_code ignored;
-    auto native = std::filesystem::canonical(library_at(&plugin), ignored).replace_filename("_native.abi3.so");
+    // The oldest libstdc++ that the wheel must start with has no std::filesystem.
+    char own[PATH_MAX];
+    std::string native = realpath(library_at(&plugin), own) ? own : "";
+    native.replace(native.rfind('/') + 1, std::string::npos, "_native.abi3.so");
     void *library = dlopen(native.c_str(), RTLD_NOW);
     rust = static_cast<const Functions *>(library ? dlsym(library, "towline_nixl_functions") : nullptr);
     if (!rust) {
