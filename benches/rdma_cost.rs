@@ -1,8 +1,7 @@
 //! The CPU that each RDMA transport spends on a block, against a device that completes at once.
 //!
 //! `cargo bench --bench rdma_cost`. It needs the headers of libibverbs and libfabric, and no device.
-//! The time is
-//! that of every thread of both engines, from the first `push` to the caller's wake-up.
+//! The time is that of every thread of both engines, from the first `push` to the caller's wake-up.
 
 #[path = "../tests/common/counting.rs"]
 mod counting;
