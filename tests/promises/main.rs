@@ -44,7 +44,7 @@ use std::time::{Duration, Instant};
 use futures::future::LocalBoxFuture;
 use libtest_mimic::{Arguments, Failed, Trial};
 use rustix::process::{Resource, Rlimit};
-use towline::{Encryption, GpuVendor, Transport};
+use towline::{Encryption, Transport};
 
 use support::path::{CURRENT, On, PATHS};
 use support::{Memory, Path, Pull};
