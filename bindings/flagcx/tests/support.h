@@ -88,7 +88,20 @@ struct GpuMemory {
 
   long count(const char *name) { return *(volatile long *)dlsym(driver, name); }
 
-  GpuMemory(int gpu, size_t size) { start = ((uint64_t(*)(size_t, int))dlsym(driver, "spy_allocate"))(size, gpu); }
+  // False if this maker's driver has no such call.
+  template <typename... T> bool call(const char *name, T... arguments) {
+    auto function = (int (*)(T...))dlsym(driver, name);
+    CHECK(!function || function(arguments...) == 0);
+    return function;
+  }
+
+  // It also makes the GPU current.
+  GpuMemory(int gpu, size_t size) {
+    void *context;
+    start = ((uint64_t(*)(size_t, int))dlsym(driver, "spy_allocate"))(size, gpu);
+    if (call("cuDevicePrimaryCtxRetain", &context, 100 + gpu)) call("cuCtxPushCurrent_v2", context);
+    call("hipSetDevice", gpu), call("aclrtSetDevice", gpu);
+  }
   void copy(uint64_t to, uint64_t from, size_t len) {
     auto bytes = (char *(*)(uint64_t, size_t))dlsym(driver, "spy_bytes_at");
     memcpy(bytes(to, len), bytes(from, len), len);

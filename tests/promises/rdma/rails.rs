@@ -114,12 +114,15 @@ async fn a_silent_rails_packets_cannot_land_late(path: Path) {
     // The device would retry for 8.6 s, so it is the engine that notices.
     let pair =
         over(path, &[0, 1], len, |config| config.rdma_rail_timeout = patience() * 2 / 3).await;
+    until_used(&pair, "rxe2", "rxe3").await;
+    let failures = || rail(&pair.connection, "rxe2", "rxe3").unwrap().failures;
+    let before = failures();
     wire.hold();
     let write = pair.connection.write(pair.all());
     wire.holding().await;
     write.await.unwrap();
     assert_holds(&pair.remote, &noise(1, len));
-    assert!(rail(&pair.connection, "rxe2", "rxe3").unwrap().failures > 0);
+    assert!(failures() > before);
     pair.remote.copy_in(0, &noise(3, len)).unwrap();
     wire.release();
     pair.connection.read(pair.all()).await.unwrap();
