@@ -468,7 +468,8 @@ static void gpuMemory() {
     Desc desc;
     bool hasIpc;
     uint64_t region = memory.start + BLOCK, words[4];
-    CHECK(flagcxP2pRpcRegisterHost(engine, region, 4 * BLOCK, &id) == -1 && memory.count("spy_probes") == 0);
+    long probes = memory.count("spy_probes");
+    CHECK(flagcxP2pRpcRegisterHost(engine, region, 4 * BLOCK, &id) == -1 && memory.count("spy_probes") == probes);
     CHECK(flagcxP2pEngineReg(engine, region, 4 * BLOCK, id) == 0);
     CHECK(flagcxP2pEnginePrepareDesc(engine, id, (void *)region, 4 * BLOCK, (char *)&desc) == 0);
     CHECK(flagcxP2pEngineGetIpcInfo(engine, region + 5, info.bytes, &hasIpc) == 0 && hasIpc);
