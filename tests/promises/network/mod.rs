@@ -136,8 +136,9 @@ async fn lanes_are_striped_over_shared_subnets(path: Path) {
     far.exchange(&path.engine_with(|config| config.interfaces = vec!["^eth2".into()]), 1, 16 * MIB)
         .await
         .unwrap();
+    // Beyond its first window, a lane's share follows its speed.
     assert!(
-        sent(0) > 2 * MIB && sent(1) > 2 * MIB && sent(2) < 64 * KIB,
+        sent(0) > 256 * KIB && sent(1) > 256 * KIB && sent(2) < 64 * KIB,
         "{:?}",
         [0, 1, 2].map(sent)
     );

@@ -68,6 +68,8 @@ pub(crate) struct LiveEndpoint {
     /// stopped for a while does not blame the rail.
     ticks_stalled: u32,
     needs_pump: bool,
+    /// The bytes of the long slices that it has been given.
+    dealt: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -80,7 +82,15 @@ enum EndpointRole {
 impl LiveEndpoint {
     fn new(endpoint: Arc<dyn Endpoint>, reporter: Arc<Reporter>) -> Self {
         let role = EndpointRole::Probing;
-        Self { endpoint, reporter, role, completed: 0, ticks_stalled: 0, needs_pump: true }
+        Self {
+            endpoint,
+            reporter,
+            role,
+            completed: 0,
+            ticks_stalled: 0,
+            needs_pump: true,
+            dealt: 0,
+        }
     }
 
     fn backlog(&self) -> u64 {

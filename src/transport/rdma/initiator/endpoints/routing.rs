@@ -51,8 +51,9 @@ impl Endpoints {
         });
         // A NIC that is far from host memory counts as a quarter as fast, so it gets work once the near ones
         // are busy. One that is far from a GPU would only slow the near ones down.
-        let cost = |((from_gpus, from_host), live): &(_, &mut LiveEndpoint)| -> (u32, u64) {
-            (*from_gpus, (live.backlog() + attempt.bytes()) << (2u32 * from_host))
+        let cost = |((from_gpus, from_host), live): &(_, &mut LiveEndpoint)| -> (u32, u64, u64) {
+            // Idle endpoints take turns. Otherwise a small window would leave most rails unused.
+            (*from_gpus, (live.backlog() + attempt.bytes()) << (2u32 * from_host), live.dealt)
         };
         let best = || need.best(&self.rails, |nic| self.rdma.provider.is_up(nic));
         let Some(((from_gpus, _), live)) = up.min_by_key(cost) else {
@@ -70,6 +71,7 @@ impl Endpoints {
             tracing::warn!(%reason, "GPU memory moves by a NIC that is far from it, which is slower");
         }
         live.reporter.backlog.fetch_add(attempt.bytes(), Ordering::Relaxed);
+        live.dealt += if urgent { 0 } else { attempt.bytes() };
         live.endpoint.submit(attempt, urgent);
         live.needs_pump = true;
         Ok(())
