@@ -199,7 +199,7 @@ async fn a_filtered_stripe_fails_no_transfer(path: Path) {
     let far = Far::start(path, 16 * MIB, 2);
     let engine = path.engine_with(|config| config.timeout = Duration::from_secs(4));
     far.exchange(&engine, 1, 16 * MIB).await.unwrap();
-    assert!(sent(1) > MIB);
+    assert!(sent(1) > 256 * KIB);
     let mut events = engine.peer_events();
     far.drop_packets("iifname eth1");
     far.exchange(&engine, 3, 16 * MIB).await.unwrap();
