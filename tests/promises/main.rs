@@ -275,7 +275,7 @@ fn run_here(name: &str) {
     let (_, path, scenario) = cases().find(|case| case.0 == name).unwrap();
     runtime().block_on((scenario.run)(*CURRENT.get_or_init(|| path)));
     if path.memory == Memory::RealGpu
-        || ["tcp", "verbs"].contains(&path.provider)
+        || path.provider == "tcp"
         || ["::rpmem::", "that_survives"].iter().any(|it| name.contains(it))
     {
         // The driver, libfabric and librdmacm keep descriptors of their own, and so does a device that is stuck.

@@ -89,9 +89,7 @@ impl Path {
             let header = "/usr/include/rdma/fabric.h";
             let lack = (!std::fs::exists(header).unwrap()).then(|| format!("needs {header}"));
             let is_old = self.provider == "shm" && std::env::var_os("LIBFABRIC_2").is_none();
-            return lack
-                .or_else(|| is_old.then(|| "needs libfabric 2: scripts/test-paths".into()))
-                .or_else(|| lacks_wires(self).filter(|_| self.provider == "verbs"));
+            return lack.or_else(|| is_old.then(|| "needs libfabric 2: scripts/test-paths".into()));
         }
         self.driver.probe().and(self.transport.probe()).err().map(|reason| reason.to_string())
     }
@@ -124,7 +122,6 @@ impl Path {
         (config.rdma_rail_timeout, config.rdma_ack_timeout) = (LONG, 18);
         config.rdma_devices = match (self.transport, self.provider) {
             (Transport::Verbs, _) => vec![rdma_device()],
-            (_, "verbs") => vec!["rxe0".into()],
             (_, "tcp") => vec!["lo".into()],
             _ => Vec::new(),
         };

@@ -78,7 +78,7 @@ const fn in_clear(path: Path) -> Path {
 }
 
 #[rustfmt::skip]
-pub const PATHS: [Path; 23] = {
+pub const PATHS: [Path; 22] = {
     use {GpuVendor::*, IoDriver::*, Memory::*, Pull::*, Transport::*};
     [
         path("tcp_uring",      &[Tcp],        Uring, Never,          Host),
@@ -101,7 +101,6 @@ pub const PATHS: [Path; 23] = {
         by_libfabric("efa",          "efa",   Host),
         by_libfabric("fabric_tcp",   "tcp",   Host),
         by_libfabric("fabric_shm",   "shm",   Host),
-        by_libfabric("fabric_rxe",   "verbs", Host),
         by_libfabric("cuda_efa",     "efa",   SimulatedGpu),
         Path { vendor: Rocm, ..by_libfabric("rocm_efa", "efa", SimulatedGpu) },
     ]

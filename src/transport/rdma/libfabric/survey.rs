@@ -73,7 +73,7 @@ fn network_of(info: &FabricInfo) -> String {
 fn check_is_fenced(network: &str, library: &FabricLibrary) -> Result<()> {
     let is_on = |name| matches!(variable(name).as_str(), "1" | "true" | "yes" | "on");
     let why = match network.split(';').next().unwrap_or_default() {
-        "efa-direct" | "tcp" | "verbs" => return Ok(()),
+        "efa-direct" | "tcp" => return Ok(()),
         // It closes an endpoint under the device's lock, and waits there for a peer that has died.
         "efa" => {
             "without holding up all others, unless the device can WRITE and libfabric is 2.1 or later"
@@ -82,7 +82,7 @@ fn check_is_fenced(network: &str, library: &FabricLibrary) -> Result<()> {
         "shm" if library.major_version() < 2 => "before libfabric 2.0",
         "shm" if is_on("FI_SHM_DISABLE_CMA") && !is_on("FI_SHM_USE_XPMEM") => return Ok(()),
         "shm" => "without FI_SHM_DISABLE_CMA=1, or with XPMEM",
-        _ => "for all that is known; FI_PROVIDER can be efa, tcp, verbs or shm",
+        _ => "for all that is known; FI_PROVIDER can be efa, tcp or shm",
     };
     Err(Error::unsupported(format!("libfabric's {network} provider cannot fence a peer {why}")))
 }
