@@ -68,7 +68,8 @@ async fn on_a_slow_link_nothing_waits_behind_a_long_transfer(path: Path) {
         let before = sent(0);
         connection.write(Batch::single(&local, 0, &remote, 0, len)).await.unwrap();
         let meanwhile = sent(0) - before;
-        assert!(meanwhile < 6 * MIB + 2 * len, "{len} bytes took as long as {meanwhile}");
+        // Each of its slices waits behind a window. With fixed windows, 32 MiB would go first.
+        assert!(meanwhile < 8 * MIB + 6 * len, "{len} bytes took as long as {meanwhile}");
     };
     let long = connection.write(whole(&local, &remote));
     until(|| sent(0) > 8 * MIB).await;
