@@ -57,13 +57,14 @@ async fn an_outage_shorter_than_the_timeout_is_survived(path: Path) {
     assert!(futures::FutureExt::now_or_never(events.recv()).is_none());
 }
 
-/// It counts the bytes that go first. The link moves 12 MB a second.
+/// It counts the bytes that go first. The link moves 12 MB a second. It drops nothing, since a lane that
+/// waits to send again would let any number of bytes pass.
 async fn on_a_slow_link_nothing_waits_behind_a_long_transfer(path: Path) {
     let (far, engine) = (Far::start(path, 128 * MIB, 1), path.engine());
     let (connection, local) =
         (engine.session(far.address()).await.unwrap(), engine.alloc(128 * MIB).unwrap());
     let remote = connection.lookup("kv").await.unwrap();
-    run("tc qdisc add dev eth0 root tbf rate 100mbit burst 64k limit 256k");
+    run("tc qdisc add dev eth0 root tbf rate 100mbit burst 64k limit 64m");
     let goes_soon = async |len| {
         let before = sent(0);
         connection.write(Batch::single(&local, 0, &remote, 0, len)).await.unwrap();
