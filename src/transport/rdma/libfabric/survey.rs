@@ -45,6 +45,9 @@ fn devices(config: &Config, wants_efa: bool) -> Result<Vec<FabricNic>> {
         false => list(FabricQuery::Any)?,
     };
     // libfabric lists the best first. That is `efa-direct`, where the device can READ and WRITE by itself.
+    // But once a `tcp` endpoint has closed, a peer that was still connecting to it makes the provider use freed
+    // memory. Under the `ofi_rxm` layer nothing looks at that socket again.
+    found.retain(|info| info.provider() != "tcp");
     let network = found.first().map(network_of).unwrap_or_default();
     check_is_fenced(&network, &library)?;
     let (rules, mut names) = (config.device_rules(), HashSet::new());

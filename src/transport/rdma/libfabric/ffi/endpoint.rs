@@ -73,8 +73,10 @@ impl FabricEndpoint {
                 };
                 library.make(doing, |to| (calls.cq_open)(parent, &mut wanted, to, null_mut()))
             };
-            let (queue, mut fd) =
-                (queue_with(FI_WAIT_FD).or_else(|_| queue_with(FI_WAIT_NONE))?, -1);
+            // From 2.0 on, that layer nests its descriptors so deeply that Linux lets us watch only ten.
+            let nests = library.major_version() >= 2 && domain.info.provider().ends_with("ofi_rxm");
+            let wait = if nests { FI_WAIT_NONE } else { FI_WAIT_FD };
+            let (queue, mut fd) = (queue_with(wait).or_else(|_| queue_with(FI_WAIT_NONE))?, -1);
             let has_fd =
                 (queue.calls().control)(queue.fid(), FI_GETWAIT, (&raw mut fd).cast()) == 0;
             let info = domain.info.as_ptr();
