@@ -8,12 +8,20 @@ from matplotlib.figure import Figure
 from compare import Results
 from workloads import WORKLOADS
 
-TITLES = {"tcp": "TCP, loopback", "veth": "TCP, two namespaces, MTU 1500", "local": "Same host"}
+TITLES = {
+    "tcp": "TCP, loopback",
+    "local": "Same host",
+    "veth": "TCP, two namespaces, MTU 1500",
+    "lossy": "TCP, 1 ms round trip, 0.1% loss",
+}
 STYLES = {
     "mooncake": ("Mooncake", "#c9c9c9"),
+    "mooncake-shm": ("Mooncake, its own shared memory", "#e6c99f"),
+    "gloo": ("Gloo", "#404040"),
     "nixl": ("NIXL", "#7f7f7f"),
     "towline": ("Towline, lists", "#6aaed6"),
     "towline-indexed": ("Towline, tables", "#08519c"),
+    "towline-alloc": ("Towline, its own shared memory", "#e6550d"),
     "towline-clear": ("Towline, lists, TCP in clear", "#a1d99b"),
     "towline-nixl": ("Towline, under NIXL", "#9e9ac8"),
 }
@@ -26,7 +34,7 @@ def label(workload: str, seconds: float) -> str:
 
 
 def draw(paths: list[Results], file: str) -> None:
-    figure = Figure(figsize=(3.6 * len(paths), 6), layout="constrained")
+    figure = Figure(figsize=(3.6 * len(paths), 8), layout="constrained")
     for axes, results in zip(figure.subplots(1, len(paths), squeeze=False)[0], paths, strict=True):
         workloads = list(dict.fromkeys(workload for workload, _ in results.cases))
         height = 0.8 / len(results.engines)
@@ -51,10 +59,11 @@ def draw(paths: list[Results], file: str) -> None:
         axes.set_yticks(range(len(workloads)), workloads)
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    handles, legends = figure.axes[0].get_legend_handles_labels()
-    count = len(paths[0].engines)
-    figure.legend(
-        handles[:count], legends[:count], loc="outside lower center", ncols=count, frameon=False
-    )
+    legends = {
+        legend: handle
+        for axes in figure.axes
+        for handle, legend in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(legends.values(), legends, loc="outside lower center", ncols=5, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "towline"}):
         figure.savefig(file, metadata={"Date": None} if file.endswith(".svg") else None)

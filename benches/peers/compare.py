@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -27,9 +27,9 @@ class Results:
     def is_whole(self) -> bool:
         return len(self.samples) == len(self.engines) * len(self.cases)
 
-    def lead(self, name: str, case: Case) -> float | None:
-        """How many times as fast as the faster peer, unless one of them failed."""
-        peers = [peer for peer in PEERS if peer in self.engines]
+    def lead(self, name: str, case: Case, over: Sequence[str]) -> float | None:
+        """How many times as fast as the fastest of those peers, unless one of them failed."""
+        peers = [peer for peer in over if peer in self.engines]
         if not peers or any((each, case) not in self.samples for each in [name, *peers]):
             return None
         return (
@@ -80,10 +80,14 @@ def show(results: Results) -> None:
         return ["failed" if sample is None else figure(case[0], sample) for sample in samples]
 
     ours = [name for name in results.engines if name in OURS]
-    row(results.path, [*results.engines, *(["to faster peer"] if ours else [])])
+    row(results.path, results.engines)
     for case in results.cases:
-        leads = [lead for name in ours if (lead := results.lead(name, case))]
-        row(" ".join(case), [*cells(case, speed), " ".join(f"{lead:.2f}x" for lead in leads)])
+        row(" ".join(case), cells(case, speed))
+    for title, peers in {"to NIXL": ["nixl"], "to fastest peer": PEERS}.items():
+        row(f"\n{title:16}", ours)
+        for case in results.cases:
+            leads = (results.lead(name, case, peers) for name in ours)
+            row(" ".join(case), ["-" if lead is None else f"{lead:.2f}x" for lead in leads])
     row(f"\n{results.path}: CPU ", results.engines)
     for case in results.cases:
         row(" ".join(case), cells(case, cost))

@@ -25,9 +25,8 @@ def repeat(transfer: engines.Transfer, seconds: float) -> tuple[int, float]:
 
 class End:
     def __init__(self, name: str, path: str, role: str, address: str, device: str) -> None:
-        self.role, self.pool = role, np.empty(POOL, np.uint8)
-        self.pool.fill(0)
-        self.engine = engines.start(name, path, role, address, device, self.pool)
+        self.role, self.engine = role, engines.start(name, path, role, address, device)
+        self.pool = self.engine.pool
 
     def card(self) -> Any:
         return self.engine.card()

@@ -1,22 +1,35 @@
 """Each engine, called as its users call it. The peers get the fastest settings found for them."""
 
+import ctypes
 import importlib
 import os
+import sys
+import sysconfig
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
-from workloads import MIB, Offsets, Pool
+from gloo import Gloo
+from workloads import MIB, POOL, Offsets, Pool, new_pool
 
 Transfer = Callable[[], object]
-PEERS = ("mooncake", "nixl")
+MOONCAKE_SHM = "mooncake-shm"
+PEERS = ("mooncake", MOONCAKE_SHM, "nixl", "gloo")
 CLEAR = "towline-clear"
+ALLOCATED = "towline-alloc"
 PLUGIN = "towline-nixl"
-OURS = ("towline", "towline-indexed", CLEAR, PLUGIN)
+OURS = ("towline", "towline-indexed", ALLOCATED, CLEAR, PLUGIN)
+
+
+def runs_on(name: str, path: str) -> bool:
+    """Nothing is encrypted on one host, and only there does it matter who allocated the memory."""
+    return name not in ((CLEAR,) if path == "local" else (MOONCAKE_SHM, ALLOCATED))
 
 
 class Engine(Protocol):
+    pool: Pool
+
     def card(self) -> Any:
         """What the other end needs in order to reach this one."""
 
@@ -29,11 +42,12 @@ class Engine(Protocol):
 class Mooncake:
     """Mooncake's class or Towline's stand-in, given lists as vLLM and SGLang give them."""
 
-    def __init__(self, module: str, address: str, pool: Pool) -> None:
-        self.engine = importlib.import_module(module).TransferEngine()
-        self.address, self.base = address, pool.ctypes.data
+    def __init__(self, module: str, address: str, allocate: Callable[[Any], int] | None) -> None:
+        self.engine, self.address = importlib.import_module(module).TransferEngine(), address
         if self.engine.initialize(address, "P2PHANDSHAKE", "tcp", "") != 0:
             raise RuntimeError("it did not start")
+        self.pool = pool = pool_at(allocate(self.engine)) if allocate else new_pool()
+        self.base = pool.ctypes.data
         if self.engine.register_memory(self.base, pool.nbytes) != 0:
             raise RuntimeError("it did not register the pool")
 
@@ -54,6 +68,28 @@ class Mooncake:
         return transfer
 
 
+def pool_at(address: int) -> Pool:
+    if not address:
+        raise RuntimeError("it did not allocate the pool")
+    pool = np.frombuffer((ctypes.c_uint8 * POOL).from_address(address), np.uint8)
+    pool.fill(0)
+    return pool
+
+
+def load_cuda_for_mooncake() -> None:
+    """Its newest release links to CUDA even for host memory. NVIDIA's stub stands in for a driver."""
+    ctypes.CDLL(f"{sys.prefix}/cuda/targets/x86_64-linux/lib/stubs/libcuda.so")
+    ctypes.CDLL(f"{sysconfig.get_path('platlib')}/nvidia/cuda_runtime/lib/libcudart.so.12")
+
+
+def mooncake_shared_memory(engine: Any) -> int:
+    """Its shared-memory transport moves only this memory, which Python has no call for."""
+    library = ctypes.CDLL(importlib.import_module("mooncake.engine").__file__)
+    allocate = library._ZN8mooncake14TransferEngine20allocateSharedMemoryEm
+    allocate.argtypes, allocate.restype = (ctypes.c_void_p, ctypes.c_size_t), ctypes.c_size_t
+    return int(allocate(engine.get_engine_ptr(), POOL))
+
+
 class Nixl:
     """NIXL over one backend, with descriptor lists prepared beforehand as vLLM prepares them."""
 
@@ -61,7 +97,7 @@ class Nixl:
         api = importlib.import_module("nixl_cu12._api")
         # The initiator polls for itself; a second polling thread only slows it on two cores.
         config = api.nixl_agent_config(enable_prog_thread=role == "target", backends=[backend])
-        self.agent, self.base = api.nixl_agent(role, config), pool.ctypes.data
+        self.agent, self.pool, self.base = api.nixl_agent(role, config), pool, pool.ctypes.data
         self.agent.register_memory([(self.base, pool.nbytes, 0, "")], "DRAM")
 
     def card(self) -> Any:
@@ -94,10 +130,16 @@ class Nixl:
 class Indexed:
     """Towline's own API, with block tables prepared beforehand as NIXL's lists are."""
 
-    def __init__(self, address: str, pool: Pool) -> None:
+    def __init__(self, address: str, allocates: bool) -> None:
         self.towline = importlib.import_module("towline")
         self.engine = self.towline.Engine()
-        self.region = self.engine.register(pool)
+        if allocates:
+            self.region = self.engine.alloc(POOL)
+            self.pool: Pool = np.frombuffer(self.region.view(), np.uint8)
+            self.pool.fill(0)
+        else:
+            self.pool = new_pool()
+            self.region = self.engine.register(self.pool)
         self.region.grant("read_write", name="pool")
         self.listener = self.engine.listen(address)
 
@@ -115,17 +157,23 @@ class Indexed:
         return lambda: call(local, remote, indices, indices).wait()
 
 
-def start(name: str, path: str, role: str, address: str, device: str, pool: Pool) -> Engine:
+def start(name: str, path: str, role: str, address: str, device: str) -> Engine:
     """The environment overrides every setting."""
     default = os.environ.setdefault
-    if name == "mooncake":
+    if name == "gloo":
+        return Gloo(role, address, device, new_pool())
+    if name in ("mooncake", MOONCAKE_SHM):
+        load_cuda_for_mooncake()
         default("MC_TCP_BIND_ADDRESS", address)
         default("MC_TCP_ENABLE_CONNECTION_POOL", "1")
         default("MC_TCP_SLICE_SIZE", str(MIB))
         default("MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER", "65535")
         default("MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER", "65535")
         default("MC_LOG_LEVEL", "ERROR")
-        return Mooncake("mooncake.engine", address, pool)
+        if name == MOONCAKE_SHM:
+            default("MC_FORCE_SHM", "1")
+            return Mooncake("mooncake.engine", address, mooncake_shared_memory)
+        return Mooncake("mooncake.engine", address, None)
     if name == "nixl":
         default("NIXL_LOG_LEVEL", "ERROR")
         default("UCX_NET_DEVICES", device)
@@ -133,7 +181,7 @@ def start(name: str, path: str, role: str, address: str, device: str, pool: Pool
             default("UCX_TLS", "tcp")
         default("UCX_TCP_TX_SEG_SIZE", "256k")
         default("UCX_TCP_RX_SEG_SIZE", "256k")
-        return Nixl(role, pool, "UCX")
+        return Nixl(role, new_pool(), "UCX")
     default("TOWLINE_LOG", "error")
     if path != "local":
         default("TOWLINE_TRANSPORTS", "tcp")
@@ -142,7 +190,7 @@ def start(name: str, path: str, role: str, address: str, device: str, pool: Pool
     if name == PLUGIN:
         default("NIXL_LOG_LEVEL", "ERROR")
         default("NIXL_PLUGIN_DIR", str(importlib.import_module("towline.nixl").plugin_folder()))
-        return Nixl(role, pool, "TOWLINE")
-    if name == "towline-indexed":
-        return Indexed(address, pool)
-    return Mooncake("towline.mooncake", address, pool)
+        return Nixl(role, new_pool(), "TOWLINE")
+    if name in ("towline-indexed", ALLOCATED):
+        return Indexed(address, name == ALLOCATED)
+    return Mooncake("towline.mooncake", address, None)

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +14,17 @@ from typing import Any, NamedTuple
 
 from workloads import Workload
 
-PATHS = ("tcp", "local", "veth")
+PATHS = ("tcp", "local", "veth", "lossy")
+# The delay each way in microseconds, and one packet in how many is lost.
+LOSSY = "500", "1000"
 TIMEOUT_S = 120
 SETTLE_S = 0.05
 # Reno for every engine: a pacing default such as BBR slows a single loopback stream severalfold.
 RENO = "echo reno >/proc/sys/net/ipv4/tcp_congestion_control"
 # UCX finds its devices in sysfs, which shows the namespace of whoever mounted it.
-SET_UP = f"mount -t sysfs sysfs /sys && ip link set lo up && {RENO}"
+# Mooncake's shared memory would outlive a killed process, so it gets a folder that ends with the rest.
+MOUNTS = "mount -t sysfs sysfs /sys && mount -t tmpfs -o huge=always,size=4g shm /dev/shm"
+SET_UP = f"{MOUNTS} && ip link set lo up && {RENO}"
 
 
 class Host(NamedTuple):
@@ -45,24 +50,48 @@ def await_carrier(host: Host) -> None:
     """The kernel reports it up to a second late, and until then UCX overlooks the device."""
     command = host.command("cat", f"/sys/class/net/{host.device}/operstate")
     due = time.monotonic() + TIMEOUT_S
-    while subprocess.check_output(command).strip() != b"up":
+    while subprocess.check_output(command).strip() not in (b"up", b"unknown"):
         if time.monotonic() > due:
             sys.exit(f"the device {host.device} did not come up")
 
 
 @contextlib.contextmanager
+def lossy_wire(host: Host) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        program = f"{folder}/lossy_wire"
+        source = Path(__file__).with_name("lossy_wire.c")
+        subprocess.run(["cc", "-O2", "-o", program, source], check=True)
+        command = host.command(program, "near", "far", *LOSSY)
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as wire:
+            if not (wire.stdout and wire.stdout.readline()):
+                sys.exit("the lossy wire did not start")
+            try:
+                yield
+            finally:
+                wire.kill()
+
+
+@contextlib.contextmanager
 def network(path: str) -> Iterator[dict[str, Host]]:
     """The host of each role."""
-    if path != "veth":
+    if path in ("tcp", "local"):
         with namespace("127.0.0.1", "lo") as host:
             yield {"initiator": host, "target": host}
         return
-    with namespace("192.0.2.1", "near") as near, namespace("192.0.2.2", "far") as far:
-        wire = f"ip link add near type veth peer name far netns {far.pid}"
-        subprocess.run(near.command(*wire.split()), check=True)
+    with (
+        namespace("192.0.2.1", "near") as near,
+        namespace("192.0.2.2", "far") as far,
+        lossy_wire(near) if path == "lossy" else contextlib.nullcontext(),
+    ):
+        wire, mtu = {
+            "veth": ("add near type veth peer name far", "1500"),
+            "lossy": ("set far", "9000"),
+        }[path]
+        subprocess.run(near.command(*f"ip link {wire} netns {far.pid}".split()), check=True)
         for host in (near, far):
-            script = "ip address add $0/24 dev $1 && ip link set $1 mtu 1500 up"
-            subprocess.run(host.command("sh", "-c", script, host.address, host.device), check=True)
+            script = "ip address add $0/24 dev $1 && ip link set $1 mtu $2 up"
+            command = host.command("sh", "-c", script, host.address, host.device, mtu)
+            subprocess.run(command, check=True)
         for host in (near, far):
             await_carrier(host)
         yield {"initiator": near, "target": far}

@@ -1,8 +1,10 @@
-"""Times Mooncake, NIXL and Towline from Python: the same bytes, between two processes, checked
-afterwards. The paths are loopback TCP, each engine's best on one host, and TCP between two network
-namespaces at MTU 1500. `towline` is driven by the code that drives Mooncake, and `towline-indexed`
-through block tables, as NIXL is. Both encrypt TCP, which the peers do not. `towline-clear` is
-`towline` with encryption off. `towline-nixl` is NIXL with Towline as its backend."""
+"""Times Towline and its peers from Python: the same bytes, between two processes, checked
+afterwards. The paths are loopback TCP, each engine's best on one host, TCP between two network
+namespaces at MTU 1500, and a wire with a round trip of 1 ms that loses one packet in 1,000.
+`towline` is driven by the code that drives Mooncake, and `towline-indexed` through block tables, as
+NIXL is. Both encrypt TCP, which the peers do not. `towline-clear` is `towline` with encryption off.
+`towline-nixl` is NIXL with Towline as its backend. `mooncake-shm` and `towline-alloc` move memory
+that the engine has allocated, and all others a NumPy array."""
 
 import argparse
 import importlib.metadata
@@ -14,11 +16,11 @@ from collections.abc import Callable, Iterable
 import compare
 import pressure
 import steal
-from engines import CLEAR, OURS, PEERS
+from engines import OURS, PEERS, runs_on
 from hosts import PATHS
 from workloads import WORKLOADS
 
-PACKAGES = ("towline", "mooncake-transfer-engine-non-cuda", "nixl-cu12")
+PACKAGES = ("towline", "mooncake-transfer-engine", "nixl-cu12", "torch")
 
 
 def some_of(known: Iterable[str]) -> Callable[[str], list[str]]:
@@ -59,12 +61,11 @@ def main() -> None:
     for path in options.paths:
         if "compare" in options.parts:
             meter = steal.Meter()
-            # Nothing is encrypted on one host.
-            engines = [name for name in options.engines if (name, path) != (CLEAR, "local")]
+            engines = [name for name in options.engines if runs_on(name, path)]
             compared.append(compare.run(path, engines, cases, options.rounds, options.seconds))
             compare.show(compared[-1])
             meter.show()
-        if "pressure" in options.parts:
+        if "pressure" in options.parts and path != "lossy":
             meter = steal.Meter()
             pressure.run(path, options.rounds, options.seconds)
             meter.show()

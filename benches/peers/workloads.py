@@ -12,6 +12,10 @@ Offsets = NDArray[np.int64]
 Pool = NDArray[np.uint8]
 
 
+def new_pool() -> Pool:
+    return np.full(POOL, 0, np.uint8)
+
+
 class Workload(NamedTuple):
     blocks: int
     size: int
