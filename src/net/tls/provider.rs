@@ -190,7 +190,7 @@ impl MessageEncrypter for RecordCipher {
         body.extend_from_chunks(&message.payload);
         body.extend_from_slice(&[message.typ.into()]);
         let tag = self.seal(sequence, body.as_mut());
-        body.extend_from_slice(tag.as_ref());
+        body.extend_from_slice(&tag);
         Ok(OutboundOpaqueMessage::new(ContentType::ApplicationData, ProtocolVersion::TLSv1_2, body))
     }
 

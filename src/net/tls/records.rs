@@ -120,7 +120,7 @@ impl Sealer {
         header.copy_from_slice(&make_tls13_aad(len - RECORD_HEADER));
         let tag = self.key.cipher.seal(self.key.sequence, body);
         self.key.sequence += 1;
-        out.extend_from_slice(tag.as_ref());
+        out.extend_from_slice(&tag);
     }
 }
 
