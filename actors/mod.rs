@@ -70,7 +70,7 @@ pub(crate) struct Actors {
     pub(crate) driver: IoDriver,
     /// What the engine proves itself with, in words.
     pub(crate) credential: String,
-    threads: Mutex<Threads>,
+    threads: Arc<Mutex<Threads>>,
 }
 
 impl Actors {
@@ -82,7 +82,8 @@ impl Actors {
         let (credentials, allow_list) = (Credentials::load(&config)?, Arc::<AllowList>::default());
         let (tls, credential) = (Tls::new()?, credentials.to_string());
         allow_list.set(config.allow.clone())?;
-        let (workers, mut worker_threads, driver) = Workers::start(&config)?;
+        let all_threads = Arc::default();
+        let (workers, mut worker_threads, driver) = Workers::start(&config, &all_threads)?;
         for poller in transports.iter().flat_map(|(_, backend)| backend.pollers()) {
             cq_poller::start(poller, config.rdma_spin, &mut worker_threads)?;
         }
@@ -111,6 +112,7 @@ impl Actors {
             crowded: Notify::new(),
             env: Arc::new(Environment {
                 joins: Arc::default(),
+                added_lanes: Arc::new(Semaphore::new(limits::ADDED_LANES)),
                 warnings: Warnings::default(),
                 staging: Staging::new(&grants.allocator),
                 runtime: runtime.handle().clone(),
@@ -131,7 +133,8 @@ impl Actors {
         // From here it is the accept thread that stops the workers, once every connection has ended.
         threads.handles.append(&mut worker_threads.handles);
         worker_threads.stop = CancellationToken::new();
-        let (stopping, threads) = (threads.stop.child_token(), Mutex::new(threads));
+        let stopping = threads.stop.child_token();
+        *all_threads.lock() = threads;
         Ok(Self {
             mailbox,
             inbox,
@@ -143,7 +146,7 @@ impl Actors {
             stopping,
             driver,
             credential,
-            threads,
+            threads: all_threads,
         })
     }
 
@@ -161,6 +164,12 @@ impl Actors {
         let (reply, answer) = oneshot::channel();
         self.mailbox.send_async(request(reply)).await.map_err(|_| Error::engine_stopped())?;
         answer.await.map_err(|_| Error::engine_stopped())?
+    }
+}
+
+impl Drop for Actors {
+    fn drop(&mut self) {
+        self.stop();
     }
 }
 

@@ -33,6 +33,10 @@ pub(crate) const TAG_BYTES: usize = 256;
 pub(crate) const SECRET_BYTES: RangeInclusive<usize> = 16..=4 * KIB;
 pub(crate) const TICKET_ADDRESSES: usize = 8;
 pub(crate) const ALLOW_RULES: usize = 1 << 16;
+/// The lanes that an engine's busy links have added, in all. Each takes a file descriptor.
+pub(crate) const ADDED_LANES: usize = 128;
+/// Neither lanes nor I/O threads are added within this of the limit on open files.
+pub(crate) const SPARE_DESCRIPTORS: u64 = 128;
 pub(crate) const QUEUE_PAIRS: usize = NICS;
 /// The further queue pairs that a link opens for memory that only some NICs suit.
 pub(crate) const NEAR_QUEUE_PAIRS: usize = 256;
@@ -53,7 +57,7 @@ pub(crate) const POOL_CALLS: usize = 64;
 pub(crate) const RPMEM_CLIENTS: usize = 256;
 
 // Limits of the wire protocol. A peer that exceeds one is disconnected.
-pub(crate) const LANES: usize = 17;
+pub(crate) const LANES: usize = 33;
 pub(crate) const SLICE_BYTES: usize = 4 * MIB;
 pub(crate) const SLICE_BLOCKS: usize = 4096;
 pub(crate) const SLICES_PER_SHARD: usize = 128;

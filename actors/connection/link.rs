@@ -68,7 +68,7 @@ impl Link {
             }
         })?;
         self.paths.report(|activity| protocol.observe(activity, now));
-        protocol.reshape(self.paths.limits());
+        protocol.reshape(self.paths.limits(), now);
         if !self.paths.is_starting() {
             protocol.link_ready(now);
         }
@@ -77,10 +77,10 @@ impl Link {
 
     /// Starts the work in the protocol's outbox. An error ends the link.
     pub(super) fn dispatch(&mut self, protocol: &mut Protocol, now: Instant) -> Result<()> {
-        let (has_drained, out) = (protocol.has_drained(), &mut protocol.out);
+        let out = &mut protocol.out;
         out.control.extend(self.answers.take());
         out.questions.drain(..).try_for_each(|question| self.answers.begin(question))?;
-        self.paths.advance(out, has_drained, now)
+        self.paths.advance(protocol, now)
     }
 
     /// Ends when it is time for another turn. Cancel-safe.

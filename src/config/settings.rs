@@ -77,10 +77,13 @@ settings! {
         "a list of local, verbs, libfabric and tcp";
     "TOWLINE_IO" io: Option<IoDriver> = None, lowercase parse::or_auto, |_| true, "uring, epoll or auto";
     // The extra thread keeps a connection's short transfers apart from its long ones.
-    "TOWLINE_WORKERS" workers: usize = cores().min(4) + 1,
+    "TOWLINE_WORKERS" workers: usize = most_lanes() + 1,
         lowercase parse::count, within(1..=256), "a number from 1 to 256";
     "TOWLINE_TCP_LANES" tcp_lanes: usize = cores().min(4),
-        lowercase parse::count, within(1..=limits::LANES - 1), "a number from 1 to 16";
+        lowercase parse::count, within(1..=limits::LANES - 1), "a number from 1 to 32";
+    "TOWLINE_TCP_MAX_LANES" tcp_max_lanes: usize = most_lanes(),
+        lowercase parse::count, within(1..=limits::LANES - 1), "a number from 1 to 32";
+    "TOWLINE_NUMA_AFFINITY" numa_affinity: bool = true, lowercase parse::switch, |_| true, "on or off";
     "TOWLINE_TCP_SLICE_SIZE" tcp_slice_size: u64 = 4 << 20,
         lowercase parse::size, within(4096..=limits::SLICE_BYTES as u64), "a size from 4KiB to 4MiB";
     "TOWLINE_TCP_WINDOW" tcp_window: u64 = 16 << 20,
@@ -231,6 +234,10 @@ fn is_library(path: &Path) -> bool {
 /// The standard library counts the cgroup's CPU quota too, and not only the cores that we may run on.
 fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+fn most_lanes() -> usize {
+    cores().min(limits::LANES - 1)
 }
 
 fn is_secret(secret: &Option<Secret>) -> bool {

@@ -20,7 +20,7 @@ fn a_setting_is_set_by_name_or_left_as_it_was() {
     let mut config = Config::default();
     config.set("tcp_window", "1MiB").unwrap();
     config.set("TOWLINE_TCP_LANES", "3").unwrap();
-    assert!(config.set("tcp_lanes", "99").unwrap_err().to_string().contains("1 to 16"));
+    assert!(config.set("tcp_lanes", "99").unwrap_err().to_string().contains("1 to 32"));
     assert!(config.set("lanes", "2").unwrap_err().to_string().contains("not a setting"));
     assert_eq!((config.tcp_window, config.tcp_lanes), (1 << 20, 3));
 }

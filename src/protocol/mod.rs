@@ -231,11 +231,16 @@ impl Protocol {
         self.is_private
     }
 
-    /// Cuts slices this way from now on. The number of shards must stay the same.
-    pub(crate) fn reshape(&mut self, limits: SliceLimits) {
+    /// Cuts slices this way from now on. It must keep the busy shards.
+    pub(crate) fn reshape(&mut self, limits: SliceLimits, now: Instant) {
         if let Some(link) = &mut self.link {
-            link.scheduler.limits = limits;
+            link.scheduler.reshape(limits, now);
         }
+    }
+
+    /// No shard from this number on has a slice in flight.
+    pub(crate) fn busy_shards(&self) -> usize {
+        self.link.as_ref().map_or(0, |link| link.scheduler.busy_shards())
     }
 
     pub(crate) fn link_ready(&mut self, now: Instant) {

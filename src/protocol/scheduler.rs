@@ -111,24 +111,31 @@ impl Flow {
 
 impl Scheduler {
     pub(super) fn new(limits: SliceLimits, now: Instant) -> Self {
-        let width = limits.width / (limits.shards - 1).max(1);
-        let idle = |_| Load {
-            window: Window::new(width),
-            bytes: 0,
-            slices: 0,
-            active_at: now,
-            moved_at: now,
-        };
-        Self {
+        let mut scheduler = Self {
             limits,
-            shards: (0..limits.shards).map(idle).collect(),
+            shards: Vec::new(),
             flows: Default::default(),
             turns: Default::default(),
             long_is_next: false,
             next_turn: 0,
             stragglers: 0,
             straggler_answered_at: None,
-        }
+        };
+        scheduler.reshape(limits, now);
+        scheduler
+    }
+
+    pub(super) fn reshape(&mut self, limits: SliceLimits, now: Instant) {
+        debug_assert!(limits.shards >= self.busy_shards());
+        self.limits = limits;
+        self.shards.resize_with(limits.shards, || {
+            let window = Window::new(limits.width / (limits.shards - 1).max(1));
+            Load { window, bytes: 0, slices: 0, active_at: now, moved_at: now }
+        });
+    }
+
+    pub(super) fn busy_shards(&self) -> usize {
+        self.shards.iter().rposition(|load| load.slices > 0).map_or(0, |last| last + 1)
     }
 
     /// Queues the first `bytes` of the job's plan, which must not be empty.

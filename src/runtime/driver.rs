@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::numa::ThreadAffinity;
 use super::runnable::Runnable;
 use super::uring::Uring;
 use crate::config::IoDriver;
@@ -11,13 +12,19 @@ pub(crate) struct Driver {
     /// `None` on epoll.
     pub(crate) uring: Option<Uring>,
     pub(crate) runnable: Runnable,
+    /// `None` where there is only one NUMA node to run on.
+    pub(crate) affinity: Option<ThreadAffinity>,
 }
 
 impl Driver {
     /// Runs `main` on this thread, which must not be in a runtime already.
-    pub(crate) fn run<T>(kind: IoDriver, main: impl AsyncFnOnce(Rc<Driver>) -> T) -> Result<T> {
+    pub(crate) fn run<T>(
+        kind: IoDriver,
+        affinity: Option<ThreadAffinity>,
+        main: impl AsyncFnOnce(Rc<Driver>) -> T,
+    ) -> Result<T> {
         let uring = (kind == IoDriver::Uring).then(Uring::default);
-        let driver = Rc::new(Self { uring, runnable: Runnable::default() });
+        let driver = Rc::new(Self { uring, runnable: Runnable::default(), affinity });
         let main = main(Rc::clone(&driver));
         let result = match &driver.uring {
             Some(uring) => uring.block_on(main),
@@ -59,7 +66,8 @@ impl Driver {
 impl IoDriver {
     /// Tries this driver on this machine. The error says why it does not work.
     pub fn probe(self) -> Result<()> {
-        let thread = std::thread::Builder::new().spawn(move || Driver::run(self, async |_| ()));
+        let thread =
+            std::thread::Builder::new().spawn(move || Driver::run(self, None, async |_| ()));
         let thread = thread.map_err(Error::no_thread)?;
         thread.join().unwrap_or_else(|_| Err(Error::unsupported("the trial panicked")))
     }

@@ -2,14 +2,17 @@
 //!
 //! - `workers` starts the I/O threads. Each has a `Driver`, on io_uring or on epoll.
 //! - `task` and `task_set` start named tasks, and collect the results of background work.
+//! - `numa` keeps a busy I/O thread near the memory that it copies.
 //! - `pool` has the threads for calls that block.
 //! - `wakers` and `fence` keep a program's own code from deadlocking an I/O thread.
 //!
 //! Nothing here knows of connections or of memory.
 
 mod background;
+mod descriptors;
 mod driver;
 pub(crate) mod fence;
+pub(crate) mod numa;
 mod pool;
 mod runnable;
 mod spin;
@@ -20,6 +23,7 @@ mod uring;
 pub(crate) mod wakers;
 mod workers;
 pub(crate) use self::background::{BackgroundThread, KeepAlive};
+pub(crate) use self::descriptors::has_spare_descriptors;
 pub(crate) use self::driver::Driver;
 pub(crate) use self::pool::BlockingPool;
 pub(crate) use self::spin::Spin;

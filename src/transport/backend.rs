@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
+use tokio::sync::Semaphore;
 
 use super::path::{DataPath, PathContext};
 use crate::config::Config;
@@ -100,6 +101,8 @@ pub(crate) struct Environment {
     pub(crate) joins: Arc<Joins>,
     pub(crate) staging: Arc<Staging>,
     pub(crate) workers: Workers,
+    /// A permit for each lane that a busy link may add.
+    pub(crate) added_lanes: Arc<Semaphore>,
     /// That of the accept thread, which runs handshakes.
     pub(crate) runtime: tokio::runtime::Handle,
     /// For calls that may wait for a name server, a disk or a device.

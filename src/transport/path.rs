@@ -22,7 +22,8 @@ use crate::protocol::{Activity, ConnectionShared, Job, JobId, Slice, SliceLimits
 /// Each of the actor's turns calls `receive` and `report`, advances the protocol, and calls `post` and
 /// `advance`. The actor then sleeps until `poll` is ready, or until `wake_at`.
 pub(crate) trait DataPath {
-    /// How slices should be cut now, given how the paths behind this one want them.
+    /// How slices should be cut now, given how the paths behind this one want them. It may give up only
+    /// shards that are not busy, and only in `advance`.
     fn limits(&self, behind: Option<SliceLimits>) -> SliceLimits;
 
     /// Whether it has yet to find out if it works. A caller who is connecting waits for that.
@@ -80,6 +81,8 @@ pub(crate) struct Hints<'a> {
     pub(crate) stuck_shards: &'a [usize],
     /// These have been silent for most of their transfers' timeout, perhaps with the whole peer.
     pub(crate) silent_shards: &'a [usize],
+    /// No shard from this number on has a slice in flight.
+    pub(crate) busy_shards: usize,
     /// A transfer has failed, perhaps with slices in flight.
     pub(crate) has_abandoned: bool,
     /// We have told the peer that our work has ended, so it may end the link at any time.

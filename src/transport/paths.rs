@@ -13,7 +13,7 @@ use super::backend::OpenPath;
 use super::path::{DataPath, Hints, InlinePath, PathContext, PathOutput};
 use crate::config::Transport;
 use crate::error::{Error, Result};
-use crate::protocol::{Activity, ConnectionShared, Outbox, PathChoice, SliceLimits};
+use crate::protocol::{Activity, ConnectionShared, PathChoice, Protocol, SliceLimits};
 use crate::wire::Control;
 
 pub(crate) struct Paths(Vec<(Transport, Box<dyn DataPath>)>);
@@ -82,16 +82,16 @@ impl Paths {
     }
 
     /// Starts the outbox's slices, and adds the paths' own messages to it.
-    pub(crate) fn advance(
-        &mut self,
-        outbox: &mut Outbox,
-        has_drained: bool,
-        now: Instant,
-    ) -> Result<()> {
-        let (stuck, silent) = (take(&mut outbox.stuck_shards), take(&mut outbox.silent_shards));
-        let has_abandoned = take(&mut outbox.has_abandoned);
-        let hints =
-            Hints { stuck_shards: &stuck, silent_shards: &silent, has_abandoned, has_drained };
+    pub(crate) fn advance(&mut self, protocol: &mut Protocol, now: Instant) -> Result<()> {
+        let (busy_shards, has_drained) = (protocol.busy_shards(), protocol.has_drained());
+        let outbox = &mut protocol.out;
+        let hints = Hints {
+            stuck_shards: &take(&mut outbox.stuck_shards),
+            silent_shards: &take(&mut outbox.silent_shards),
+            has_abandoned: take(&mut outbox.has_abandoned),
+            busy_shards,
+            has_drained,
+        };
         let mut out = PathOutput::default();
         for (transport, path) in &mut self.0 {
             for slice in outbox.slices.drain(..).chain(out.declined.drain(..)) {
@@ -102,6 +102,8 @@ impl Paths {
             outbox.control.extend(out.messages.drain(..).map(wrap));
         }
         out.declined.into_iter().for_each(|slice| self.0[0].1.post(slice));
+        // A caller's thread may deal slices before the actor's next turn.
+        protocol.reshape(self.limits(), now);
         Ok(())
     }
 

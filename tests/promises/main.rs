@@ -37,6 +37,7 @@ mod statistics;
 mod streams;
 mod support;
 mod weights;
+mod widening;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -130,6 +131,7 @@ fn cases() -> impl Iterator<Item = (String, Path, &'static Scenario)> {
         shutdown::ALL,
         statistics::ALL,
         inline::ALL,
+        widening::ALL,
     ];
     PATHS.into_iter().flat_map(move |path| {
         // The other paths make their links as one of these does.
@@ -215,7 +217,10 @@ pub fn on_own_host(role: &str) -> Command {
 fn run_in_child(name: &str, path: Path) -> Result<(), Failed> {
     let mut command = if name.contains("::network::") {
         on_own_host(name)
-    } else if ["a_full_disk", "a_block_device", "::topology::"].iter().any(|it| name.contains(it)) {
+    } else if ["a_full_disk", "a_block_device", "::topology::", "numa"]
+        .iter()
+        .any(|it| name.contains(it))
+    {
         in_namespaces(&["--mount"], name)
     } else {
         this_program(name)

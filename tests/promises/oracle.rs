@@ -124,6 +124,7 @@ async fn run(path: Path, seed: u64) {
     let mut engine = || {
         path.engine_with(|config| {
             config.tcp_lanes = random.usize(1..=LANES);
+            config.tcp_max_lanes = random.usize(1..=2 * LANES);
             config.tcp_slice_size = (4096 << random.u32(..10)) + random.u64(..100);
             config.tcp_window = 4096 << random.u32(..12);
             config.rdma_queue_pairs = Some(random.usize(1..=8));

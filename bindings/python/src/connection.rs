@@ -18,7 +18,8 @@ use crate::table::BlockTable;
 use crate::transfer::{Held, Transfer};
 
 /// The fields of `towline.Stats`, in their order.
-type Stats = (Option<String>, u64, u64, u64, u64, u64, f64, f64, f64, bool, Vec<(String, String)>);
+type Stats =
+    (Option<String>, u64, u64, u64, u64, u64, f64, f64, f64, bool, usize, Vec<(String, String)>);
 
 #[pyclass(frozen, eq, hash, module = "towline._native")]
 pub(crate) struct Connection(OfProcess<towline::Connection>, Held);
@@ -99,6 +100,7 @@ impl Connection {
             p99,
             max,
             stats.encrypted,
+            stats.lanes,
             stats.passed_over.into_iter().map(|(it, why)| (it.to_string(), why)).collect(),
         )))
     }

@@ -102,6 +102,8 @@ class Stats:
     latency_max: float
     encrypted: bool = False
     """Whether the transport in use encrypts the payloads."""
+    lanes: int = 0
+    """The sockets or rings that are open for long transfers. A busy connection adds more."""
     passed_over: dict[str, str] = field(default_factory=dict)
     """Why each better transport is not in use."""
 

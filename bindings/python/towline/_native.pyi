@@ -161,7 +161,7 @@ class Connection:
     def stats(
         self,
     ) -> tuple[
-        str | None, int, int, int, int, int, float, float, float, bool, list[tuple[str, str]]
+        str | None, int, int, int, int, int, float, float, float, bool, int, list[tuple[str, str]]
     ]: ...
     @property
     def tag(self) -> str: ...

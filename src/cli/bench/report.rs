@@ -85,10 +85,11 @@ pub fn table(rows: &[Row], config: &Config, driver: IoDriver) -> Result<()> {
             &rate,
         ])?;
     }
-    let (lanes, congestion) = (config.tcp_lanes, congestion_control(config));
+    let (lanes, congestion) =
+        (config.tcp_lanes.max(config.tcp_max_lanes), congestion_control(config));
     let encryption = config.encryption;
     say(format_args!(
-        "\nEvery byte verified. This end: {driver}, {lanes} lanes, {congestion} congestion control, \
+        "\nEvery byte verified. This end: {driver}, up to {lanes} lanes, {congestion} congestion control, \
          encryption {encryption}."
     ))
 }

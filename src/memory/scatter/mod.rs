@@ -139,6 +139,12 @@ impl Scatter {
         self.remaining / self.span_count().max(1)
     }
 
+    /// Where its next byte is, if it is all plain host memory. Without a lease this must not be followed.
+    pub(crate) fn plain_address(&self) -> Option<*const u8> {
+        let span = self.spans.get(self.next).filter(|_| !self.needs_staging())?;
+        Some(span.iov_base.cast_const().cast())
+    }
+
     /// `None` if it is all host memory.
     pub(crate) fn device(&self) -> Option<&Arc<OpenDevice>> {
         self.device.as_ref()

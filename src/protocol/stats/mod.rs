@@ -27,6 +27,8 @@ pub struct Stats {
     pub passed_over: Vec<(Transport, String)>,
     /// Whether the transport in use encrypts the payloads.
     pub encrypted: bool,
+    /// The sockets or rings that are open for long transfers. A busy connection adds more.
+    pub lanes: usize,
     /// Payload bytes that have left this side, whichever side started the transfer. Those that the
     /// peer moves by RDMA are counted, here and below, when it reports them a moment later.
     pub bytes_sent: u64,
@@ -100,6 +102,7 @@ pub(crate) struct PathChoice {
 pub(crate) struct Counters {
     pub(crate) link: Option<(EngineId, Transport)>,
     pub(crate) choice: PathChoice,
+    pub(crate) lanes: usize,
     pub(crate) rails: Vec<RailCounters>,
     pub(crate) transfers: u64,
     pub(crate) errors: HashMap<ErrorKind, u64>,
@@ -110,14 +113,14 @@ pub(crate) struct Counters {
 impl Default for Counters {
     fn default() -> Self {
         let nanoseconds = Histogram::new(1).expect("one significant figure is valid");
-        let (link, choice, rails, transfers, errors, latency_sum) = Default::default();
-        Self { link, choice, rails, transfers, errors, nanoseconds, latency_sum }
+        let (link, choice, lanes, rails, transfers, errors, latency_sum) = Default::default();
+        Self { link, choice, lanes, rails, transfers, errors, nanoseconds, latency_sum }
     }
 }
 
 impl Counters {
     pub(crate) fn unlink(&mut self) {
-        (self.link, self.choice, self.rails) = Default::default();
+        (self.link, self.choice, self.lanes, self.rails) = Default::default();
     }
 
     pub(crate) fn record_latency(&mut self, latency: Duration) {
@@ -145,6 +148,7 @@ impl Meter {
             transport: counters.link.map(|(_, transport)| transport),
             passed_over: counters.choice.passed_over.clone(),
             encrypted: counters.choice.encrypted,
+            lanes: counters.lanes,
             bytes_sent: self.bytes_sent.load(Ordering::Relaxed),
             bytes_received: self.bytes_received.load(Ordering::Relaxed),
             bytes_pulled: self.bytes_pulled.load(Ordering::Relaxed),

@@ -61,8 +61,14 @@ impl Copier {
         self.env.blocking.run(|| wakers::holding(work)).await
     }
 
-    /// Gives the scatter's memory its huge pages. The kernel may have to compact memory for them.
-    pub(super) async fn promote(&self, scatter: &Scatter) {
+    /// Brings this thread near the scatter's memory, and gives that its huge pages. The kernel may have to
+    /// compact memory for them.
+    pub(super) async fn prepare(&self, scatter: &Scatter) {
+        if let Some((affinity, address)) =
+            self.driver.affinity.as_ref().zip(scatter.plain_address())
+        {
+            affinity.copies(address, scatter.remaining());
+        }
         if let Some(promote) = scatter.promotion() {
             let _ = self.off_thread(promote).await;
         }

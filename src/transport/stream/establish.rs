@@ -21,32 +21,43 @@ use crate::transport::{LinkInfo, ListenerInfo, PendingPath};
 use crate::wire::{Answer, Greeting, Join};
 
 /// The part of an offer or a reply that every kind of stream has.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct LaneOffer {
+    /// How many a link starts with.
     lanes: u16,
+    /// How many a busy link may have, if that is more.
+    #[serde(default)]
+    most_lanes: u16,
 }
 
 impl LaneOffer {
     pub(super) fn new(config: &Config) -> Self {
         // Lane 0 is an extra one, for short transfers.
-        Self { lanes: config.tcp_lanes as u16 + 1 }
+        Self { lanes: config.tcp_lanes as u16 + 1, most_lanes: config.tcp_max_lanes as u16 + 1 }
     }
 
-    /// The number of lanes that both ends use.
-    pub(super) fn agree(&self, config: &Config) -> Result<u16> {
-        match self.lanes {
-            0 => Err(Error::protocol("an offer without lanes")),
-            lanes => Ok(lanes.min(Self::new(config).lanes)),
+    /// What both ends use.
+    pub(super) fn agree(&self, config: &Config) -> Result<Self> {
+        if self.lanes == 0 {
+            return Err(Error::protocol("an offer without lanes"));
         }
+        let ours = Self::new(config);
+        let lanes = self.lanes.min(ours.lanes);
+        Ok(Self { lanes, most_lanes: self.most_lanes.min(ours.most_lanes).max(lanes) })
     }
 }
 
-pub(super) fn dial(link: &LinkInfo, count: u16, dialler: Arc<dyn LaneDialler>) -> PendingPath {
+pub(super) fn dial(
+    link: &LinkInfo,
+    agreed: LaneOffer,
+    dialler: Arc<dyn LaneDialler>,
+) -> PendingPath {
     let env = Arc::clone(&link.env);
     Box::pin(async move {
         let streams =
-            futures::future::try_join_all((0..count).map(|lane| dialler.dial(lane, 0))).await?;
-        Ok(Lanes::opener(env, LaneSource::Dialled(dialler), streams))
+            futures::future::try_join_all((0..agreed.lanes).map(|lane| dialler.dial(lane, 0)))
+                .await?;
+        Ok(Lanes::opener(env, LaneSource::Dialled(dialler), streams, agreed.most_lanes.into()))
     })
 }
 
@@ -54,14 +65,14 @@ pub(super) fn dial(link: &LinkInfo, count: u16, dialler: Arc<dyn LaneDialler>) -
 pub(super) fn accept(
     link: &LinkInfo,
     listener: &ListenerInfo,
-    count: u16,
+    agreed: LaneOffer,
     adopt: impl Fn(Joining) -> Result<Arc<dyn ByteStream>> + Send + 'static,
 ) -> PendingPath {
     let env = Arc::clone(&link.env);
     let mut acceptor =
         LaneAcceptor { joins: listener.joins.clone().into_stream(), adopt: Box::new(adopt) };
     Box::pin(async move {
-        let mut streams = vec![None; count.into()];
+        let mut streams = vec![None; agreed.lanes.into()];
         while streams.iter().any(Option::is_none) {
             let joining = acceptor.joins.next().await.ok_or_else(Error::engine_stopped)?;
             let place = streams
@@ -71,7 +82,7 @@ pub(super) fn accept(
                 Some((acceptor.adopt)(joining)?);
         }
         let streams = streams.into_iter().flatten().collect();
-        Ok(Lanes::opener(env, LaneSource::Accepted(acceptor), streams))
+        Ok(Lanes::opener(env, LaneSource::Accepted(acceptor), streams, agreed.most_lanes.into()))
     })
 }
 

@@ -4,7 +4,7 @@
 //! I/O thread, and the scheduler's shards are its lanes.
 //!
 //! ```text
-//! Lanes          the data path: starts lanes, and replaces those that are lost
+//! Lanes          the data path: starts lanes, adds more while they are busy, and replaces those that are lost
 //!  └─ Lane         a reader and a writer, which check grants and take leases
 //!      └─ ByteStream   `tcp` or `shm`, which only moves bytes
 //! ```

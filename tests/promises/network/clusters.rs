@@ -88,9 +88,10 @@ async fn threads_follow_the_cpu_quota(_: Path) {
     std::fs::write("/sys/fs/cgroup/cgroup.controllers", "cpu\n").unwrap();
     let threads = |quota: &str| {
         std::fs::write("/sys/fs/cgroup/cpu.max", format!("{quota} 100000\n")).unwrap();
-        (Config::default().workers, Config::default().tcp_lanes)
+        let config = Config::default();
+        (config.workers, config.tcp_lanes, config.tcp_max_lanes)
     };
-    let cores = (rustix::thread::sched_getaffinity(None).unwrap().count() as usize).min(4);
-    assert_eq!(threads("max"), (cores + 1, cores));
-    assert_eq!(threads("50000"), (2, 1));
+    let cores = (rustix::thread::sched_getaffinity(None).unwrap().count() as usize).min(32);
+    assert_eq!(threads("max"), (cores + 1, cores.min(4), cores));
+    assert_eq!(threads("50000"), (2, 1, 1));
 }

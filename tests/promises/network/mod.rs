@@ -14,6 +14,7 @@ use crate::support::*;
 crate::scenarios![
     interfaces_are_listed_and_chosen on Tcp if needs_root,
     lanes_are_striped_over_shared_subnets on Tcp if needs_root,
+    added_lanes_reach_every_interface on Tcp if needs_root,
     a_shared_bridge_a_down_link_and_a_stranger_are_avoided on Tcp if needs_root,
     dropping_every_packet_fails_and_then_heals on Tcp if needs_root,
     a_filtered_stripe_fails_no_transfer on Tcp if needs_root,
@@ -129,6 +130,16 @@ async fn interfaces_are_listed_and_chosen(path: Path) {
             .to_string()
             .contains("TOWLINE_INTERFACES")
     );
+}
+
+async fn added_lanes_reach_every_interface(path: Path) {
+    let far = Far::link(Peer::start_on_own_host(path, MIB, &[("TOWLINE_TCP_MAX_LANES", "8")]), 8);
+    let engine = path.engine_with(|config| {
+        (config.tcp_max_lanes, config.tcp_window, config.tcp_slice_size) = (8, 4 * KIB, 4 * KIB);
+    });
+    while (0..8).any(|link| sent(link) < MIB) {
+        far.exchange(&engine, 3, MIB).await.unwrap();
+    }
 }
 
 async fn lanes_are_striped_over_shared_subnets(path: Path) {

@@ -98,6 +98,10 @@ impl Path {
         self.transport.is_rdma()
     }
 
+    pub fn is_polled(self) -> bool {
+        ["tcp", "shm"].contains(&self.provider) && std::env::var_os("LIBFABRIC_2").is_some()
+    }
+
     pub fn has_lanes(self) -> bool {
         !self.transports.iter().all(|transport| transport.is_rdma())
     }
@@ -115,6 +119,8 @@ impl Path {
         let mut config = Config::default();
         (config.transports, config.io) = (self.transports.into(), Some(self.driver));
         (config.workers, config.tcp_lanes, config.tcp_slice_size) = (2, LANES - 1, MIB);
+        // Many scenarios count sockets, so only those that ask for it add lanes.
+        config.tcp_max_lanes = 1;
         (config.timeout, config.peer_timeout, config.connect_timeout) = (LONG, LONG, LONG);
         config.local_pull = self.pull != Pull::Never;
         (config.secret, config.encryption) = (Some(Secret::new(SECRET)), self.encryption);
@@ -125,8 +131,8 @@ impl Path {
             (_, "tcp") => vec!["lo".into()],
             _ => Vec::new(),
         };
-        if self.provider == "shm" {
-            // It moves one request for each poll, and a target that has slept is polled every millisecond.
+        if self.is_polled() {
+            // It moves little at each poll, and a target that has slept is polled every millisecond.
             config.rdma_spin = Duration::from_millis(2);
         }
         if self.transport == Transport::Libfabric {
@@ -336,5 +342,5 @@ pub fn lacks_own_sockets(path: Path) -> Option<String> {
 }
 
 pub fn lacks_sleep(path: Path) -> Option<String> {
-    (path.provider == "shm").then(|| "this provider must be polled".into())
+    path.is_polled().then(|| "this provider must be polled".into())
 }

@@ -150,6 +150,7 @@ pub fn main() {
             "TOWLINE_METRICS",
             "TOWLINE_TRANSPORTS",
             "TOWLINE_LOCAL_PULL",
+            "TOWLINE_TCP_MAX_LANES",
         ] {
             config.set(name, &std::env::var(name).unwrap_or_default()).unwrap();
         }

@@ -134,7 +134,7 @@ impl<'a> Writer<'a> {
         }
         if slice.job.remote_access() == Access::Write {
             slice.place(&mut self.half.scatter);
-            copier.promote(&self.half.scatter).await;
+            copier.prepare(&self.half.scatter).await;
         }
         if slice.job.gate().is_closed() || !self.half.scatter.enter() {
             return Err(Memory::deregistered());
@@ -182,7 +182,7 @@ impl<'a> Writer<'a> {
 
     /// The outer error ends the lane, and the inner one refuses the request.
     async fn add_from_memory(&mut self, header: Header) -> Result<Result<(), ErrorKind>> {
-        self.lane.copier.promote(&self.half.scatter).await;
+        self.lane.copier.prepare(&self.half.scatter).await;
         let _holds = HoldsLeases::new();
         if !self.half.scatter.enter() {
             self.half.scatter.clear();

@@ -7,6 +7,8 @@
 //! The dialler dials a replacement only once its own end of the old lane has stopped. The listener
 //! confirms one only once its end has. So a slice that goes again is never overtaken by its first attempt.
 
+mod width;
+
 use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -16,8 +18,10 @@ use async_trait::async_trait;
 use futures::future::LocalBoxFuture;
 use futures::{FutureExt, StreamExt, TryFutureExt};
 use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::width::{AddedLane, Width, WidthMessage};
 use super::byte_stream::ByteStream;
 use super::lane;
 use super::lane::{ForNics, LaneHandle};
@@ -65,7 +69,17 @@ pub(super) enum LaneSource {
 #[derive(Serialize, Deserialize)]
 enum LaneMessage {
     /// From the listener, which cannot dial a replacement itself.
-    LaneLost { lane: u16, generation: u32 },
+    LaneLost {
+        lane: u16,
+        generation: u32,
+    },
+    Width(WidthMessage),
+}
+
+impl LaneMessage {
+    fn send(&self, out: &mut PathOutput) {
+        out.messages.push(codec::encode_body(self));
+    }
 }
 
 enum LaneEvent {
@@ -85,14 +99,19 @@ enum LaneEvent {
     Joined(Box<Joining>),
     /// Its memory is on a device, and cannot be pulled.
     ForNics(Box<Slice>),
+    /// This one and the next are about no one lane.
+    Added(Result<Vec<AddedLane>>),
+    Width(WidthMessage),
 }
 
 pub(super) struct Lanes {
     env: Arc<Environment>,
     context: PathContext,
-    limits: SliceLimits,
     source: LaneSource,
     encrypts: bool,
+    within_process: bool,
+    width: Width,
+    /// One for each lane that the link may ever have.
     slots: Vec<LaneSlot>,
     /// Each event has its lane's number. The futures are of lanes that are starting or stopping.
     tasks: TaskSet<(usize, LaneEvent)>,
@@ -110,6 +129,15 @@ struct LaneSlot {
     /// The replacement: on its way from the dialler's side, or unconfirmed on the listener's.
     dialling: Option<AbortOnDropHandle<()>>,
     joining: Option<Joining>,
+    /// Its place among the engine's added lanes.
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl LaneSlot {
+    fn heard_at(&self) -> Option<Instant> {
+        let LaneState::Up(handle) = &self.state else { return None };
+        handle.heard_at()
+    }
 }
 
 #[derive(Default)]
@@ -150,28 +178,23 @@ impl Lanes {
         env: Arc<Environment>,
         source: LaneSource,
         streams: Vec<Arc<dyn ByteStream>>,
+        most: usize,
     ) -> OpenPath {
         Box::new(move |context| {
-            let limits = SliceLimits {
-                shards: streams.len(),
-                width: streams.len() - 1,
-                slice_bytes: env.config.tcp_slice_size,
-                window: env.config.tcp_window,
-                within_process: streams.iter().any(|stream| stream.is_within_process()),
-            };
-            let encrypts = streams.iter().all(|stream| stream.encrypts());
+            let now = Instant::now();
             let mut lanes = Self {
+                encrypts: streams.iter().all(|stream| stream.encrypts()),
+                within_process: streams.iter().any(|stream| stream.is_within_process()),
+                width: Width::new(&env.config, streams.len(), most, now),
+                slots: std::iter::repeat_with(LaneSlot::default).take(most).collect(),
+                tasks: TaskSet::new(),
                 env,
                 context,
-                limits,
                 source,
-                encrypts,
-                slots: Vec::new(),
-                tasks: TaskSet::new(),
             };
+            lanes.set_open(streams.len());
             for (lane, stream) in streams.into_iter().enumerate() {
-                lanes.slots.push(LaneSlot::default());
-                lanes.start(lane, 0, stream, Instant::now());
+                lanes.start(lane, 0, stream, now);
             }
             Box::new(lanes)
         })
@@ -233,10 +256,21 @@ impl Lanes {
         slot.dialling = Some(AbortOnDropHandle::new(task::spawn(&self.env.runtime, &name, trial)));
     }
 
-    /// Takes the next step towards a replacement, if the lane is down.
+    /// Takes the next step towards a replacement, if the lane is down. One that is not open gets none, unless
+    /// the dialler is adding it.
     fn replace(&mut self, lane: usize, out: &mut PathOutput, now: Instant) {
         let slot @ LaneSlot { state: LaneState::Down, .. } = &mut self.slots[lane] else { return };
         let (generation, pause) = (slot.generation, slot.pause);
+        if lane >= self.width.open {
+            slot.permit = None;
+            let Some(joining) = &mut slot.joining else { return };
+            slot.permit = width::lane_permit(&self.env);
+            if slot.permit.is_none() {
+                let _ =
+                    joining.socket.refuse::<()>(Error::over_limit("no more lanes can be added"));
+                return slot.joining = None;
+            }
+        }
         match (&self.source, slot.joining.take()) {
             (LaneSource::Dialled(dialler), _) => {
                 tracing::debug!(lane, "replacing a lane");
@@ -264,8 +298,7 @@ impl Lanes {
                 }
             }
             (LaneSource::Accepted(_), None) => {
-                let lost = LaneMessage::LaneLost { lane: lane as u16, generation };
-                out.messages.push(codec::encode_body(&lost));
+                LaneMessage::LaneLost { lane: lane as u16, generation }.send(out);
             }
         }
     }
@@ -273,7 +306,13 @@ impl Lanes {
 
 impl DataPath for Lanes {
     fn limits(&self, _behind: Option<SliceLimits>) -> SliceLimits {
-        self.limits
+        SliceLimits {
+            shards: self.width.dealt_to(),
+            width: self.width.dealt_to() - 1,
+            slice_bytes: self.env.config.tcp_slice_size,
+            window: self.env.config.tcp_window,
+            within_process: self.within_process,
+        }
     }
 
     fn takes_slices_back(&self) -> bool {
@@ -285,22 +324,25 @@ impl DataPath for Lanes {
     }
 
     fn receive(&mut self, message: &[u8], now: Instant) -> Result<()> {
-        let LaneMessage::LaneLost { lane, generation } = codec::decode_body(message)?;
-        self.stop(lane.into(), Some(generation), now);
+        match codec::decode_body(message)? {
+            LaneMessage::LaneLost { lane, generation } => {
+                self.stop(lane.into(), Some(generation), now)
+            }
+            LaneMessage::Width(message) => self.tasks.sender().send((0, LaneEvent::Width(message))),
+        }
         Ok(())
     }
 
     fn report(&mut self, observe: &mut dyn FnMut(Activity)) {
-        for (shard, slot) in self.slots.iter().enumerate() {
-            if let LaneState::Up(handle) = &slot.state
-                && let Some(at) = handle.heard_at()
-            {
+        for (shard, slot) in self.slots[..self.width.dealt_to()].iter().enumerate() {
+            if let Some(at) = slot.heard_at() {
                 observe(Activity::Heard { shard, at });
             }
         }
     }
 
     fn post(&mut self, slice: Slice) {
+        self.width.count(slice.cut.bytes());
         match &mut self.slots[slice.shard] {
             LaneSlot { state: LaneState::Up(handle), .. } => handle.post(slice),
             slot => slot.waiting.push(slice),
@@ -335,6 +377,8 @@ impl DataPath for Lanes {
                         self.stop(lane, Some(generation), now);
                     }
                 }
+                // The lane was closed while its replacement was on its way.
+                LaneEvent::Dialled(_) if lane >= self.width.open => {}
                 LaneEvent::Dialled(Ok((generation, stream))) => {
                     self.start(lane, generation, stream, now)
                 }
@@ -346,6 +390,8 @@ impl DataPath for Lanes {
                     return Err(lost(format_args!("no new one can be made: {}", error.message())));
                 }
                 LaneEvent::ForNics(slice) => out.declined.push(*slice),
+                LaneEvent::Added(added) => self.take_added(added, out, now),
+                LaneEvent::Width(message) => self.take_width_message(message, hints, out, now)?,
                 LaneEvent::Joined(joining) => {
                     let newest = |slot: &LaneSlot| {
                         slot.joining.as_ref().map_or(slot.generation, |it| it.generation)
@@ -358,6 +404,7 @@ impl DataPath for Lanes {
                 }
             }
         }
+        self.fit_width(hints, out, now);
         match self.wake_at() {
             Some(due) if due <= now => Err(lost("the peer made no new one")),
             _ => Ok(()),
@@ -376,7 +423,9 @@ impl DataPath for Lanes {
     /// When the listener stops waiting for a replacement.
     fn wake_at(&self) -> Option<Instant> {
         let LaneSource::Accepted(_) = self.source else { return None };
-        let down = self.slots.iter().filter(|slot| matches!(slot.state, LaneState::Down));
+        let down = self.slots[..self.width.open]
+            .iter()
+            .filter(|slot| matches!(slot.state, LaneState::Down));
         down.filter_map(|slot| Some(slot.since? + self.env.config.peer_timeout)).min()
     }
 

@@ -146,7 +146,7 @@ impl Backend for Shm {
         link: &LinkInfo,
         listener: &ListenerInfo,
     ) -> Result<(Vec<u8>, PendingPath)> {
-        let count = codec::decode_body::<LaneOffer>(offer)?.agree(&link.env.config)?;
+        let agreed = codec::decode_body::<LaneOffer>(offer)?.agree(&link.env.config)?;
         let socket::LocalListener { name, task: listening, failures } =
             socket::listen(link).map_err(|error| Error::io("cannot make a Unix socket", &error))?;
         let (lanes, socket) = (LaneOffer::new(&link.env.config), name.to_be_bytes().into());
@@ -164,7 +164,7 @@ impl Backend for Shm {
                 Err(error) => joining.socket.refuse(error),
             }
         };
-        let joined = establish::accept(link, listener, count, adopt);
+        let joined = establish::accept(link, listener, agreed, adopt);
         let joined_or_failed = async move {
             tokio::select! {
                 biased;

@@ -55,11 +55,11 @@ impl TcpOffer {
         Self { lanes: LaneOffer::new(config), clear: config.encryption == Encryption::Off }
     }
 
-    /// The number of lanes, and whether they are encrypted.
-    fn agree(&self, config: &Config) -> Result<(u16, bool)> {
+    /// The lanes, and whether they are encrypted.
+    fn agree(&self, config: &Config) -> Result<(LaneOffer, bool)> {
         let (lanes, encrypted) =
             (self.lanes.agree(config)?, !(self.clear && Self::new(config).clear));
-        tracing::debug!(lanes, encrypted, "agreed on TCP");
+        tracing::debug!(?lanes, encrypted, "agreed on TCP");
         Ok((lanes, encrypted))
     }
 }
@@ -111,7 +111,7 @@ impl Backend for Tcp {
         listener: &ListenerInfo,
     ) -> Result<(Vec<u8>, PendingPath)> {
         let (config, reached) = (&link.env.config, link.local.ip());
-        let (count, encrypts) = codec::decode_body::<TcpOffer>(offer)?.agree(config)?;
+        let (agreed, encrypts) = codec::decode_body::<TcpOffer>(offer)?.agree(config)?;
         let mut addresses = Vec::new();
         if listener.bound.is_unspecified() && !reached.is_loopback() && reached != link.remote.ip()
         {
@@ -123,7 +123,7 @@ impl Backend for Tcp {
             let JoinSocket { fd, records, .. } = joining.confirm()?;
             lane(fd, records.filter(|_| encrypts).map(|records| *records), &own)
         };
-        Ok((codec::encode_body(&reply), establish::accept(link, listener, count, adopt)))
+        Ok((codec::encode_body(&reply), establish::accept(link, listener, agreed, adopt)))
     }
 
     async fn dial(self: Arc<Self>, reply: &[u8], link: &LinkInfo) -> Result<PendingPath> {
@@ -131,10 +131,10 @@ impl Backend for Tcp {
         let config = &link.env.config;
         let ours = if addresses.is_empty() { Vec::new() } else { interfaces(link).await };
         let routes = routes::routes(ours, config, (link.local.ip(), link.remote), &addresses);
-        let (count, encrypts) = offer.agree(config)?;
+        let (agreed, encrypts) = offer.agree(config)?;
         Ok(establish::dial(
             link,
-            count,
+            agreed,
             Arc::new(TcpDialler { link: link.clone(), routes, encrypts }),
         ))
     }

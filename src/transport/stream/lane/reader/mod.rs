@@ -195,7 +195,7 @@ impl<'a> Reader<'a> {
 
     /// Moves a frame's payload to where the scatter says. If that is nowhere, it is passed over.
     async fn take_payload(&mut self, header: Header) -> Result<PayloadOutcome> {
-        self.lane.copier.promote(&self.half.scatter).await;
+        self.lane.copier.prepare(&self.half.scatter).await;
         let (len, _holds) = (header.bytes as usize, HoldsLeases::new());
         let outcome = if header.flags & PULLED != 0 {
             self.pull(len).await
