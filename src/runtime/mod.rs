@@ -12,7 +12,7 @@ mod background;
 mod descriptors;
 mod driver;
 pub(crate) mod fence;
-pub(crate) mod numa;
+mod numa;
 mod pool;
 mod runnable;
 mod spin;

@@ -5,8 +5,9 @@
 
 #![allow(unsafe_code)]
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::ptr::null;
 use std::sync::Arc;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -17,22 +18,31 @@ const BYTES_PER_SAMPLE: usize = 4 << 20;
 /// A thread moves once this many samples in a row agree.
 const AGREEING_SAMPLES: u32 = 8;
 
-/// The NUMA node of the page at this address. A page that is absent is brought in.
-pub(crate) fn node_at(address: *const u8) -> Option<u32> {
-    const NODE_OF_ADDRESS: libc::c_ulong = 3;
-    let (mut node, call) = (0u32, libc::SYS_get_mempolicy);
-    // SAFETY: it writes only `node`, and looks the address up without following it.
-    let code =
-        unsafe { libc::syscall(call, &raw mut node, 0usize, 0usize, address, NODE_OF_ADDRESS) };
-    (code == 0).then_some(node)
+thread_local! {
+    /// While this thread keeps to a node, the cores that it had before.
+    static FREE_CORES: Cell<Option<CpuSet>> = const { Cell::new(None) };
 }
 
-/// The cores that an engine may use. Its I/O threads share this.
-pub(crate) struct NodeCores {
-    allowed: CpuSet,
-    /// Each node's share of those, with a permit for each core, so that threads do not crowd onto a node.
-    by_node: HashMap<u32, (CpuSet, Arc<Semaphore>)>,
+/// Wraps a new thread's work, so that it does not keep to the node of the thread that starts it.
+pub(super) fn unconfined(work: impl FnOnce() + Send) -> impl FnOnce() + Send {
+    let free = FREE_CORES.get();
+    move || {
+        free.inspect(|cores| _ = sched_setaffinity(None, cores));
+        work();
+    }
 }
+
+/// The NUMA node of the page at this address, if there is one. It causes no page fault.
+fn node_at(address: *const u8) -> Option<u32> {
+    let (call, mut node) = (libc::SYS_move_pages, -1i32);
+    // SAFETY: without a list of nodes it moves nothing. It reads only `address`, and writes only `node`.
+    unsafe { libc::syscall(call, 0, 1usize, &raw const address, null::<i32>(), &raw mut node, 0) };
+    node.try_into().ok()
+}
+
+/// The cores of each node that an engine may use. There is a permit for each core, so that its I/O threads
+/// do not crowd onto a node.
+pub(crate) struct NodeCores(HashMap<u32, (CpuSet, Arc<Semaphore>)>);
 
 impl NodeCores {
     /// `None` unless the calling thread may run on several nodes.
@@ -46,7 +56,7 @@ impl NodeCores {
         };
         let entries = std::fs::read_dir("/sys/devices/system/node").ok()?;
         let by_node: HashMap<_, _> = entries.flatten().filter_map(node).collect();
-        (by_node.len() > 1).then(|| Arc::new(Self { allowed, by_node }))
+        (by_node.len() > 1).then(|| Arc::new(Self(by_node)))
     }
 }
 
@@ -71,20 +81,15 @@ pub(crate) struct ThreadAffinity {
 struct AffinityState {
     unsampled_bytes: usize,
     /// The last sample, and how many in a row have agreed with it.
-    node: Option<u32>,
+    node: u32,
     agreeing: u32,
     /// It is held while the thread keeps to that node.
     core: Option<OwnedSemaphorePermit>,
-    /// The cores that we last chose.
-    chosen: CpuSet,
 }
 
 impl ThreadAffinity {
     pub(super) fn new(nodes: Arc<NodeCores>) -> Self {
-        // The thread that started this one may have been keeping to a node.
-        let _ = sched_setaffinity(None, &nodes.allowed);
-        let state = AffinityState { chosen: nodes.allowed, ..AffinityState::default() };
-        Self { nodes, state: RefCell::new(state) }
+        Self { nodes, state: RefCell::default() }
     }
 
     /// Takes note that the thread is about to copy `bytes`, of which some are at `address`.
@@ -94,28 +99,37 @@ impl ThreadAffinity {
         if state.unsampled_bytes < BYTES_PER_SAMPLE {
             return;
         }
-        let node = node_at(address);
-        if node != state.node && state.core.take().is_some() {
-            state.keep_to(&self.nodes.allowed);
+        state.unsampled_bytes = 0;
+        let Some(node) = node_at(address) else { return };
+        if node != state.node {
+            if state.core.take().is_some() {
+                leave(&self.nodes.0[&state.node].0);
+            }
+            (state.node, state.agreeing) = (node, 0);
         }
-        state.agreeing = if node == state.node { state.agreeing.saturating_add(1) } else { 1 };
-        (state.node, state.unsampled_bytes) = (node, 0);
+        state.agreeing = state.agreeing.saturating_add(1);
         if state.agreeing >= AGREEING_SAMPLES
             && state.core.is_none()
-            && let Some((cores, permits)) = node.and_then(|node| self.nodes.by_node.get(&node))
-            && let Ok(core) = Arc::clone(permits).try_acquire_owned()
+            && let Some((cores, permits)) = self.nodes.0.get(&node)
         {
-            state.core = Some(core);
-            state.keep_to(cores);
+            state.core = Arc::clone(permits).try_acquire_owned().ok().filter(|_| keep_to(cores));
         }
     }
 }
 
-impl AffinityState {
-    /// If somebody else has chosen this thread's cores since we did, their choice stands.
-    fn keep_to(&mut self, cores: &CpuSet) {
-        if sched_getaffinity(None) == Ok(self.chosen) && sched_setaffinity(None, cores).is_ok() {
-            self.chosen = *cores;
-        }
+/// False if somebody has taken one of these cores from this thread.
+fn keep_to(cores: &CpuSet) -> bool {
+    let has_all =
+        |free: &CpuSet| (0..CpuSet::MAX_CPU).all(|it| free.is_set(it) || !cores.is_set(it));
+    let free = sched_getaffinity(None).ok().filter(has_all);
+    FREE_CORES.set(free.filter(|_| sched_setaffinity(None, cores).is_ok()));
+    FREE_CORES.get().is_some()
+}
+
+/// If somebody has chosen other cores for this thread meanwhile, their choice stands.
+fn leave(cores: &CpuSet) {
+    if let Some(free) = FREE_CORES.take().filter(|_| sched_getaffinity(None).as_ref() == Ok(cores))
+    {
+        let _ = sched_setaffinity(None, &free);
     }
 }

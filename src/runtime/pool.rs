@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
+use super::numa::unconfined;
 use crate::error::{Error, Result};
 
 /// A thread ends after this long without a call, unless it is the last.
@@ -95,7 +96,7 @@ impl PoolShared {
 
     fn add_thread(self: &Arc<Self>, state: &mut PoolState) -> Result<()> {
         let (thread, shared) = (std::thread::Builder::new().name(self.name.clone()), self.clone());
-        thread.spawn(move || shared.work()).map_err(Error::no_thread)?;
+        thread.spawn(unconfined(move || shared.work())).map_err(Error::no_thread)?;
         state.threads += 1;
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::thread::JoinHandle;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio_util::sync::CancellationToken;
 
+use super::numa::unconfined;
 use crate::error::{Error, Result};
 
 /// Whether the name of this thread says that it is an engine's.
@@ -53,7 +54,7 @@ impl Threads {
         name: String,
         main: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
-        let thread = std::thread::Builder::new().name(name).spawn(main);
+        let thread = std::thread::Builder::new().name(name).spawn(unconfined(main));
         self.handles.push(thread.map_err(Error::no_thread)?);
         Ok(())
     }

@@ -1,4 +1,5 @@
 //! Registers a region with each of a provider's devices, and finds out which NICs are near it.
+#![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -10,7 +11,6 @@ use crate::device::GpuVendor;
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::memory::{Allocator, Memory, Pins};
-use crate::runtime::numa;
 
 /// A probe fills a packet of the largest MTU, since a misconfigured network may drop only large packets.
 pub(super) const PROBE_BYTES: u32 = 4096;
@@ -171,10 +171,25 @@ fn dma_buf_of(memory: &Memory) -> Option<(OwnedFd, u64)> {
 
 /// The NUMA node of pinned memory, if samples from all over it agree.
 fn node_of(memory: &Memory) -> Option<u32> {
+    const NODE_OF_ADDRESS: libc::c_ulong = 3;
     const SAMPLES: u64 = 7;
     let last = memory.len().checked_sub(1)?;
-    let sample =
-        |index| numa::node_at(memory.base().wrapping_add((last / SAMPLES * index) as usize));
+    let sample = |index: u64| {
+        let mut node = 0u32;
+        let address = memory.base().wrapping_add((last / SAMPLES * index) as usize);
+        // SAFETY: it writes only `node`, and looks the address up without following it.
+        let code = unsafe {
+            libc::syscall(
+                libc::SYS_get_mempolicy,
+                &raw mut node,
+                0usize,
+                0usize,
+                address,
+                NODE_OF_ADDRESS,
+            )
+        };
+        (code == 0).then_some(node)
+    };
     let first = sample(0)?;
     (1..=SAMPLES).all(|index| sample(index) == Some(first)).then_some(first)
 }

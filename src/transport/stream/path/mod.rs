@@ -11,6 +11,7 @@ mod width;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -121,6 +122,8 @@ pub(super) struct Lanes {
 struct LaneSlot {
     state: LaneState,
     generation: u32,
+    /// The last generation that was dialled, whatever became of it. The listener takes only a higher one.
+    dialled: Arc<AtomicU32>,
     /// When it last came up, or began to stop.
     since: Option<Instant>,
     pause: Duration,
@@ -260,15 +263,14 @@ impl Lanes {
     /// the dialler is adding it.
     fn replace(&mut self, lane: usize, out: &mut PathOutput, now: Instant) {
         let slot @ LaneSlot { state: LaneState::Down, .. } = &mut self.slots[lane] else { return };
-        let (generation, pause) = (slot.generation, slot.pause);
-        if lane >= self.width.open {
-            slot.permit = None;
-            let Some(joining) = &mut slot.joining else { return };
-            slot.permit = width::lane_permit(&self.env);
+        let (generation, pause, dialled) = (slot.generation, slot.pause, Arc::clone(&slot.dialled));
+        let is_open = lane < self.width.open;
+        if !is_open {
+            slot.permit = slot.joining.as_ref().and_then(|_| width::lane_permit(&self.env));
             if slot.permit.is_none() {
-                let _ =
-                    joining.socket.refuse::<()>(Error::over_limit("no more lanes can be added"));
-                return slot.joining = None;
+                // The dialler may be replacing a lane that it has just added. After this kind it tries again.
+                let why = Error::new(ErrorKind::Unreachable, "no more lanes can be added");
+                return drop(slot.joining.take().map(|mut it| it.socket.refuse::<()>(why)));
             }
         }
         match (&self.source, slot.joining.take()) {
@@ -279,14 +281,12 @@ impl Lanes {
                 let dial = async move {
                     tokio::time::sleep(pause).await;
                     // Each try has a number of its own, since the listener may have taken the one before.
-                    let mut next = generation;
                     let dial = || {
-                        next = next.saturating_add(1);
-                        let generation = next;
+                        let generation = dialled.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
                         dialler.dial(lane as u16, generation).map_ok(move |it| (generation, it))
                     };
-                    let dialled = through_outage(&env.config, dial).await;
-                    events.send((lane, LaneEvent::Dialled(dialled)));
+                    events
+                        .send((lane, LaneEvent::Dialled(through_outage(&env.config, dial).await)));
                 };
                 let name = format!("dial lane {lane} {}", self.context.shared.peer);
                 slot.dialling =
@@ -295,6 +295,8 @@ impl Lanes {
             (LaneSource::Accepted(acceptor), Some(joining)) => {
                 if let (generation, Ok(stream)) = (joining.generation, (acceptor.adopt)(joining)) {
                     self.start(lane, generation, stream, now);
+                } else if !is_open {
+                    slot.permit = None;
                 }
             }
             (LaneSource::Accepted(_), None) => {

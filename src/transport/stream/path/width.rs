@@ -15,6 +15,7 @@
 use std::mem::take;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -180,6 +181,8 @@ impl Lanes {
             (WidthMessage::Narrow {}, LaneSource::Accepted(_)) => {
                 let agreed = hints.busy_shards <= first;
                 self.set_open(if agreed { first } else { open });
+                // One that is down gives its permit back.
+                (self.width.open..open).for_each(|lane| self.replace(lane, out, now));
                 send(WidthMessage::Narrowed { agreed }, out);
             }
             (WidthMessage::Narrowed { agreed }, _)
@@ -206,13 +209,14 @@ impl Lanes {
             return;
         }
         let (mut joins, wanted) = (Vec::new(), width.for_long_transfers());
-        for (lane, slot) in self.slots.iter_mut().enumerate().skip(width.open).take(wanted) {
+        for (lane, slot) in self.slots.iter().enumerate().skip(width.open).take(wanted) {
             let (LaneState::Down, Some(permit)) = (&slot.state, lane_permit(&self.env)) else {
                 break;
             };
             // An even generation takes the lane's own route.
-            slot.generation = slot.generation.saturating_add(2) & !1;
-            let (dialler, generation) = (Arc::clone(dialler), slot.generation);
+            let generation = slot.dialled.load(Ordering::Relaxed).wrapping_add(2) & !1;
+            slot.dialled.store(generation, Ordering::Relaxed);
+            let dialler = Arc::clone(dialler);
             joins.push(async move {
                 Ok((generation, dialler.dial(lane as u16, generation).await?, permit))
             });
