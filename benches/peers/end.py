@@ -11,7 +11,7 @@ import numpy as np
 
 import engines
 from serving import resident, serve
-from workloads import POOL, Workload
+from workloads import Workload
 
 
 def repeat(transfer: engines.Transfer, seconds: float) -> tuple[int, float]:

@@ -71,13 +71,13 @@ class Mooncake:
 def pool_at(address: int) -> Pool:
     if not address:
         raise RuntimeError("it did not allocate the pool")
-    pool = np.frombuffer((ctypes.c_uint8 * POOL).from_address(address), np.uint8)
+    pool: Pool = np.ctypeslib.as_array((ctypes.c_uint8 * POOL).from_address(address))
     pool.fill(0)
     return pool
 
 
 def load_cuda_for_mooncake() -> None:
-    """Its newest release links to CUDA even for host memory. NVIDIA's stub stands in for a driver."""
+    """Its newest release needs CUDA even for host memory. NVIDIA's stub stands in for a driver."""
     ctypes.CDLL(f"{sys.prefix}/cuda/targets/x86_64-linux/lib/stubs/libcuda.so")
     ctypes.CDLL(f"{sysconfig.get_path('platlib')}/nvidia/cuda_runtime/lib/libcudart.so.12")
 

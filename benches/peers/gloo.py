@@ -49,7 +49,7 @@ class Blocks:
 
 
 class Gloo:
-    """A transfer begins with one byte, which is 1 for the last of its kind. A WRITE is confirmed."""
+    """A transfer begins with a byte that is 1 for the last of its kind. A WRITE is confirmed."""
 
     def __init__(self, role: str, address: str, device: str, pool: Pool) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", device)

@@ -22,7 +22,7 @@ SETTLE_S = 0.05
 # Reno for every engine: a pacing default such as BBR slows a single loopback stream severalfold.
 RENO = "echo reno >/proc/sys/net/ipv4/tcp_congestion_control"
 # UCX finds its devices in sysfs, which shows the namespace of whoever mounted it.
-# Mooncake's shared memory would outlive a killed process, so it gets a folder that ends with the rest.
+# Mooncake's shared memory would outlive a killed process, so it gets a folder of its own.
 MOUNTS = "mount -t sysfs sysfs /sys && mount -t tmpfs -o huge=always,size=4g shm /dev/shm"
 SET_UP = f"{MOUNTS} && ip link set lo up && {RENO}"
 

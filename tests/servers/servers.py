@@ -37,8 +37,8 @@ class RequestError(Exception):
 class Server:
     """`interface` is "nixl" or "mooncake", or "none" for a single server."""
 
-    def __init__(self, interface, role, faults):
-        self.interface, self.role, self.faults = interface, role, faults
+    def __init__(self, interface, role, faults, backend="TOWLINE"):
+        self.interface, self.role, self.faults, self.backend = interface, role, faults, backend
         self.url = f"http://127.0.0.1:{PORTS[role]}"
         self.log = WORK / f"{type(self).__name__}-{interface}-{role}.log".lower()
         self.log.write_text("")
@@ -48,6 +48,7 @@ class Server:
         self.id = uuid.uuid4().hex
         command, variables = self.command()
         variables |= ENVIRONMENT | {"INTERFACE": self.interface, "FAULTS": str(self.faults)}
+        variables["BACKEND"] = self.backend
         if self.interface == "nixl":
             asked = [sys.executable, "-m", "towline.nixl", "--under", WORK]
             variables["NIXL_PLUGIN_DIR"] = subprocess.check_output(asked, text=True).strip()
@@ -109,7 +110,7 @@ class Vllm(Server):
         }
         if self.interface == "nixl":
             transfer["kv_connector"] = "NixlConnector"
-            transfer["kv_connector_extra_config"] = {"backends": ["TOWLINE"]}
+            transfer["kv_connector_extra_config"] = {"backends": [self.backend]}
         else:
             transfer["kv_connector"] = "CpuMooncakeConnector"
             transfer["kv_connector_module_path"] = "cpu_connector"
@@ -169,7 +170,7 @@ class Sglang(Server):
         return [WORK / "sgenv/bin/python", "-m", "sglang.launch_server", *flags.split()], {
             "SGLANG_USE_CPU_ENGINE": "1",
             "SGLANG_HOST_IP": "127.0.0.1",
-            "SGLANG_DISAGGREGATION_NIXL_BACKEND": "TOWLINE",
+            "SGLANG_DISAGGREGATION_NIXL_BACKEND": self.backend,
         }
 
     def answer(self, prompt, timeout, **room):

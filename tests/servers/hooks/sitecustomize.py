@@ -44,7 +44,7 @@ def hook_nixl():
     real = nixl_agent.make_prepped_xfer
 
     def prepare(self, operation, local, local_indices, remote, remote_indices, *rest, **named):
-        assert list(self.backends) == ["TOWLINE"]
+        assert list(self.backends) == [os.environ["BACKEND"]]
         hold()
         kept = slice(1 if (FLAGS / "fake").exists() else None)
         sides = local, local_indices[kept], remote, remote_indices[kept]
