@@ -229,6 +229,8 @@ fn lacks_closing(path: Path) -> Option<String> {
 async fn peers_that_come_and_go_leave_nothing(path: Path) {
     let (target, visitor) = (path.engine(), path.engine());
     let address = target.listen("127.0.0.1:0").await.unwrap().local_addr();
+    // A poller opens a descriptor when it first sleeps.
+    visitor.session(address).await.unwrap().close().await;
     let [baseline, _] = descriptors_and_threads();
     for _ in 0..shrunk(1000, 50) {
         let mid_handshake = std::net::TcpStream::connect(address).unwrap();
