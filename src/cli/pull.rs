@@ -39,6 +39,7 @@ pub async fn run(options: Options) -> Result<()> {
     let (name, began) = (options.name.strip_suffix('/').unwrap_or(&options.name), Instant::now());
     let offered = catalog.offered(name).await?;
     let is_folder = offered.as_ref().is_some_and(|offered| offered.contents == Contents::Folder);
+    refuse_part_of_a_folder(&catalog, name).await?;
     refuse_a_second_name(&catalog, name, options.out.as_deref()).await?;
     let path = destination(name, options.out.clone(), is_folder)?;
     let pulling = || format!("cannot pull {name:?} to {}", path.display());
@@ -106,6 +107,16 @@ fn fetch_options(
     if shares { options.share() } else { options }
 }
 
+async fn refuse_part_of_a_folder(catalog: &Catalog, name: &str) -> Result<()> {
+    if let Some((folder, _)) = name.split_once('/')
+        && !catalog.has(name).await?
+        && catalog.offered(folder).await?.is_some_and(|it| it.contents == Contents::Folder)
+    {
+        bail!("a folder is always pulled whole, so pull {folder:?} and not {name:?}");
+    }
+    Ok(())
+}
+
 /// `pull ADDR a b` is easily typed for "pull both", and would put the bytes of `a` over `b`.
 async fn refuse_a_second_name(catalog: &Catalog, name: &str, out: Option<&Path>) -> Result<()> {
     let Some(out) = out
@@ -131,6 +142,7 @@ fn destination(name: &str, out: Option<PathBuf>, is_folder: bool) -> Result<Path
                 out != Path::new("-"),
                 "{name:?} is a folder, which cannot go to standard output"
             );
+            ensure!(!out.is_file(), "{name:?} is a folder, but {} is a file", out.display());
             return Ok(out);
         }
         Some(out) if out.is_dir() => out,

@@ -118,7 +118,7 @@ impl Pools {
             |why| Error::unsupported(why).with_peer(&calls.connection.peer_address().into());
         if let Err(error) = calls.connection.lookup(MARKER).await {
             return Err(if error.kind() == ErrorKind::NotFound {
-                unsupported("it offers no pools")
+                unsupported("it offers no pools; `towline serve --pools DIR` does")
             } else {
                 error
             });

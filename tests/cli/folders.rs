@@ -46,6 +46,16 @@ fn model() -> Server {
 }
 
 #[test]
+fn a_folder_that_is_taken_for_a_file_says_so() {
+    let server = model();
+    write(server.out.path(), "file", "kept");
+    fails(&mut server.client("pull", &["model/weights"]), "always pulled whole");
+    fails(&mut server.client("pull", &["model/weights", "out"]), "always pulled whole");
+    fails(&mut server.client("pull", &["model", "file"]), "is a folder, but file is a file");
+    assert_eq!(names(server.out.path()), ["file"]);
+}
+
+#[test]
 fn a_folder_is_copied_and_then_only_what_has_changed() {
     let server = model();
     let (source, copy) = (server.files.path().join("model"), server.out.path().join("model"));

@@ -248,6 +248,8 @@ def test_settings_and_endings_are_explained(pair):
         pair.peer.notify(b"", timeout="3s")
     with pytest.raises(TypeError, match="register"):
         pair.peer.write(pair.here, pair.remote)
+    with towline.Engine() as engine, pytest.raises(TypeError, match=r"an array .* not list"):
+        engine.register([1, 2])
     with (
         towline.Engine(
             secret="open sesame, please", tcp_no_delay=True, allow=["127.0.0.1"]

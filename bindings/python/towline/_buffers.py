@@ -160,7 +160,12 @@ def is_a(value: object, module: str, name: str) -> bool:
 
 def memory_of(buffer: Any) -> memoryview:
     """A view of the very bytes of an array or any other host buffer, in their order in memory."""
-    view = memoryview(_array_bytes(buffer) if is_a(buffer, "numpy", "ndarray") else buffer)
+    plain = _array_bytes(buffer) if is_a(buffer, "numpy", "ndarray") else buffer
+    try:
+        view = memoryview(plain)
+    except TypeError:
+        kinds = "a tensor, an array or a buffer such as a bytearray"
+        raise TypeError(f"expected {kinds}, not {type(buffer).__name__}") from None
     if "O" in re.sub(":[^:]*:", "", view.format):
         raise InvalidInputError("cannot use a buffer of Python objects")
     if not view.contiguous:
