@@ -46,6 +46,8 @@ def main() -> None:
         parser.add_argument(
             f"--{name}", type=some_of(known), default=list(known), help=",".join(known)
         )
+    # On the lossy wire, some peers take minutes for the smaller blocks.
+    parser.set_defaults(paths=[path for path in PATHS if path != "lossy"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each figure of each round")
     parser.add_argument("--chart", metavar="FILE", help="also draw the comparison, as .svg or .png")
