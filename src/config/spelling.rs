@@ -17,7 +17,7 @@ pub(super) fn nearest_variable(name: &str) -> &'static str {
         let known = known.trim_start_matches("TOWLINE_");
         let shared = known.split('_').filter(|word| typed.contains(word)).count();
         let words = shared as f64 / typed.len().max(known.split('_').count()) as f64;
-        2.0 * words + strsim::jaro_winkler(name, known)
+        6.0 * words + strsim::jaro_winkler(name, known)
     };
     let nearest = known_variables().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     nearest.expect("there are settings")
