@@ -58,7 +58,9 @@ impl BackgroundThread {
     fn start(&self, state: &mut WorkQueue) -> io::Result<()> {
         if state.thread.is_none() {
             let (builder, shared) = (std::thread::Builder::new(), Arc::clone(&self.0));
-            let thread = builder.name(self.0.name.into()).spawn(move || shared.work())?;
+            let thread = builder
+                .name(self.0.name.into())
+                .spawn(super::numa::unconfined(move || shared.work()))?;
             state.thread = Some(thread.thread().id());
         }
         Ok(())

@@ -101,11 +101,12 @@ async fn lanes_that_cannot_be_added_fail_no_transfer(path: Path) {
 async fn added_lanes_that_are_lost_fail_no_transfer(path: Path) {
     let pair = path.proxied(eager(path, 8, |_| {}), eager(path, 8, |_| {}), LEN).await;
     let back = pair.listener.accept().await.unwrap();
+    pair.write_until(|| pair.connection.stats().lanes > 1).await;
     for round in 0..20 {
         let (near, far) = (&pair.local, &pair.remote);
         let (by, regions) = [(&pair.connection, (near, far)), (&back, (far, near))][round % 2];
         write_until(by, regions, || true).await;
-        until(|| pair.proxy().has_carried(Flow::Down(pair.proxy().sockets() - 1))).await;
+        // Some of these are still joining.
         pair.proxy().cut(3..pair.proxy().sockets());
     }
     pair.widen_to(8).await;

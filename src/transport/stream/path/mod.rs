@@ -188,7 +188,7 @@ impl Lanes {
             let mut lanes = Self {
                 encrypts: streams.iter().all(|stream| stream.encrypts()),
                 within_process: streams.iter().any(|stream| stream.is_within_process()),
-                width: Width::new(&env.config, streams.len(), most, now),
+                width: Width::new(&env.config, streams.len(), now),
                 slots: std::iter::repeat_with(LaneSlot::default).take(most).collect(),
                 tasks: TaskSet::new(),
                 env,
@@ -246,17 +246,24 @@ impl Lanes {
         else {
             return;
         };
-        let LaneState::Up(handle) = &slot.state else { return };
-        let won = LaneEvent::Overtaken { generation: slot.generation, heard_at: handle.heard_at() };
-        let (dialler, env, events) =
-            (Arc::clone(dialler), Arc::clone(&self.env), self.tasks.sender());
-        let trial = async move {
-            if through_outage(&env.config, || dialler.try_route()).await.is_ok() {
-                events.send((lane, won));
-            }
-        };
-        let name = format!("dial lane {lane} {}", self.context.shared.peer);
-        slot.dialling = Some(AbortOnDropHandle::new(task::spawn(&self.env.runtime, &name, trial)));
+        let LaneState::Up(_) = slot.state else { return };
+        let won = LaneEvent::Overtaken { generation: slot.generation, heard_at: slot.heard_at() };
+        let (dialler, env) = (Arc::clone(dialler), Arc::clone(&self.env));
+        self.slots[lane].dialling = Some(self.spawn_dial(lane, async move {
+            through_outage(&env.config, || dialler.try_route()).await.ok().map(|()| won)
+        }));
+    }
+
+    /// The outcome comes back as an event.
+    fn spawn_dial(
+        &self,
+        lane: usize,
+        dial: impl Future<Output = Option<LaneEvent>> + Send + 'static,
+    ) -> AbortOnDropHandle<()> {
+        let (name, events) =
+            (format!("dial lane {lane} {}", self.context.shared.peer), self.tasks.sender());
+        let dial = dial.map(move |event| event.into_iter().for_each(|it| events.send((lane, it))));
+        AbortOnDropHandle::new(task::spawn(&self.env.runtime, &name, dial))
     }
 
     /// Takes the next step towards a replacement, if the lane is down. One that is not open gets none, unless
@@ -265,19 +272,13 @@ impl Lanes {
         let slot @ LaneSlot { state: LaneState::Down, .. } = &mut self.slots[lane] else { return };
         let (generation, pause, dialled) = (slot.generation, slot.pause, Arc::clone(&slot.dialled));
         let is_open = lane < self.width.open;
-        if !is_open {
-            slot.permit = slot.joining.as_ref().and_then(|_| width::lane_permit(&self.env));
-            if slot.permit.is_none() {
-                // The dialler may be replacing a lane that it has just added. After this kind it tries again.
-                let why = Error::new(ErrorKind::Unreachable, "no more lanes can be added");
-                return drop(slot.joining.take().map(|mut it| it.socket.refuse::<()>(why)));
-            }
+        if !is_open && !slot.admit_added(&self.env) {
+            return;
         }
         match (&self.source, slot.joining.take()) {
             (LaneSource::Dialled(dialler), _) => {
                 tracing::debug!(lane, "replacing a lane");
-                let (dialler, env, events) =
-                    (Arc::clone(dialler), Arc::clone(&self.env), self.tasks.sender());
+                let (dialler, env) = (Arc::clone(dialler), Arc::clone(&self.env));
                 let dial = async move {
                     tokio::time::sleep(pause).await;
                     // Each try has a number of its own, since the listener may have taken the one before.
@@ -285,12 +286,9 @@ impl Lanes {
                         let generation = dialled.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
                         dialler.dial(lane as u16, generation).map_ok(move |it| (generation, it))
                     };
-                    events
-                        .send((lane, LaneEvent::Dialled(through_outage(&env.config, dial).await)));
+                    Some(LaneEvent::Dialled(through_outage(&env.config, dial).await))
                 };
-                let name = format!("dial lane {lane} {}", self.context.shared.peer);
-                slot.dialling =
-                    Some(AbortOnDropHandle::new(task::spawn(&self.env.runtime, &name, dial)));
+                self.slots[lane].dialling = Some(self.spawn_dial(lane, dial));
             }
             (LaneSource::Accepted(acceptor), Some(joining)) => {
                 if let (generation, Ok(stream)) = (joining.generation, (acceptor.adopt)(joining)) {
@@ -374,8 +372,7 @@ impl DataPath for Lanes {
                     self.replace(lane, out, now);
                 }
                 LaneEvent::Overtaken { generation, heard_at } => {
-                    if matches!(&self.slots[lane].state, LaneState::Up(it) if it.heard_at() == heard_at)
-                    {
+                    if self.slots[lane].heard_at() == heard_at {
                         self.stop(lane, Some(generation), now);
                     }
                 }

@@ -22,11 +22,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{LaneEvent, LaneMessage, LaneSource, LaneState, Lanes};
+use super::{LaneEvent, LaneMessage, LaneSlot, LaneSource, LaneState, Lanes};
 use crate::config::Config;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::net::handshake;
-use crate::runtime::{has_spare_descriptors, task};
+use crate::runtime::has_spare_descriptors;
 use crate::transport::stream::byte_stream::ByteStream;
 use crate::transport::{Environment, Hints, PathOutput};
 
@@ -60,7 +60,6 @@ pub(super) type AddedLane = (u32, Arc<dyn ByteStream>, OwnedSemaphorePermit);
 pub(super) struct Width {
     /// The lanes that a link starts with, and keeps.
     first: usize,
-    most: usize,
     /// The lanes that may have slices. A lost one among them is replaced.
     pub(super) open: usize,
     change: Option<WidthChange>,
@@ -108,10 +107,10 @@ impl Demand {
 }
 
 impl Width {
-    pub(super) fn new(config: &Config, first: usize, most: usize, now: Instant) -> Self {
+    pub(super) fn new(config: &Config, first: usize, now: Instant) -> Self {
         let (demand, retry_pause) = (Demand::new(config, now), *RETRY_PAUSES.start());
         let (open, retry_at, next_look) = (first, now, now);
-        Self { first, most, open, change: None, demand, retry_pause, retry_at, next_look }
+        Self { first, open, change: None, demand, retry_pause, retry_at, next_look }
     }
 
     /// The lanes that take new slices from this end.
@@ -131,7 +130,7 @@ impl Width {
 impl Lanes {
     pub(super) fn fit_width(&mut self, hints: &Hints<'_>, out: &mut PathOutput, now: Instant) {
         let (width, is_dialler) = (&mut self.width, matches!(self.source, LaneSource::Dialled(_)));
-        if width.demand.exceeds(width.for_long_transfers(), now) && width.open < width.most {
+        if width.demand.exceeds(width.for_long_transfers(), now) && width.open < self.slots.len() {
             match is_dialler {
                 true => self.widen(now),
                 false => send(WidthMessage::Widen { lanes: width.open as u16 }, out),
@@ -161,7 +160,7 @@ impl Lanes {
         out: &mut PathOutput,
         now: Instant,
     ) -> Result<()> {
-        let Width { first, most, open, ref mut change, .. } = self.width;
+        let Width { first, open, ref mut change, .. } = self.width;
         match (message, &self.source) {
             (WidthMessage::Widen { lanes }, LaneSource::Dialled(_)) => {
                 if usize::from(lanes) == open {
@@ -169,7 +168,7 @@ impl Lanes {
                 }
             }
             (WidthMessage::Widened { lanes }, LaneSource::Accepted(_))
-                if (open..=most).contains(&lanes.into()) =>
+                if (open..=self.slots.len()).contains(&lanes.into()) =>
             {
                 self.set_open(lanes.into());
                 // One of them may have been lost already.
@@ -224,14 +223,12 @@ impl Lanes {
         if joins.is_empty() {
             return;
         }
-        let (env, events) = (Arc::clone(&self.env), self.tasks.sender());
-        let dial = async move {
+        let (env, lane) = (Arc::clone(&self.env), width.open);
+        let _dialling = self.spawn_dial(lane, async move {
             let added = handshake::in_time(&env.config, futures::future::try_join_all(joins)).await;
-            events.send((0, LaneEvent::Added(added)));
-        };
-        let name = format!("add lanes {}", self.context.shared.peer);
-        let _dialling = AbortOnDropHandle::new(task::spawn(&self.env.runtime, &name, dial));
-        width.change = Some(WidthChange::Widening { _dialling });
+            Some(LaneEvent::Added(added))
+        });
+        self.width.change = Some(WidthChange::Widening { _dialling });
     }
 
     pub(super) fn take_added(
@@ -266,8 +263,22 @@ impl Lanes {
     }
 }
 
+impl LaneSlot {
+    /// For a lane that is down and not open: whether the dialler is adding it, and there is room. It holds a
+    /// permit only if so.
+    pub(super) fn admit_added(&mut self, env: &Environment) -> bool {
+        self.permit = self.joining.as_ref().and_then(|_| lane_permit(env));
+        if let Some(mut joining) = self.joining.take_if(|_| self.permit.is_none()) {
+            // The dialler may be replacing a lane that it has just added. After this kind it tries again.
+            let why = Error::new(ErrorKind::Unreachable, "no more lanes can be added");
+            drop(joining.socket.refuse::<()>(why));
+        }
+        self.permit.is_some()
+    }
+}
+
 /// Room for one more added lane, if the engine has it.
-pub(super) fn lane_permit(env: &Environment) -> Option<OwnedSemaphorePermit> {
+fn lane_permit(env: &Environment) -> Option<OwnedSemaphorePermit> {
     Arc::clone(&env.added_lanes).try_acquire_owned().ok().filter(|_| has_spare_descriptors())
 }
 
