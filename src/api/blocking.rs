@@ -96,7 +96,11 @@ pub fn wait_for<F: Future + Unpin>(future: &mut F, limit: Duration) -> Option<F:
         now = Instant::now();
     };
     if now > began {
-        spin.waited(now - began);
+        if output.is_some() {
+            spin.waited(now - began)
+        } else {
+            spin.timed_out(now - began)
+        }
         SPIN.set(spin);
     }
     output

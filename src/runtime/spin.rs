@@ -39,6 +39,8 @@ fn preemptions() -> Option<i64> {
 pub(crate) struct Spin {
     is_dense: bool,
     saved: Duration,
+    /// The time of the waits that have reached their limits since the last answer.
+    unanswered: Duration,
     paused_until: Option<Instant>,
     pause: Duration,
     turns: u8,
@@ -51,7 +53,7 @@ impl Spin {
     /// Whether a wait that `began` then should look again rather than sleep.
     pub(crate) fn goes_on(&self, began: Instant, now: Instant) -> bool {
         let is_paused = self.paused_until.is_some_and(|end| now < end);
-        self.is_dense && !is_paused && now - began < BRIEF + self.reserve()
+        self.is_dense && !is_paused && self.unanswered + (now - began) < BRIEF + self.reserve()
     }
 
     /// Savings are not spent in amounts too small to see a sleeper wake.
@@ -91,8 +93,15 @@ impl Spin {
         self.paused_until = Some(now + self.pause);
     }
 
+    /// A wait in many short steps is one long wait. Spinning in each step would only get it crowded out.
+    pub(crate) fn timed_out(&mut self, time: Duration) {
+        self.yielded_at = None;
+        self.unanswered += time;
+    }
+
     pub(crate) fn waited(&mut self, time: Duration) {
         self.yielded_at = None;
+        let time = time + std::mem::take(&mut self.unanswered);
         let reserve = self.reserve();
         if self.is_dense {
             self.saved -= time.saturating_sub(BRIEF).min(reserve);
@@ -118,6 +127,20 @@ mod tests {
         assert!(spin.goes_on(now, now + BRIEF / 2) && !spin.goes_on(now, now + BRIEF));
         spin.waited(SPARSE);
         assert!(!spin.goes_on(now, now));
+    }
+
+    #[test]
+    fn a_long_wait_in_short_steps_spins_only_at_its_start() {
+        let (mut spin, now) = (Spin::default(), Instant::now());
+        spin.waited(Duration::ZERO);
+        spin.timed_out(BRIEF / 2);
+        assert!(spin.goes_on(now, now) && !spin.goes_on(now, now + BRIEF / 2));
+        (0..20).for_each(|_| spin.timed_out(BRIEF / 2));
+        assert!(!spin.goes_on(now, now));
+        spin.waited(BRIEF / 2);
+        assert!(!spin.goes_on(now, now));
+        spin.waited(BRIEF / 2);
+        assert!(spin.goes_on(now, now + BRIEF / 2));
     }
 
     #[test]
