@@ -33,7 +33,8 @@ impl Request {
         transfers.clear();
         transfers.extend(notification.iter().map(|part| connection.notify(part)));
         transfers.push(start(connection, batch));
-        self.asked = Some((Instant::now(), Instant::now()));
+        let now = Instant::now();
+        self.asked = Some((now, now));
     }
 
     /// Whether it has succeeded. After an error the memory is quiet.
@@ -57,7 +58,7 @@ impl Request {
                 None => break,
             }
         }
-        self.asked = Some((Instant::now(), spinning.unwrap_or(now)));
+        self.asked = (!transfers.is_empty()).then(|| (Instant::now(), spinning.unwrap_or(now)));
         Ok(transfers.is_empty())
     }
 

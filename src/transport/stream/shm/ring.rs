@@ -48,6 +48,8 @@ pub(crate) struct Ring {
     /// Our own positions. The shared ones are only copies, since the peer could change those.
     written: AtomicU64,
     taken: AtomicU64,
+    /// What `written` may reach, by the peer's position when we last read it.
+    write_limit: AtomicU64,
     cookie: u128,
     /// The peer's pid in our namespace, or 0 if it has none there.
     pid: i32,
@@ -84,8 +86,18 @@ impl Ring {
         let mut pages = Pages::of_file(file, FILE_BYTES, true)?.without_huge_pages();
         let (base, cookie) = (pages.start(), crate::id::random().map_err(io::Error::other)?);
         let (written, taken, pid, allowed, same_process) = Default::default();
-        let ring =
-            Self { _pages: pages, base, ours, written, taken, cookie, pid, allowed, same_process };
+        let ring = Self {
+            _pages: pages,
+            base,
+            ours,
+            written,
+            taken,
+            write_limit: 0.into(),
+            cookie,
+            pid,
+            allowed,
+            same_process,
+        };
         ring.ours().address.store(base.expose_provenance() as u64, Ordering::Relaxed);
         for (slot, half) in ring.ours().cookie.iter().zip(cookie.to_ne_bytes().as_chunks().0) {
             slot.store(u64::from_ne_bytes(*half), Ordering::Relaxed);
@@ -208,6 +220,18 @@ impl Ring {
     pub(super) fn writable(&self) -> Option<usize> {
         checked(self.written.load(Ordering::Relaxed).wrapping_sub(self.theirs().taken.read()))
             .map(|used| CAPACITY - used)
+    }
+
+    /// As `writable`, but at most `most`. It reads the peer's position only when it must, since fetching
+    /// that cache line delays both ends.
+    pub(super) fn writable_up_to(&self, most: usize) -> Option<usize> {
+        let written = self.written.load(Ordering::Relaxed);
+        if written + most as u64 <= self.write_limit.load(Ordering::Relaxed) {
+            return Some(most);
+        }
+        let room = self.writable()?;
+        self.write_limit.store(written + room as u64, Ordering::Relaxed);
+        Some(room.min(most))
     }
 
     /// How much the peer has written for us.

@@ -67,8 +67,8 @@ impl ByteStream for ShmStream {
     fn try_send(&self, buffer: &mut Buffer, scatter: &mut Scatter) -> io::Result<Moved> {
         // A device may have been opened since the ring was made.
         self.ring.set_importer_id(self.imports.devices.importer_id.get());
-        let room = self.ring.writable().ok_or_else(impossible)?;
-        let (bytes, is_waiting) = self.ring.write(room.min(STRIDE), |window| {
+        let room = self.ring.writable_up_to(STRIDE).ok_or_else(impossible)?;
+        let (bytes, is_waiting) = self.ring.write(room, |window| {
             let len = window.put(buffer.filled());
             buffer.consume(len);
             window.put_scatter(scatter);
