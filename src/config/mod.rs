@@ -176,7 +176,11 @@ impl Config {
         let Some(Setting { variable, accepts, set, is_valid, .. }) =
             SETTINGS.iter().find(|setting| setting.variable == wanted)
         else {
-            let meant = nearest_variable(&wanted);
+            // The suggestion takes the form that was typed: a variable's, or a keyword's.
+            let meant = match nearest_variable(&wanted) {
+                variable if upper == wanted => variable.into(),
+                variable => field_of(variable),
+            };
             return Err(Error::invalid(format!(
                 "{name:?} is not a setting; did you mean {meant}?"
             )));
@@ -235,9 +239,13 @@ impl Config {
         else {
             return Ok(());
         };
-        let field = variable.trim_start_matches("TOWLINE_").to_ascii_lowercase();
+        let field = field_of(variable);
         Err(Error::invalid(format!("Config::{field} ({variable}) takes {accepts}")))
     }
+}
+
+fn field_of(variable: &str) -> String {
+    variable.trim_start_matches("TOWLINE_").to_ascii_lowercase()
 }
 
 impl fmt::Debug for Config {

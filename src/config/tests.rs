@@ -130,6 +130,8 @@ fn a_misspelt_variable_suggests_the_real_one() {
     ] {
         assert_eq!(misspelling_of(typed), meant, "{typed}");
     }
-    let error = Config::default().set("secrte", "").unwrap_err();
-    assert!(error.to_string().contains("did you mean TOWLINE_SECRET?"));
+    for (typed, meant) in [("secrte", "secret"), ("TOWLINE_SECRTE", "TOWLINE_SECRET")] {
+        let error = Config::default().set(typed, "").unwrap_err();
+        assert!(error.to_string().contains(&format!("did you mean {meant}?")), "{error}");
+    }
 }

@@ -33,12 +33,10 @@ pub struct Interface {
 impl Interface {
     /// Every interface, by name.
     pub fn list() -> Result<Vec<Self>> {
-        let mut all = BTreeMap::<String, Self>::new();
-        for entry in std::fs::read_dir("/sys/class/net").into_iter().flatten().flatten() {
-            if entry.path().is_dir() {
-                all.insert(entry.file_name().to_string_lossy().into(), Self::default());
-            }
-        }
+        // Unlike /sys, this table is always that of our own network namespace.
+        let name = |row: Vec<String>| Some(row.first()?.split_once(':')?.0.to_owned());
+        let names = rows("dev").into_iter().filter_map(name);
+        let mut all: BTreeMap<_, _> = names.map(|name| (name, Self::default())).collect();
         for found in if_addrs::get_if_addrs()
             .map_err(|error| Error::io("cannot list the interfaces", &error))?
         {
@@ -93,15 +91,14 @@ impl Interface {
     }
 }
 
+/// The words of each line of one of the kernel's network tables.
+fn rows(file: &str) -> Vec<Vec<String>> {
+    let table =
+        std::fs::read_to_string(format!("/proc/thread-self/net/{file}")).unwrap_or_default();
+    table.lines().map(|row| row.split_whitespace().map(String::from).collect()).collect()
+}
+
 fn with_default_route() -> Vec<(String, AddressFamily)> {
-    let rows = |file: &str| {
-        let table =
-            std::fs::read_to_string(format!("/proc/thread-self/net/{file}")).unwrap_or_default();
-        table
-            .lines()
-            .map(|row| row.split_whitespace().map(String::from).collect())
-            .collect::<Vec<Vec<String>>>()
-    };
     let is_zero = |field: &String| field.bytes().all(|digit| digit == b'0');
     let v4 = rows("route")
         .into_iter()

@@ -100,7 +100,12 @@ impl ThreadAffinity {
             return;
         }
         state.unsampled_bytes = 0;
-        let Some(node) = node_at(address) else { return };
+        if let Some(node) = node_at(address) {
+            self.follow(state, node);
+        }
+    }
+
+    fn follow(&self, state: &mut AffinityState, node: u32) {
         if node != state.node {
             if state.core.take().is_some() {
                 leave(&self.nodes.0[&state.node].0);
@@ -132,4 +137,22 @@ fn leave(cores: &CpuSet) {
     {
         let _ = sched_setaffinity(None, &free);
     }
+}
+
+#[test]
+fn a_thread_keeps_to_a_node_until_it_meets_another_and_passes_nothing_on() {
+    let current = || sched_getaffinity(None).unwrap();
+    let (all, mut first) = (current(), CpuSet::new());
+    first.set((0..).find(|&core| all.is_set(core)).unwrap());
+    let permits = Arc::new(Semaphore::new(1));
+    let nodes = NodeCores([(0, (first, Arc::clone(&permits)))].into());
+    let affinity = ThreadAffinity::new(Arc::new(nodes));
+    let meet = |node| affinity.follow(&mut affinity.state.borrow_mut(), node);
+    (1..AGREEING_SAMPLES).for_each(|_| meet(0));
+    assert_eq!(current(), all);
+    meet(0);
+    assert_eq!((current(), permits.available_permits()), (first, 0));
+    std::thread::spawn(unconfined(move || assert_eq!(current(), all))).join().unwrap();
+    meet(1);
+    assert_eq!((current(), permits.available_permits()), (all, 1));
 }

@@ -75,6 +75,10 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
         )
     };
     let nested = (0..500).fold(Value::Nil, |inner, _| Value::Array(vec![inner]));
+    let width = |name, fields| {
+        let body = encode(&map([("Width", map([(name, fields)]))]));
+        message("Path", [("transport", "tcp".into()), ("body", body.into())])
+    };
     let messages = [
         u32::MAX.to_le_bytes().to_vec(),
         vec![3, 0, 0, 0, 0xc1, 0xc1, 0xc1],
@@ -87,6 +91,10 @@ async fn a_broken_peer_is_cut_off_alone(path: Path) {
             .repeat(1000),
         notify(65_537),
         notify(65_536).repeat(80),
+        width("Widen", map([("lanes", 2.into())])),
+        width("Widened", map([("lanes", 0.into())])),
+        width("Widened", map([("lanes", 34.into())])),
+        width("Narrowed", map([("agreed", true.into())])),
     ];
     let cases =
         frames.map(|bytes| (true, bytes)).into_iter().chain(messages.map(|bytes| (false, bytes)));

@@ -23,6 +23,11 @@ def test_a_whole_region_moves_each_way(pair):
     assert pair.peer.peer_id == pair.far.id == pair.remote.engine_id
 
 
+def test_a_connection_says_how_many_lanes_it_has(pair):
+    with towline.Engine(transports="tcp", tcp_lanes=1, tcp_max_lanes=1) as narrow:
+        assert narrow.connect(pair.listener.ticket).stats().lanes == 1
+
+
 @pytest.mark.parametrize(
     "listed",
     [
@@ -242,7 +247,7 @@ def test_settings_and_endings_are_explained(pair):
     for secret in "", b"\xff":
         with pytest.raises(ValueError, match="secret"):
             towline.Engine(secret=secret)
-    with pytest.raises(ValueError, match="not a setting"):
+    with pytest.raises(ValueError, match="not a setting; did you mean tcp_lanes"):
         towline.Engine(lanes=1)
     with pytest.raises(ValueError, match="timeout"):
         pair.peer.notify(b"", timeout="3s")
