@@ -1,7 +1,7 @@
 //! A short transfer is posted on its caller's thread. The promises hold for it all the same.
 
 use std::sync::{Arc, Barrier};
-use std::task::{Context, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -68,6 +68,16 @@ impl Wake for Trap {
     }
 }
 
+fn wait_briefly() {
+    let mut polls = 0;
+    let mut second_poll = std::future::poll_fn(|cx| {
+        polls += 1;
+        cx.waker().wake_by_ref();
+        if polls == 2 { Poll::Ready(()) } else { Poll::Pending }
+    });
+    wait_for(&mut second_poll, Duration::MAX);
+}
+
 async fn a_short_transfer_needs_no_worker(path: Path) {
     let engine = path.engine_with(|config| config.workers = 1);
     let pair = Pair::new(engine, path.engine(), LONGEST, false).await;
@@ -81,8 +91,9 @@ async fn a_short_transfer_needs_no_worker(path: Path) {
     let _sent = listener.accept().await.unwrap().send(Blocks::new());
     trap.0.wait();
 
-    // A caller looks for its answer only while its waits are short.
     let finish = |mut transfer: Transfer| loop {
+        // A caller looks for its answer only after a short wait.
+        wait_briefly();
         if let Some(result) = transfer.wait_for(Duration::from_micros(1)) {
             break assert_eq!(result.unwrap(), LONGEST);
         }
