@@ -5,15 +5,18 @@ use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::domain::FabricDomain;
 use super::sys::*;
-use super::{FabricObject, keeping_signal_handlers};
+use super::{FabricObject, keeping_signal_handlers, old_tcp};
 use crate::error::{Error, ErrorKind, Result};
 use crate::transport::rdma::keys::Span;
 
 /// No provider's address is longer. A peer's is padded to this, so that none can read past its end.
 const ADDRESS_BYTES: usize = 512;
+/// Once its socket is shut down, a provider only has to read what the kernel already holds.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct RmaRequest {
     pub(crate) writes: bool,
@@ -38,6 +41,10 @@ pub(crate) struct FabricEndpoint {
     endpoint: ManuallyDrop<FabricObject<fid_ep>>,
     uses: ManuallyDrop<EndpointParts>,
     peer: u64,
+    /// The peer's address, if the provider is one that `old_tcp` describes.
+    old_tcp_peer: Option<Vec<u8>>,
+    /// The requests that were posted and have not ended.
+    running: usize,
     wait_fd: Option<RawFd>,
 }
 
@@ -91,7 +98,7 @@ impl FabricEndpoint {
             let (contexts, wait_fd) = (vec![[0; _]; depth], (has_fd && fd >= 0).then_some(fd));
             let uses = EndpointParts { queue, peers, contexts, domain: Arc::clone(domain) };
             let (endpoint, uses) = (ManuallyDrop::new(endpoint), ManuallyDrop::new(uses));
-            Ok(Self { endpoint, uses, peer: 0, wait_fd })
+            Ok(Self { endpoint, uses, peer: 0, old_tcp_peer: None, running: 0, wait_fd })
         }
     }
 
@@ -119,6 +126,7 @@ impl FabricEndpoint {
                 "libfabric's shm provider cannot serve a peer in this process",
             ));
         }
+        self.old_tcp_peer = old_tcp::is_old_tcp(&self.uses.domain.info).then(|| address.into());
         let mut padded = address[..address.len().min(ADDRESS_BYTES - 1)].to_vec();
         padded.resize(ADDRESS_BYTES, 0);
         let (table, to) = (self.uses.peers.as_ptr(), &raw mut self.peer);
@@ -164,10 +172,12 @@ impl FabricEndpoint {
                 flags,
             )
         };
-        match code as i32 {
-            code if code == -FI_EAGAIN => Ok(false),
-            code => self.uses.domain.info.library.check("cannot post", code).map(|()| true),
+        if code as i32 == -FI_EAGAIN {
+            return Ok(false);
         }
+        self.uses.domain.info.library.check("cannot post", code as i32)?;
+        self.running += 1;
+        Ok(true)
     }
 
     /// Lets the provider work, and gives the slots of some requests that have succeeded. An error is that of
@@ -184,6 +194,7 @@ impl FabricEndpoint {
                     (&mut room[..count as usize], self.uses.contexts.as_ptr().addr());
                 done.iter_mut()
                     .for_each(|it| *it = it.wrapping_sub(first) / size_of::<fi_context2>());
+                self.running = self.running.saturating_sub(done.len());
                 Ok(done)
             }
             code if code == -FI_EAGAIN => Ok(&[]),
@@ -191,6 +202,7 @@ impl FabricEndpoint {
             code if code == -FI_EAVAIL
                 && unsafe { ((*(*queue).ops).readerr)(queue, &mut failure, 0) } > 0 =>
             {
+                self.running = self.running.saturating_sub(1);
                 let (cause, own) =
                     (library.explain(failure.err.saturating_abs()), failure.prov_errno);
                 Err(Error::connection_lost(format!("{cause} (the provider's error {own})")))
@@ -228,12 +240,28 @@ impl FabricEndpoint {
         unsafe { ManuallyDrop::new(self).take_apart() }
     }
 
+    /// False if closing could still crash.
+    fn prepare_to_close(&mut self) -> bool {
+        let Some(peer) = self.old_tcp_peer.as_ref().filter(|_| self.running > 0) else {
+            return true;
+        };
+        old_tcp::shut_down_socket_to(peer);
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
+        while self.running > 0 && Instant::now() < deadline {
+            let _ = self.completions(&mut [0; 64]);
+        }
+        self.running == 0
+    }
+
     /// An endpoint that the provider refuses to close keeps its parts for ever.
     ///
     /// # Safety
     ///
     /// This must be the last use of `self`.
     unsafe fn take_apart(&mut self) -> bool {
+        if !self.prepare_to_close() {
+            return false;
+        }
         // SAFETY: the caller vouches that neither field is used again.
         unsafe {
             let is_closed = ManuallyDrop::take(&mut self.endpoint).close();

@@ -7,6 +7,7 @@
 mod domain;
 mod endpoint;
 mod info;
+mod old_tcp;
 #[rustfmt::skip]
 mod sys;
 #[cfg(test)]
